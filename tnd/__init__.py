@@ -1,0 +1,1 @@
+"""Factorize labelled tensors that are too large for memory."""

@@ -1,0 +1,1 @@
+"""Passes over the data, their plans and the memory budget."""

@@ -1,0 +1,1 @@
+"""Array maths on one block: no dask, no xarray."""

@@ -1,0 +1,1 @@
+"""Result types. Labels come off and go back on here."""
