@@ -1,1 +1,57 @@
-"""Factorize labelled tensors that are too large for memory."""
+"""Factorize labelled tensors that are too large for memory.
+
+Names are imported on first use, so that `import tnd` loads no heavy library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tnd.errors import ClusterError as ClusterError
+from tnd.errors import InputError as InputError
+from tnd.errors import MemoryBudgetError as MemoryBudgetError
+from tnd.errors import TndError as TndError
+
+if TYPE_CHECKING:
+    from tnd.api.ingest import ingest as ingest
+    from tnd.api.loading import load_model as load_model
+    from tnd.api.tensors import cp as cp
+    from tnd.api.tensors import evaluate as evaluate
+    from tnd.api.tensors import generate as generate
+    from tnd.api.tensors import svd as svd
+    from tnd.api.tensors import tt as tt
+    from tnd.api.tensors import tucker as tucker
+    from tnd.engine.progress import show_progress as show_progress
+    from tnd.models.cp import CpModel as CpModel
+    from tnd.models.svd import SvdModel as SvdModel
+    from tnd.models.tt import TtModel as TtModel
+    from tnd.models.tucker import TuckerModel as TuckerModel
+    from tnd.pipeline.runner import run as run
+    from tnd.storage.tensors import open_tensor as open_tensor
+
+_EXPORTS = {
+    "api.ingest": ["ingest"],
+    "api.loading": ["load_model"],
+    "api.tensors": ["cp", "evaluate", "generate", "svd", "tt", "tucker"],
+    "engine.progress": ["show_progress"],
+    "models.cp": ["CpModel"],
+    "models.svd": ["SvdModel"],
+    "models.tt": ["TtModel"],
+    "models.tucker": ["TuckerModel"],
+    "pipeline.runner": ["run"],
+    "storage.tensors": ["open_tensor"],
+}
+_HOMES = {name: f"tnd.{module}" for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["ClusterError", "InputError", "MemoryBudgetError", "TndError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tnd")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tnd' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,129 @@
+"""One thing that tnd can do, described once for Python, the command line and pipelines.
+
+Functions are named as "module:function", so that listing operations imports nothing heavy.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from tnd.errors import InputError, unknown_name
+from tnd.options.base import Options
+from tnd.options.data import OpenOptions
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of value that operations take and give."""
+
+    name: str
+    #: `(path, **options) -> value`
+    opener: str
+    options: type[Options] = Options
+
+
+TENSOR = Kind("tensor", "tnd.storage.tensors:open_tensor", OpenOptions)
+MODEL = Kind("model", "tnd.api.loading:load_model")
+
+
+@dataclass(frozen=True)
+class Output:
+    """How an operation's result is stored."""
+
+    kind: str
+    suffix: str
+    #: `(value, destination, options) -> value`; it returns what later steps should use.
+    writer: str
+    #: Whether the command needs `-o`.
+    required: bool = True
+    #: `(path, kind) -> bool`: whether overwriting may replace what is at the path.
+    replaceable: str = "tnd.storage.destination:is_own_output"
+
+
+MODEL_OUTPUT = Output("model", ".zarr", "tnd.api.results:write_model")
+TENSOR_OUTPUT = Output("tensor", ".zarr", "tnd.api.results:write_tensor")
+MEASURES_OUTPUT = Output("summary", ".json", "tnd.api.results:write_summary", required=False)
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    help: str
+    #: By name, in the order in which `compute` takes them.
+    inputs: Mapping[str, Kind]
+    options: type[Options]
+    #: `(*inputs, options) -> value`
+    compute: str
+    output: Output | None = None
+    #: `(*inputs, options) -> value with a summary`, made without reading the data.
+    plan: str | None = None
+    #: Whether it computes enough to need a cluster.
+    heavy: bool = True
+
+    @property
+    def option_sets(self) -> list[type[Options]]:
+        """Its own options, then those for opening its inputs."""
+        return list(dict.fromkeys([self.options, *(kind.options for kind in self.inputs.values())]))
+
+    def parse(self, values: Mapping[str, Any]) -> dict[type[Options], Options]:
+        """Check `values`, and share them out among the option sets."""
+        known = {name for options in self.option_sets for name in options.model_fields}
+        for name in values:
+            if name not in known:
+                raise unknown_name("option", name, sorted(known))
+        return {
+            options: options.parse(
+                {key: value for key, value in values.items() if key in options.model_fields}
+            )
+            for options in self.option_sets
+        }
+
+    def open(self, given: Mapping[str, Any], parsed: Mapping[type[Options], Options]) -> list[Any]:
+        """The inputs as values; paths among them are opened."""
+        values = []
+        for name, kind in self.inputs.items():
+            opening = parsed[kind.options]
+            chosen = {option: getattr(opening, option) for option in opening.model_fields_set}
+            if isinstance(given[name], str | os.PathLike):
+                values.append(resolve_name(kind.opener)(given[name], **chosen))
+            elif chosen and kind.options is not self.options:
+                raise InputError(f"{min(chosen)} applies only where {name} is a path")
+            else:
+                values.append(given[name])
+        return values
+
+    def function(self, name: str, doc: str) -> Callable[..., Any]:
+        """The Python function: it takes the inputs, then the options, and returns the result unsaved."""
+        parameter = inspect.Parameter
+        fields = {key: info for options in self.option_sets for key, info in options.model_fields.items()}
+        parameters = [parameter(key, parameter.POSITIONAL_OR_KEYWORD) for key in self.inputs] + [
+            parameter(
+                key,
+                parameter.POSITIONAL_OR_KEYWORD
+                if key == "rank" == next(iter(fields))
+                else parameter.KEYWORD_ONLY,
+                default=parameter.empty if info.is_required() else info.default,
+            )
+            for key, info in fields.items()
+        ]
+        signature = inspect.Signature(parameters)
+        inputs_only = inspect.Signature([p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD])
+
+        def call(*arguments: Any, **values: Any) -> Any:
+            positional = {key: values.pop(key) for key in inputs_only.parameters if key in values}
+            values |= inputs_only.bind_partial(*arguments, **positional).arguments
+            if missing := [key for key in self.inputs if key not in values]:
+                raise TypeError(f"{name}() needs the argument {missing[0]!r}")
+            given = {key: values.pop(key) for key in self.inputs}
+            parsed = self.parse(values)
+            return resolve_name(self.compute)(*self.open(given, parsed), parsed[self.options])
+
+        described = "\n".join(f"    {key}: {info.description}" for key, info in fields.items())
+        call.__doc__ = f"{inspect.cleandoc(doc)}\n\nOptions:\n{described}"
+        call.__name__ = call.__qualname__ = name
+        call.__module__ = "tnd"
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call

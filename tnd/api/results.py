@@ -1,0 +1,65 @@
+"""Stores and describes the results of operations."""
+
+import json
+from typing import Any
+
+import xarray as xr
+
+from tnd.engine import writing
+from tnd.models.base import Model
+from tnd.models.decomposition import as_decomposition
+from tnd.models.labels import as_labelled
+from tnd.options.base import Options
+from tnd.options.data import WriteOptions
+from tnd.storage import saved
+from tnd.storage.destination import Destination
+from tnd.storage.encoding import to_json
+from tnd.storage.readable import readables_behind
+from tnd.storage.tensors import open_tensor
+
+
+def unchanged(value: Any, options: Options) -> Any:
+    return value
+
+
+def reconstruct(model: Model, options: Options) -> xr.DataArray:
+    return as_decomposition(model).reconstruct()
+
+
+def write_model(model: Model, destination: Destination, options: Options) -> Model:
+    model.save(destination.location, destination.overwrite)
+    return model
+
+
+def write_tensor(x: Any, destination: Destination, options: WriteOptions) -> xr.DataArray:
+    writing.write_tensor(as_labelled(x), destination, options.chunks)
+    return open_tensor(destination.path)
+
+
+def write_summary(value: Any, destination: Destination, options: Options) -> Any:
+    marker = {"format_version": saved.FORMAT_VERSION, "kind": destination.kind}
+    with destination.staged() as staging:
+        staging.write_text(json.dumps({**to_json(summarize(value)), saved.MARKER: marker}, indent=2) + "\n")
+    return value
+
+
+def summarize(value: Any) -> dict[str, Any]:
+    """The figures that a command prints for a result. Anything with a `summary()` describes itself."""
+    if value is None or isinstance(value, dict):
+        return value or {}
+    if isinstance(value, xr.DataArray):
+        return _summarize_tensor(value)
+    if isinstance(value, xr.Dataset):
+        labels = {str(dim): [str(label) for label in index] for dim, index in value.indexes.items()}
+        return {str(name): measure.values.tolist() for name, measure in value.items()} | labels
+    return value.summary()
+
+
+def _summarize_tensor(x: xr.DataArray) -> dict[str, Any]:
+    summary = {"variable": x.name, "dims": dict(x.sizes), "dtype": str(x.dtype), "bytes": x.nbytes}
+    if x.chunks and (stored := readables_behind(x.data).get(x.data.name)):
+        summary |= {"chunks": list(stored.units[-1]), "absent_chunks": stored.absent_chunks()}
+        if len(stored.units) > 1:
+            summary["shards"] = list(stored.units[0])
+    summary["coordinates"] = [str(name) for name in x.coords] or None
+    return {name: value for name, value in summary.items() if value is not None}

@@ -1,0 +1,76 @@
+"""One command for each operation, and `run`."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import click
+
+from tnd.api.catalog import OPERATIONS
+from tnd.api.operation import Operation
+from tnd.cli import output as printing
+from tnd.cli.flags import flags, given
+from tnd.options.cluster import ClusterOptions
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="tnd")
+def tnd() -> None:
+    """Factorize labelled tensors that are too large for memory."""
+
+
+def _perform(operation: Operation, /, **typed: Any) -> None:
+    values = {name: value for options in operation.option_sets for name, value in given(options).items()}
+    operation.parse(values)  # a slip in an option is reported before the slow imports
+    cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
+
+    from tnd.api.call import Call
+    from tnd.api.results import summarize
+    from tnd.cluster.connect import connect
+
+    dry_run = typed.get("dry_run", False)
+    if operation.output and operation.output.required and typed["output"] is None and not dry_run:
+        raise click.UsageError("say where the result goes with -o")
+    call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
+    paths = {name: typed[name] for name in operation.inputs}
+    destination, inputs = call.destination(paths), call.open(paths)
+    with connect(cluster) if cluster else nullcontext(), printing.progress(typed.get("quiet", True)):
+        summary = summarize(call.plan(inputs) if dry_run else call.compute(inputs, destination))
+    printing.show(summary, typed["as_json"])
+
+
+def _command(operation: Operation) -> click.Command:
+    parameters: list[click.Parameter] = [click.Argument([name]) for name in operation.inputs]
+    if operation.output:
+        where = f"Where to write the {operation.output.kind}."
+        parameters.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
+    parameters += [flag for options in operation.option_sets for flag in flags(options)]
+    parameters += [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
+    parameters += [printing.OVERWRITE] if operation.output else []
+    parameters += [printing.DRY_RUN] if operation.plan else []
+    parameters.append(printing.JSON)
+    return click.Command(operation.name, None, partial(_perform, operation), parameters, operation.help)
+
+
+for _operation in OPERATIONS.values():
+    if _operation.name != "open":  # a step only: `info` is its command
+        tnd.add_command(_command(_operation))
+
+
+@tnd.command(params=[*flags(ClusterOptions), printing.QUIET, printing.OVERWRITE, printing.JSON])
+@click.argument("pipeline")
+def run(pipeline: str, quiet: bool, overwrite: bool, as_json: bool, **_: Any) -> None:
+    """Run the steps of a pipeline file."""
+    from tnd.api.results import summarize
+    from tnd.pipeline import runner
+
+    with printing.progress(quiet):
+        results = runner.run(pipeline, overwrite=overwrite, **given(ClusterOptions))
+    summaries = {step: summarize(result) for step, result in results.items()}
+    if as_json:
+        printing.show(summaries, as_json)
+        return
+    for step, summary in summaries.items():
+        click.secho(f"[{step}]", bold=True)
+        printing.show(summary, as_json)
+        click.echo()

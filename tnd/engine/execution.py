@@ -1,0 +1,232 @@
+"""Runs a scheduled pass, on this process's threads or as a dask graph."""
+
+import math
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask._task_spec import DataNode, Task, TaskRef
+from dask.callbacks import Callback
+from threadpoolctl import ThreadpoolController
+
+from tnd.engine import progress
+from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
+from tnd.engine.schedule import Schedule
+from tnd.errors import ClusterError
+from tnd.kernels.boxes import Aligned, Box, Shape, extent, pick
+from tnd.storage.readable import Readable
+
+Data = np.ndarray | Readable | da.Array
+_PROGRESS_MARKS = 64
+
+
+class _SingleThreadedBlas:
+    """Blocks already run side by side. The limit is process-wide, so the last user lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._limit: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._limit = _thread_pools().limit(limits=1, user_api="blas")
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._limit.restore_original_limits()
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+single_threaded_blas = _SingleThreadedBlas()
+
+
+def execute(data: Data, work: Pass, schedule: Schedule) -> Sums:
+    if isinstance(data, da.Array) or schedule.resources.client is not None:
+        return _execute_graph(data, work, schedule)
+
+    def run(box: Box, blocks: Iterator[Box]) -> Sums:
+        read = data.read if isinstance(data, Readable) else data.__getitem__
+        return run_blocks(work, box, ((block, read(block)) for block in blocks), schedule.tile)
+
+    with _on_threads(schedule, run) as results:
+        return accumulate(work.demand.totals, schedule.region, results)
+
+
+def load(data: Data, schedule: Schedule) -> np.ndarray:
+    """The whole tensor as one C-ordered array."""
+    if isinstance(data, da.Array) and schedule.resources.client is not None:
+        return np.ascontiguousarray(data.compute())
+    out = np.empty(data.shape, data.dtype)
+    if isinstance(data, da.Array):
+        share = data.nbytes / data.npartitions
+        report = progress.current()
+        with Callback(posttask=lambda key, *_: key[0] == data.name and report.advance(share)):
+            da.store(data, out, lock=False, scheduler="threads", num_workers=schedule.threads_each)
+        return out
+
+    def run(box: Box, blocks: Iterator[Box]) -> None:
+        for block in blocks:
+            if isinstance(data, Readable):
+                data.read_into(block, out[block])
+            else:
+                out[block] = data[block]
+
+    with _on_threads(schedule, run) as results:
+        list(results)
+    return out
+
+
+@contextmanager
+def _on_threads(schedule: Schedule, run: Callable[[Box, Iterator[Box]], Any]) -> Iterator[Any]:
+    """Each run's box and result, in order. An error or Ctrl-C stops all threads at their next block."""
+    report, stop, runs = progress.current(), threading.Event(), schedule.all_runs
+
+    def blocks(box: Box) -> Iterator[Box]:
+        for block in schedule.blocks(box):
+            yield block
+            report.advance(math.prod(extent(block)) * schedule.layout.itemsize)
+            if stop.is_set():
+                return
+
+    def guarded(box: Box) -> tuple[Box, Any]:
+        try:
+            return box, run(box, blocks(box))
+        except BaseException:
+            stop.set()
+            raise
+
+    if len(runs) == 1:
+        yield map(guarded, runs)
+        return
+    pool = ThreadPoolExecutor(schedule.threads_each, "tnd")
+    try:
+        with single_threaded_blas:
+            yield pool.map(guarded, runs)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _stream(
+    work: Pass, box: Box, tile: Shape, source: Readable, blocks: list[Box], *operands: Aligned
+) -> Sums:
+    with single_threaded_blas:
+        return run_blocks(work.with_operands(operands), box, ((b, source.read(b)) for b in blocks), tile)
+
+
+def _apply(work: Pass, box: Box, tile: Shape, block: np.ndarray, *operands: Aligned) -> Sums:
+    with single_threaded_blas:
+        return run_blocks(work.with_operands(operands), box, [(box, np.asarray(block))], tile)
+
+
+def _merge(totals: list[Total], outer: Box, boxes: list[Box], *sums: Sums) -> Sums:
+    return accumulate(totals, outer, zip(boxes, sums, strict=True))
+
+
+class _Graph:
+    """A task for each run (or for each block of a dask array), and a fixed tree of merges above them."""
+
+    def __init__(self, data: Data, work: Pass, schedule: Schedule) -> None:
+        self.work, self.schedule = work, schedule
+        self.token = uuid.uuid4().hex
+        self.tasks: dict[Any, Any] = {}
+        self.leaves: list[tuple[Any, int]] = []
+        if isinstance(data, da.Array):
+            blocks = data[schedule.region].rechunk(tuple(tuple(np.diff(e).tolist()) for e in schedule.edges))
+            self.tasks.update(blocks.__dask_optimize__(blocks.__dask_graph__(), blocks.__dask_keys__()))
+            self.blocks_name: str | None = blocks.name
+            self.block_numbers = [{edge: number for number, edge in enumerate(e)} for e in schedule.edges]
+        else:
+            self.blocks_name, self.source = None, self._constant("source", (), data)
+        self.outputs = self._reduce(schedule.region, math.inf if self.blocks_name else schedule.run_count)
+
+    def _constant(self, name: str, label: tuple[Any, ...], value: Any) -> TaskRef:
+        # In the graph and not scattered, so that it outlives the worker that held it.
+        key = (f"{name}-{self.token}", *label)
+        self.tasks.setdefault(key, DataNode(key, value))
+        return TaskRef(key)
+
+    def _add(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        key = (f"{name}-{self.token}", len(self.tasks))
+        self.tasks[key] = Task(key, function, *arguments)
+        return key
+
+    def _leaf(self, box: Box) -> Any:
+        operands = []
+        for number, operand in enumerate(self.work.operands):
+            part = operand.restrict(box)
+            ends = () if part is operand else (n for s in pick(box, operand.modes) for n in (s.start, s.stop))
+            operands.append(self._constant("operand", (number, *ends), part))
+        common = (self.work.with_operands(()), box, self.schedule.tile)
+        if self.blocks_name:
+            index = (numbers[side.start] for numbers, side in zip(self.block_numbers, box, strict=True))
+            key = self._add("pass", _apply, *common, TaskRef((self.blocks_name, *index)), *operands)
+        else:
+            key = self._add("pass", _stream, *common, self.source, list(self.schedule.blocks(box)), *operands)
+        self.leaves.append((key, math.prod(extent(box)) * self.schedule.layout.itemsize))
+        return key
+
+    def _reduce(self, box: Box, count: float) -> list[tuple[Box, Any]]:
+        halves = self.schedule.halves(box) if count > 1 else ()
+        if not halves:
+            return [(box, self._leaf(box))]
+        parts = [part for half in halves for part in self._reduce(half, count / 2)]
+        # Totals too large to join on a worker go to the driver in pieces.
+        if len(parts) > 2 or self.schedule.total_bytes(box) > self.schedule.resources.worker_memory / 16:
+            return parts
+        boxes, inputs = [part for part, _ in parts], [TaskRef(key) for _, key in parts]
+        return [(box, self._add("merge", _merge, list(self.work.demand.totals), box, boxes, *inputs))]
+
+    def marks(self) -> dict[Any, float]:
+        """Tiny tasks that tell when a share of the bytes is done, without holding on to its totals."""
+        chosen = self.leaves[:: math.ceil(len(self.leaves) / _PROGRESS_MARKS)]
+        scale = sum(size for _, size in self.leaves) / sum(size for _, size in chosen)
+        return {self._add("done", len, TaskRef(key)): size * scale for key, size in chosen}
+
+
+def _execute_graph(data: Data, work: Pass, schedule: Schedule) -> Sums:
+    graph, client, report = _Graph(data, work, schedule), schedule.resources.client, progress.current()
+    boxes, keys = [box for box, _ in graph.outputs], [key for _, key in graph.outputs]
+    if client is None:
+        sizes = dict(graph.leaves)
+        with Callback(posttask=lambda key, *_: key in sizes and report.advance(sizes[key])):
+            results = dask.threaded.get(graph.tasks, keys, num_workers=schedule.threads_each)
+    else:
+        results = _gather(client, graph, keys)
+    return accumulate(work.demand.totals, schedule.region, zip(boxes, results, strict=True))
+
+
+def _gather(client: Any, graph: _Graph, keys: list[Any]) -> list[Sums]:
+    from distributed import KilledWorker, as_completed
+
+    marks, report = graph.marks(), progress.current()
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        futures = client.get(graph.tasks, [*keys, *marks], sync=False)
+    try:
+        for future in as_completed(futures[len(keys) :]):
+            if future.status != "finished":
+                future.result()
+            report.advance(marks[future.key])
+        return client.gather(futures[: len(keys)])
+    except KilledWorker as error:
+        raise ClusterError(
+            "workers keep dying on this pass; give them more memory, or see their logs"
+        ) from error
+    finally:
+        for future in futures:
+            future.release()

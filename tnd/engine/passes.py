@@ -1,0 +1,111 @@
+"""A pass reads every block once: a NumPy function of one block, and the totals that its results join."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, extent, pick, split, within
+
+Sums = list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Total:
+    """One result of a pass: an array along `modes` of the tensor, followed by axes of size `extra`."""
+
+    modes: Modes = ()
+    extra: Shape = ()
+    #: How the results of two blocks combine. Totals start from zero.
+    merge: np.ufunc = np.add
+    #: Sum in double precision. A large total with few terms a cell can do without.
+    wide: bool = True
+
+    def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
+        itemsize = np.promote_types(dtype, np.float64).itemsize if self.wide else dtype.itemsize
+        return cells(shape, self.modes) * math.prod(self.extra) * itemsize
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a pass needs, from shapes alone."""
+
+    totals: Sequence[Total] = ()
+    #: Modes that each block must cover from end to end.
+    spanning: Modes = ()
+    #: Bytes that the driver holds meanwhile, besides the totals and its working copies of them.
+    held: int = 0
+
+    def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
+        return sum(total.nbytes(shape, dtype) for total in self.totals)
+
+    @staticmethod
+    def join(demands: Sequence["Demand"]) -> "Demand":
+        totals = [total for demand in demands for total in demand.totals]
+        spanning = {mode for demand in demands for mode in demand.spanning}
+        return Demand(totals, tuple(sorted(spanning)), sum(demand.held for demand in demands))
+
+
+@dataclass(frozen=True)
+class Pass:
+    #: `(block, *the block's parts of the operands) -> one array for each total`. It never changes the block.
+    kernel: Callable[..., Sequence[np.ndarray]]
+    operands: Sequence[Aligned]
+    demand: Demand
+
+    @staticmethod
+    def join(passes: Sequence["Pass"]) -> "Pass":
+        """One pass that does the work of several; its totals are theirs, in order."""
+        kernel = partial(_run_each, [(each.kernel, len(each.operands)) for each in passes])
+        operands = [operand for each in passes for operand in each.operands]
+        return Pass(kernel, operands, Demand.join([each.demand for each in passes]))
+
+    def with_operands(self, operands: Sequence[Aligned]) -> "Pass":
+        return replace(self, operands=operands)
+
+
+def position(order: int) -> Aligned:
+    """An operand whose part for a block is the block's box."""
+    return Aligned(np.s_, tuple(range(order)))
+
+
+def _run_each(kernels: list[tuple[Callable[..., Any], int]], block: np.ndarray, *operands: Any) -> Sums:
+    results: Sums = []
+    for kernel, count in kernels:
+        results += kernel(block, *operands[:count])
+        operands = operands[count:]
+    return results
+
+
+def accumulate(
+    totals: Sequence[Total], outer: Box, parts: Iterable[tuple[Box, Sequence[np.ndarray]]]
+) -> Sums:
+    """The totals over `outer`, from the results for boxes inside it, merged in the order given."""
+    sums: Sums = []
+    for box, results in parts:
+        for index, (total, result) in enumerate(zip(totals, results, strict=True)):
+            if index == len(sums):
+                dtype = np.promote_types(result.dtype, np.float64) if total.wide else result.dtype
+                sums.append(np.zeros(extent(pick(outer, total.modes)) + total.extra, dtype))
+            target = sums[index][(*pick(within(box, outer), total.modes), ...)]
+            with np.errstate(all="ignore"):
+                total.merge(target, result.reshape(target.shape), out=target)
+    return sums
+
+
+def run_blocks(work: Pass, outer: Box, blocks: Iterable[tuple[Box, np.ndarray]], tile: Shape) -> Sums:
+    """The totals over `outer`. Blocks reach the kernel in tiles, which bounds its temporary arrays."""
+
+    def results() -> Iterable[tuple[Box, Sequence[np.ndarray]]]:
+        for box, block in blocks:
+            for inner in split(within(box, box), tile):
+                part = tuple(
+                    slice(b.start + i.start, b.start + i.stop) for b, i in zip(box, inner, strict=True)
+                )
+                yield part, work.kernel(block[inner], *(operand.take(part) for operand in work.operands))
+            del block  # before the next one is read
+
+    return accumulate(work.demand.totals, outer, results())

@@ -1,0 +1,93 @@
+"""Writes a tensor to zarr in bounded memory, with each task writing whole chunks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from tnd.cluster.resources import Resources, current_resources, thread_resources
+from tnd.engine import execution, progress
+from tnd.engine.passes import Demand, Pass, Sums, position
+from tnd.engine.schedule import Layout, Schedule, block_bytes, schedule_pass
+from tnd.engine.source import direct, layout_of, require_room
+from tnd.errors import InputError, unknown_name
+from tnd.kernels.boxes import Box, Shape, grow
+from tnd.storage import saved
+from tnd.storage.destination import Destination
+
+_CHUNK_BYTES = 16 * 2**20
+_LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
+
+
+def write_tensor(
+    x: xr.DataArray, destination: Destination, chunks: Sequence[int] | Mapping[str, int] | None = None
+) -> None:
+    data = direct(x.data)
+    layout = layout_of(data)
+    resources = thread_resources() if isinstance(data, np.ndarray) else current_resources()
+    chunk = _chunk_shape(layout, [str(dim) for dim in x.dims], chunks)
+    schedule = _schedule(layout, chunk, data.dtype, resources)
+    require_room(schedule)
+    variable = x.name if isinstance(x.name, str) and x.name.isidentifier() else "values"
+    while variable in x.coords or variable in x.dims:
+        variable += "_"
+
+    def fill(group: zarr.Group) -> None:
+        progress.current().begin("writing", layout.nbytes)
+        kernel = partial(_write, str(staging / variable))
+        execution.execute(data, Pass(kernel, [position(x.ndim)], Demand()), schedule)
+
+    with destination.staged() as staging:
+        record = {"variable": variable, "name": x.name}
+        saved.write(staging, x.to_dataset(name=variable), "tensor", record, {variable: chunk}, fill)
+
+
+def _chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
+    """By default, the source's own chunks merged up to a good size, so that each is read once."""
+    limit = _CHUNK_BYTES // layout.itemsize
+    unit = list(layout.units[-1]) if layout.units else [1] * len(dims)
+    while math.prod(unit) > 2 * limit:
+        longest = unit.index(max(unit))
+        unit[longest] = math.ceil(unit[longest] / 2)
+    sizes = dict(zip(dims, grow(unit, layout.shape, limit), strict=True))
+    if isinstance(chunks, Mapping):
+        for dim in chunks.keys() - sizes.keys():
+            raise unknown_name("dim", dim, dims)
+        sizes |= chunks
+    elif chunks is not None:
+        if len(chunks) != len(dims):
+            raise InputError(f"chunks has {len(chunks)} sizes, but the tensor has {len(dims)} dims")
+        sizes = dict(zip(dims, chunks, strict=True))
+    chunk = tuple(map(min, sizes.values(), layout.shape))
+    if math.prod(chunk) * layout.itemsize > _LARGEST_CHUNK:
+        raise InputError(f"chunks of {chunk} would take 2 GiB or more each; choose smaller ones")
+    return chunk
+
+
+def _schedule(layout: Layout, chunk: Shape, dtype: np.dtype, resources: Resources) -> Schedule:
+    """Blocks of whole output chunks that cover whole input chunks too, where memory allows."""
+    unit = layout.units[-1] if layout.units else chunk
+    covering = [size * math.ceil(stored / size) for size, stored in zip(chunk, unit, strict=True)]
+    regular = replace(layout, chunks=())
+
+    def attempt(block: Sequence[int], limit: float) -> Schedule:
+        return schedule_pass(regular, Demand(), dtype, resources, block=grow(block, layout.shape, limit))
+
+    limit = block_bytes(resources) / layout.itemsize
+    schedule = attempt(covering, limit)
+    if schedule.fits:
+        return schedule
+    # Input chunks are decoded more than once now, so make the blocks as large as will fit.
+    limit = resources.worker_memory / resources.threads_each / layout.itemsize
+    while not (schedule := attempt(chunk, limit)).fits and limit > math.prod(chunk):
+        limit /= 2
+    return schedule
+
+
+def _write(path: str, block: np.ndarray, box: Box) -> Sums:
+    zarr.open_array(path, mode="r+").with_config({"write_empty_chunks": True})[box] = block
+    return []

@@ -1,0 +1,1 @@
+"""Measures of fitted models, and synthetic data to try them on."""

@@ -1,0 +1,46 @@
+"""Synthetic tensors of known CP rank, of any size."""
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Box, grow, split, within
+from tnd.kernels.cp import expand
+from tnd.models.decomposition import Expansion
+from tnd.options.data import GenerateOptions
+from tnd.storage.labelled import default_dims, labelled
+
+_NOISE_CELLS = 2**18
+
+
+class _Planted(Expansion):
+    """Noise is drawn for fixed boxes, so the values do not depend on how the tensor is read."""
+
+    def __init__(self, options: GenerateOptions) -> None:
+        rng = np.random.default_rng(options.seed)
+        factors = [rng.standard_normal((size, options.rank)) for size in options.shape]
+        energy = np.prod([factor.T @ factor for factor in factors], axis=0).sum()
+        self.deviation = options.noise * math.sqrt(energy / math.prod(options.shape))
+        self.seed = options.seed
+        parts = [Aligned(factor.astype(options.dtype), (mode,)) for mode, factor in enumerate(factors)]
+        super().__init__(options.shape, expand, [Aligned(np.ones(options.rank, options.dtype)), *parts])
+        self.units = (grow([1] * self.ndim, self.shape, _NOISE_CELLS),)
+
+    def read(self, box: Box) -> np.ndarray:
+        values, (unit,) = super().read(box), self.units
+        for part in split(box, unit) if self.deviation else ():
+            corner = [side.start - side.start % size for side, size in zip(part, unit, strict=True)]
+            noise = np.random.default_rng([self.seed, 1, *corner]).standard_normal(unit, self.dtype)
+            values[within(part, box)] += (
+                self.deviation * noise[within(part, tuple(slice(c, None) for c in corner))]
+            )
+        return values
+
+
+def generate(options: GenerateOptions) -> xr.DataArray:
+    dims = tuple(map(str, options.dims or default_dims(len(options.shape))))
+    if len(dims) != len(options.shape):
+        raise InputError(f"dims has {len(dims)} names, but shape has {len(options.shape)} sizes")
+    return labelled(_Planted(options), dims, "synthetic")

@@ -1,0 +1,102 @@
+"""Boxes: the rectangular parts of a tensor, and arrays that can be cut to match them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Modes = tuple[int, ...]
+Box = tuple[slice, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(box: Box) -> Shape:
+    return tuple(side.stop - side.start for side in box)
+
+
+def cells(shape: Sequence[int], modes: Sequence[int]) -> int:
+    return math.prod(shape[mode] for mode in modes)
+
+
+def pick(box: Box, modes: Sequence[int]) -> Box:
+    return tuple(box[mode] for mode in modes)
+
+
+def others(order: int, modes: Sequence[int]) -> Modes:
+    return tuple(mode for mode in range(order) if mode not in modes)
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+
+
+def split(box: Box, step: Sequence[int]) -> Iterator[Box]:
+    """Cut `box` at every multiple of `step`, in C order."""
+    sides = [
+        [
+            slice(max(start, side.start), min(start + size, side.stop))
+            for start in range(side.start - side.start % size, side.stop, size)
+        ]
+        for side, size in zip(box, step, strict=True)
+    ]
+    return itertools.product(*sides)
+
+
+def grow(unit: Sequence[int], shape: Sequence[int], limit: float) -> Shape:
+    """Merge `unit`s into a near cube of at most `limit` cells: the shortest side doubles first."""
+    sides = [min(size, full) for size, full in zip(unit, shape, strict=True)]
+    for _ in range(64 * len(sides)):
+        room = limit / math.prod(sides)
+        open_modes = [
+            m for m, side in enumerate(sides) if side < shape[m] and min(2, shape[m] / side) <= room
+        ]
+        if not open_modes:
+            break
+        mode = min(reversed(open_modes), key=lambda m: sides[m])
+        sides[mode] = min(2 * sides[mode], shape[mode])
+    return tuple(sides)
+
+
+def slab(shape: Sequence[int], limit: float, spanning: Sequence[int] = ()) -> Shape:
+    """The most contiguous part of a C-ordered array that has about `limit` cells and spans `spanning`."""
+    sides = [size if mode in spanning else 1 for mode, size in enumerate(shape)]
+    for mode in reversed(others(len(shape), spanning)):
+        room = max(1, int(limit // math.prod(sides)))
+        sides[mode] = math.ceil(shape[mode] / math.ceil(shape[mode] / room))
+    return tuple(sides)
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """An array whose leading axes run along `modes` of a tensor, such as a factor matrix.
+
+    `array` may be lazy: anything that can be sliced and then converted to NumPy.
+    """
+
+    array: Any
+    modes: Modes = ()
+    covers: Box | None = None
+
+    def _index(self, box: Box) -> Box:
+        part = pick(box, self.modes)
+        return part if self.covers is None else within(part, self.covers)
+
+    def take(self, box: Box) -> np.ndarray:
+        """The part that belongs to `box` of the tensor."""
+        part = self.array[self._index(box)] if self.modes else self.array
+        # This runs inside tasks, where a lazy part must not go back to the scheduler.
+        return part.compute(scheduler="sync") if hasattr(part, "compute") else part
+
+    def restrict(self, box: Box) -> "Aligned":
+        """A copy that is small to send, and serves every box inside `box`."""
+        if not (self.modes and isinstance(self.array, np.ndarray)):
+            return self
+        return replace(self, array=self.array[self._index(box)], covers=pick(box, self.modes))

@@ -1,0 +1,103 @@
+"""What every fitted model has: a record of its fit, a summary, and a way to be saved."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from importlib.metadata import version
+from typing import Any, ClassVar, Self
+
+import xarray as xr
+from dask.utils import format_bytes
+
+from tnd.storage import saved
+from tnd.storage.destination import Destination
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("tnd", "numpy", "dask", "xarray", "zarr")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitInfo:
+    """How a fit went."""
+
+    method: str
+    #: ‖x − model‖ / ‖x‖ after any centring, for a decomposition.
+    relative_error: float | None = None
+    #: The final value of the objective, for a model that minimises something else.
+    loss: float | None = None
+    #: Full reads of the source.
+    passes: int
+    seconds: float
+    #: "converged", "exact" (a direct method) or the limit that ended the fit, such as "max_iter".
+    stop_reason: str
+    #: The error or loss after each iteration.
+    history: tuple[float, ...] = field(default=(), repr=False)
+    #: Further figures for the summary, such as the RMS error.
+    details: dict[str, Any] = field(default_factory=dict, repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: The paths that the data was read from.
+    inputs: tuple[str, ...] = field(default=(), repr=False)
+    versions: dict[str, str] = field(default_factory=_library_versions, repr=False)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(**{**record, "history": tuple(record["history"]), "inputs": tuple(record["inputs"])})
+
+    def summary(self) -> dict[str, Any]:
+        figures = {"method": self.method, "relative_error": self.relative_error, "loss": self.loss}
+        figures |= {**self.details, "passes": self.passes, "seconds": self.seconds}
+        return {name: value for name, value in figures.items() if value is not None} | {
+            "stop_reason": self.stop_reason
+        }
+
+
+def format_summary(summary: dict[str, Any], indent: str = "") -> str:
+    """A summary as aligned lines of text."""
+    width = max(map(len, summary), default=0)
+    return "\n".join(
+        f"{indent}{name.replace('_', ' '):<{width}}  "
+        + (format_bytes(value) if name.endswith("bytes") else _format_value(value))
+        for name, value in summary.items()
+    )
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_format_value(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        shown = [_format_value(item) for item in value]
+        return ", ".join(shown if len(shown) <= 24 else [*shown[:12], "…", *shown[-3:]])
+    return str(value)
+
+
+class Model(ABC):
+    #: The name under which this type is saved, and which `load_model` knows.
+    kind: ClassVar[str]
+    info: FitInfo
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """The figures that describe the model, as JSON values."""
+
+    @abstractmethod
+    def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
+        """The arrays, and whatever else `from_saved` needs."""
+
+    @classmethod
+    @abstractmethod
+    def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self: ...
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""
+        dataset, structure = self.to_saved()
+        record = {"model": self.kind, "structure": structure, "info": asdict(self.info)}
+        with Destination(path, "model", overwrite, self.info.inputs).staged() as staging:
+            saved.write(staging, dataset, "model", record)
+
+    def __repr__(self) -> str:
+        return f"<tnd.{type(self).__name__}>\n{format_summary(self.summary(), '  ')}"

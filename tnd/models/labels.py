@@ -1,0 +1,144 @@
+"""Takes the labels off a tensor, and matches new data to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+
+from tnd.engine.execution import Data
+from tnd.errors import InputError, unknown_name
+from tnd.kernels.boxes import Modes, Shape
+from tnd.kernels.survey import BadCellError
+from tnd.storage import encoding
+from tnd.storage.file_arrays import VariableArray
+from tnd.storage.labelled import check_values, default_dims
+from tnd.storage.readable import lazy_array
+from tnd.storage.zarr_tensor import open_zarr_array
+
+
+@dataclass(frozen=True)
+class Labels:
+    dims: tuple[str, ...]
+    shape: Shape
+    coords: xr.Coordinates = field(default_factory=xr.Coordinates)
+    name: Any = None
+    attrs: dict[Any, Any] = field(default_factory=dict)
+
+    def modes(self, dims: Sequence[str | int], option: str) -> Modes:
+        """The axis numbers of dims that are given by name or by number."""
+        modes = []
+        for dim in dims:
+            if dim in self.dims:
+                modes.append(self.dims.index(str(dim)))
+            elif str(dim).removeprefix("-").isdecimal() and -len(self.dims) <= int(dim) < len(self.dims):
+                modes.append(int(dim) % len(self.dims))
+            else:
+                raise InputError(f"{option}: {unknown_name('dim', dim, self.dims)}")
+        if len(set(modes)) < len(modes):
+            raise InputError(f"{option} names a dim twice: {tuple(dims)}")
+        return tuple(modes)
+
+    def free_name(self, name: str) -> str:
+        """`name`, with underscores added until it is neither a dim nor a coordinate."""
+        while name in self.dims or name in self.coords:
+            name += "_"
+        return name
+
+    def put_on(self, variable: xr.Variable, name: Any = None) -> xr.DataArray:
+        """The variable with all coordinates that fit its dims."""
+        unfit = [
+            key for key, coord in self.coords.variables.items() if not set(coord.dims) <= set(variable.dims)
+        ]
+        array = xr.DataArray(variable, self.coords.to_dataset().drop_vars(unfit).coords)
+        array.name = name
+        return array
+
+    def check_saveable(self) -> None:
+        if self.coords or self.dims != default_dims(len(self.dims)):
+            encoding.check_names(self.dims)
+            encoding.encode(self.coords.to_dataset())
+
+    def explain(self, error: BadCellError) -> InputError:
+        place = ", ".join(
+            f"{dim}={self.coords[dim].to_index()[index] if dim in self.coords else index}"
+            for dim, index in zip(self.dims, error.index, strict=True)
+        )
+        if np.isnan(error.value):
+            return InputError(
+                f"the data has a missing value (NaN) at {place}; fill or drop missing cells first"
+            )
+        return InputError(f"the data has an infinite value at {place}")
+
+    def match(self, x: Any) -> Data:
+        """The values of `x`, with its dims and labels in this order. Other dims or labels are an error."""
+        array = as_labelled(x)
+        unnamed = default_dims(array.ndim)
+        if set(array.dims) == set(self.dims):
+            array = array if array.dims == self.dims else array.transpose(*self.dims)
+        elif array.ndim != len(self.dims) or unnamed not in (array.dims, self.dims):
+            raise InputError(f"the data has dims {array.dims}, but the model has {self.dims}")
+        for dim, size, found in zip(self.dims, self.shape, array.shape, strict=True):
+            if size != found:
+                raise InputError(f"dim {dim!r} has size {found} in the data, but {size} in the model")
+            if dim in self.coords.xindexes and dim in array.xindexes:
+                order = _positions(self.coords[dim].to_index(), array.indexes[dim], dim)
+                array = array if order is None else array.isel({dim: order})
+        return array.data
+
+
+def _positions(wanted: pd.Index, found: pd.Index, dim: str) -> np.ndarray | None:
+    if wanted.equals(found):
+        return None
+    if not (wanted.is_unique and found.is_unique):
+        raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
+    order = found.get_indexer(wanted)
+    if (order < 0).any():
+        raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
+    return order
+
+
+def _values(x: Any) -> np.ndarray | da.Array:
+    if isinstance(x, np.ma.MaskedArray) or isinstance(getattr(x, "_meta", None), np.ma.MaskedArray):
+        module: Any = da if isinstance(x, da.Array) else np
+        return module.ma.filled(x.astype(np.promote_types(x.dtype, np.float32)), np.nan)
+    if isinstance(x, da.Array):
+        if np.isnan(x.shape).any():
+            raise InputError("the dask array has unknown chunk sizes; call compute_chunk_sizes() first")
+        return x
+    try:
+        return np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot use a {type(x).__name__} as a dense tensor: {error}") from error
+
+
+def as_labelled(x: Any) -> xr.DataArray:
+    """Any tensor as a DataArray that holds a NumPy or a dask array. Lazy data stays lazy."""
+    if isinstance(x, xr.Dataset):
+        raise InputError(f"choose one variable of the dataset: {', '.join(map(str, x.data_vars))}")
+    if isinstance(x, zarr.Array):
+        return open_zarr_array(x, None)
+    if isinstance(x, pd.DataFrame):
+        x = xr.DataArray(x)
+    if not isinstance(x, xr.DataArray):
+        values = _values(x)
+        x = xr.DataArray(values, dims=default_dims(values.ndim)).rename(None)
+    check_values(x.shape, x.dtype, x.dims, "the tensor")
+    if x.chunks is None and not x.variable._in_memory:
+        return x.copy(deep=False, data=lazy_array(VariableArray(x.variable, x.encoding.get("source"))))
+    values = _values(x.data)
+    return x if values is x.data else x.copy(deep=False, data=values)
+
+
+def take_labels(x: Any) -> tuple[Data, Labels]:
+    if type(x) is np.ndarray:
+        dims = default_dims(x.ndim)
+        check_values(x.shape, x.dtype, dims, "the tensor")
+        return x, Labels(dims, x.shape)
+    array = as_labelled(x)
+    coords = array.coords.to_dataset().compute().drop_encoding().coords
+    return array.data, Labels(array.dims, array.shape, coords, array.name, dict(array.attrs))  # type: ignore[arg-type]

@@ -1,0 +1,60 @@
+"""The base of every set of options, and the value types that they share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tnd.errors import InputError, unknown_name
+
+
+class Options(BaseModel):
+    """Subclasses declare one field an option, with its type, default and `description`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check `values`, and raise an `InputError` of one line for the first bad one."""
+        for name in values:
+            if name not in cls.model_fields:
+                raise unknown_name("option", name, cls.model_fields)
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise InputError(cls._explain(error, values)) from None
+
+    @classmethod
+    def _explain(cls, error: ValidationError, values: Mapping[str, Any]) -> str:
+        problems = error.errors()
+        if not problems[0]["loc"]:
+            return problems[0]["msg"].removeprefix("Value error, ")
+        name = str(problems[0]["loc"][0])
+        description = cls.model_fields[name].description
+        if name not in values:
+            return f"{name} is required. {description}"
+        # A union reports once for each member, so only the option's own help is a fair summary.
+        reason = problems[0]["msg"].removeprefix("Value error, ") if len(problems) == 1 else description
+        return f"{name} cannot be {values[name]!r:.80}: {reason}"
+
+    def record(self) -> dict[str, Any]:
+        """The options as JSON values, to be saved with a result."""
+        return self.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+def _as_sequence(value: Any) -> Any:
+    return (value,) if isinstance(value, str) or hasattr(value, "__index__") else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
+Seed = Annotated[int, Field(ge=0, description="Seed of the random numbers.")]
+# Dims are names or axis numbers; a single one needs no list around it.
+Dims = Annotated[
+    tuple[str | Annotated[int, BeforeValidator(_refuse_bool)], ...], BeforeValidator(_as_sequence)
+]

@@ -1,0 +1,1 @@
+"""Pipelines: files that chain operations."""

@@ -1,0 +1,73 @@
+"""Reads boxes of .npy and NetCDF files, and unpacks CF-encoded values."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tnd.kernels.boxes import Box
+from tnd.storage.readable import Readable, contiguous_unit
+
+PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+
+
+class NpyArray(Readable):
+    def __init__(self, path: str) -> None:
+        self.path = path
+        mapped = self._map()
+        self.shape, self.dtype = mapped.shape, mapped.dtype.newbyteorder("=")
+        self._fortran = not mapped.flags.c_contiguous
+
+    @property
+    def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
+        return (contiguous_unit(self.shape, self.dtype, self._fortran),)
+
+    def _map(self) -> np.ndarray:
+        # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
+        return np.lib.format.open_memmap(self.path, mode="r")
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.array(self._map()[box], self.dtype, order="C")
+
+
+class VariableArray(Readable):
+    """A variable that xarray indexes lazily, as it does for NetCDF files."""
+
+    def __init__(self, variable: xr.Variable, path: str | None) -> None:
+        self.variable, self.path = variable, path
+        self.shape, self.dtype = variable.shape, variable.dtype.newbyteorder("=")
+
+    @property
+    def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
+        if chunks := self.variable.encoding.get("preferred_chunks"):
+            return (tuple(int(np.max(chunks.get(dim, 1))) for dim in self.variable.dims),)
+        return (contiguous_unit(self.shape, self.dtype),)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.asarray(self.variable[box].values, self.dtype)
+
+
+class Unpacked(Readable):
+    """Fill values become NaN, and packed integers become what they stand for."""
+
+    def __init__(self, stored: Readable, packing: dict[str, Any]) -> None:
+        self.stored, self.packing = stored, packing
+        self.shape, self.units, self.path = stored.shape, stored.units, stored.path
+        self.dtype = self._unpack(np.zeros(1, stored.dtype)).dtype
+
+    def _unpack(self, values: np.ndarray) -> np.ndarray:
+        flat = xr.Variable("cell", values.reshape(-1), dict(self.packing))
+        return xr.conventions.decode_cf_variable("values", flat).values.reshape(values.shape)
+
+    def read(self, box: Box) -> np.ndarray:
+        return self._unpack(self.stored.read(box))
+
+    def absent_chunks(self) -> int:
+        return self.stored.absent_chunks()
+
+
+def unpack(stored: Readable, attrs: dict[str, Any]) -> Readable:
+    """Move the packing out of `attrs`, so that no result inherits it, and apply it on reading."""
+    packing = {key: attrs.pop(key) for key in PACKING if key in attrs}
+    needed = {key: value for key, value in packing.items() if np.all(value == value)}  # NaN is NaN already
+    return Unpacked(stored, needed) if needed else stored

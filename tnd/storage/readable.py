@@ -1,0 +1,87 @@
+"""Arrays that read one box at a time, and the dask arrays in front of them."""
+
+import math
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from tnd.kernels.boxes import Box, Shape, grow, slab
+
+BLOCK_BYTES = 32 * 2**20
+RUN_BYTES = 256 * 2**10
+_PREFIX = "tnd-read-"
+
+
+class Readable(ABC):
+    """A task that holds one of these reads its own blocks, so passes need no task for each chunk."""
+
+    shape: Shape
+    dtype: np.dtype
+    #: The boxes that can be read without decoding anything twice, from best to smallest.
+    units: tuple[Shape, ...]
+    #: Where the data lives, so that no output replaces it.
+    path: str | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray: ...
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        out[...] = self.read(box)
+
+    def absent_chunks(self) -> int:
+        """How many chunks are not stored, and so read as the fill value."""
+        return 0
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        # dask folds a later selection into this call; read only the box around it.
+        key = key if isinstance(key, tuple) else (key,)
+        key += (slice(None),) * (self.ndim - sum(index is not None for index in key))
+        sizes = iter(self.shape)
+        box: list[slice] = []
+        inner: list[Any] = []
+        for index in key:
+            if index is None:
+                inner.append(None)
+                continue
+            size = next(sizes)
+            chosen = np.arange(*index.indices(size)) if isinstance(index, slice) else np.asarray(index) % size
+            low, high = (int(chosen.min()), int(chosen.max()) + 1) if chosen.size else (0, 0)
+            box.append(slice(low, high))
+            inner.append(slice(None, None, index.step) if isinstance(index, slice) else chosen[()] - low)
+        if any(side.start == side.stop for side in box):
+            return np.empty([side.stop - side.start for side in box], self.dtype)[tuple(inner)]
+        return np.asarray(self.read(tuple(box))[tuple(inner)])
+
+
+def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False) -> Shape:
+    """A run of bytes that is long enough to read efficiently from an unchunked array."""
+    flip = slice(None, None, -1 if fortran else 1)
+    return slab(shape[flip], RUN_BYTES // dtype.itemsize)[flip]
+
+
+def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
+    limit = BLOCK_BYTES // readable.dtype.itemsize
+    unit = next((unit for unit in readable.units if math.prod(unit) <= 4 * limit), readable.units[-1])
+    return da.from_array(
+        readable,
+        chunks=chunks or grow(unit, readable.shape, limit),
+        name=_PREFIX + uuid.uuid4().hex,
+        meta=np.empty((0,) * readable.ndim, readable.dtype),
+    )
+
+
+def readables_behind(array: Any) -> dict[str, Readable]:
+    """Every `Readable` that a dask array draws on, by the name of the dask array in front of it."""
+    layers = getattr(getattr(array, "dask", None), "layers", {})
+    return {
+        key.removeprefix("original-"): layer[key]
+        for key, layer in layers.items()
+        if str(key).startswith(f"original-{_PREFIX}")
+    }

@@ -1,0 +1,97 @@
+"""tnd's own zarr stores: an xarray dataset, and a marker that is written last. See storage/README.md."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+import zarr
+from zarr.abc.store import Store
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Shape
+from tnd.storage import encoding
+from tnd.storage.zarr_array import ZarrArray
+
+FORMAT_VERSION = 1
+MARKER = "tnd"
+
+
+@contextmanager
+def _every_chunk() -> Iterator[None]:
+    with warnings.catch_warnings(), zarr.config.set({"array.write_empty_chunks": True}):
+        # Without consolidated metadata plain xarray warns; with it, zarr does.
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        yield
+
+
+def write(
+    path: Path,
+    dataset: xr.Dataset,
+    kind: str,
+    record: dict[str, Any],
+    chunks: dict[str, Shape] | None = None,
+    fill: Callable[[zarr.Group], None] | None = None,
+) -> None:
+    """Write a new store. With `fill`, the variables named in `chunks` are left for it to write."""
+    plain, notes = encoding.encode(dataset)
+    left = dict(chunks or {}) if fill else {}
+    settings = {name: {"_FillValue": None} for name in plain.variables if name not in left}
+    with _every_chunk():
+        plain.drop_vars(left).to_zarr(
+            path, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
+        )
+        group = zarr.open_group(path, mode="r+")
+        for name, shape in left.items():
+            variable = plain.variables[name]
+            group.create_array(
+                name,
+                shape=variable.shape,
+                dtype=variable.dtype,
+                chunks=shape,
+                dimension_names=[str(dim) for dim in variable.dims],
+                attributes=variable.attrs,
+            )
+        if fill:
+            fill(group)
+        marker = {"format_version": FORMAT_VERSION, "kind": kind, "labels": notes}
+        group.attrs[MARKER] = {**marker, **encoding.to_json(record)}
+        zarr.consolidate_metadata(path)
+
+
+def marker(location: Path | Store) -> dict[str, Any] | None:
+    """The marker of a finished store of tnd's, or None for anything else."""
+    try:
+        found = zarr.open_group(location, mode="r", zarr_format=3, use_consolidated=False).attrs.get(MARKER)
+    except (OSError, ValueError):
+        return None
+    return found if isinstance(found, dict) and "format_version" in found else None
+
+
+def read(location: Path | Store, kind: str | None) -> tuple[xr.Dataset, dict[str, Any]]:
+    """The lazy dataset and the record of a finished store, which must be of `kind` if that is given."""
+    found = marker(location)
+    if found is None:
+        if isinstance(location, Path) and not location.exists():
+            raise InputError(f"{location} does not exist")
+        raise InputError(f"{location} is not a {kind} saved by tnd, or its saving did not finish")
+    if found["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{location} has format version {found['format_version']}, and this tnd reads up to "
+            f"{FORMAT_VERSION}; upgrade tnd"
+        )
+    if kind is not None and found["kind"] != kind:
+        raise InputError(f"{location} holds a {found['kind']}, not a {kind}")
+    notes = found["labels"]
+    arrays = dict(zarr.open_group(location, mode="r", use_consolidated=False).arrays())
+    for name in notes["variables"]:
+        if name not in arrays or ZarrArray(arrays[name], None).absent_chunks():
+            raise InputError(f"{location} is damaged: chunks of {name!r} are missing")
+    try:
+        stored = xr.open_zarr(location, consolidated=False, mask_and_scale=False)
+        dataset = encoding.decode(stored, notes)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise InputError(f"{location} is damaged: {error}") from error
+    return dataset, encoding.from_json({key: value for key, value in found.items() if key != "labels"})

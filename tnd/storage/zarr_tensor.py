@@ -1,0 +1,141 @@
+"""Finds a tensor and its labels in a zarr store, whether xarray, plain zarr or a microscope wrote it."""
+
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+from xarray.backends.zarr import FillValueCoder
+from zarr.abc.store import Store
+
+from tnd.errors import InputError
+from tnd.storage import saved
+from tnd.storage.file_arrays import unpack
+from tnd.storage.labelled import default_dims, labelled, only_variable
+from tnd.storage.zarr_array import ZarrArray
+
+_SMALLEST_SENTINEL = 999
+
+
+def open_zarr_tensor(location: Path | Store, variable: str | None) -> xr.DataArray:
+    if isinstance(location, Path) and _is_array_in_group(location) and variable in (None, location.name):
+        location, variable = location.parent, location.name
+    node = _open_node(location)
+    path = str(location) if isinstance(location, Path) else None
+    if isinstance(node, zarr.Array):
+        if variable is not None:
+            raise InputError(f"{location} holds one unnamed array, so leave out variable")
+        return open_zarr_array(node, path)
+    if saved.MARKER in node.attrs:
+        return _open_own(node, location, path, variable)
+    parent, _, name = (variable or "").strip("/").rpartition("/")
+    group = node.get(parent) if parent else node
+    if not isinstance(group, zarr.Group):
+        raise InputError(f"{location} has no group {parent!r}")
+    return _open_in_group(group, name or None, location, path)
+
+
+def open_zarr_array(array: zarr.Array, path: str | None) -> xr.DataArray:
+    attrs = _attributes(array)
+    return labelled(
+        unpack(ZarrArray(array, path), attrs), _dims(array) or default_dims(array.ndim), None, attrs
+    )
+
+
+def _is_array_in_group(path: Path) -> bool:
+    in_group = any((path.parent / name).exists() for name in ("zarr.json", ".zgroup"))
+    return in_group and isinstance(_open_node(path), zarr.Array)
+
+
+def _open_node(location: Path | Store) -> zarr.Array | zarr.Group:
+    # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
+    listable = isinstance(location, Path) or location.supports_listing
+    try:
+        try:
+            return zarr.open_array(location, mode="r")
+        except (FileNotFoundError, ValueError):
+            return zarr.open_group(location, mode="r", use_consolidated=not listable)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot read {location} as a zarr store: {error}") from error
+
+
+def _open_own(
+    group: zarr.Group, location: Path | Store, path: str | None, variable: str | None
+) -> xr.DataArray:
+    dataset, record = saved.read(location, kind=None if variable else "tensor")
+    name = only_variable(dataset, variable or record["variable"], location)
+    stored = dataset[name]
+    values = ZarrArray(zarr.open_array(group.store_path / name, mode="r"), path, complete=True)
+    x = labelled(values, stored.dims, name, stored.attrs).assign_coords(stored.coords)
+    x.name = record.get("name", name)
+    return x
+
+
+def _open_in_group(group: zarr.Group, name: str | None, location: object, path: str | None) -> xr.DataArray:
+    arrays = dict(group.arrays())
+    if not arrays and (subgroups := sorted(group.group_keys())):
+        raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
+    full_resolution, axes = _pyramid(group)
+    name = name or full_resolution
+    # Arrays without names for their dims may differ in size, so each gets names of its own here.
+    dims = {key: _dims(array) or [f"{key}/{m}" for m in range(array.ndim)] for key, array in arrays.items()}
+    variables = {
+        key: xr.Variable(dims[key], _unread(array), _attributes(array)) for key, array in arrays.items()
+    }
+    try:
+        raw = xr.Dataset(variables, attrs=dict(group.attrs))
+    except ValueError as error:
+        raise InputError(f"the arrays in {location} do not fit together: {error}") from error
+    name = only_variable(raw, name, location)
+    array, attrs = arrays[name], _attributes(arrays[name])
+    names = _dims(array) or (axes if len(axes) == array.ndim else default_dims(array.ndim))
+    return labelled(unpack(ZarrArray(array, path), attrs), names, name, attrs, raw)
+
+
+def _unread(array: zarr.Array) -> da.Array:
+    def read() -> np.ndarray:
+        values = np.asarray(array[...])
+        return values.astype(dtype, copy=False)
+
+    dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
+    name = f"coordinate-{id(array)}"
+    return da.Array({(name, *(0,) * array.ndim): (read,)}, name, [(size,) for size in array.shape], dtype)
+
+
+def _pyramid(group: zarr.Group) -> tuple[str | None, tuple[str, ...]]:
+    """The full-resolution array of an OME-Zarr image, and the names of its axes."""
+    attrs: Any = group.attrs.get("ome", group.attrs)
+    if not attrs.get("multiscales"):
+        return None, ()
+    image = attrs["multiscales"][0]
+    axes = tuple(axis if isinstance(axis, str) else axis["name"] for axis in image.get("axes", ()))
+    return image["datasets"][0]["path"], axes
+
+
+def _dims(array: zarr.Array) -> tuple[str, ...] | None:
+    names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    if not names:
+        return None
+    return tuple(name or default for name, default in zip(names, default_dims(array.ndim), strict=False))
+
+
+def _attributes(array: zarr.Array) -> dict[str, Any]:
+    attrs: dict[str, Any] = dict(array.attrs)
+    written_for_xarray = attrs.pop("_ARRAY_DIMENSIONS", None) is not None
+    if array.dtype.kind not in "iufc":
+        attrs.pop("_FillValue", None)
+    elif isinstance(fill := attrs.get("_FillValue"), str | list) and array.dtype.kind in "fc":
+        attrs["_FillValue"] = float(fill) if fill == "NaN" else FillValueCoder.decode(fill, array.dtype)
+    elif array.metadata.zarr_format == 2 and _marks_missing(array.fill_value, written_for_xarray):
+        attrs.setdefault("_FillValue", array.fill_value)
+    return attrs
+
+
+def _marks_missing(fill: Any, written_for_xarray: bool) -> bool:
+    """Format 2 has one field for xarray's mark of missing cells and for plain zarr's unwritten ones.
+
+    Zero is always data, and without xarray so is any everyday number.
+    """
+    return bool(fill) and (written_for_xarray or abs(float(fill.real)) >= _SMALLEST_SENTINEL)
