@@ -68,7 +68,7 @@ class Source:
         self._energy: float | None = None
         self._surveyed = False
         self._rescaling = self._reporting = True
-        self._to_keep = False
+        self.will_keep = False
         #: The driver's peak while it reads data to keep.
         self.loading_bytes = 0
         self._cells_read = self._cells_visited = 0
@@ -161,6 +161,7 @@ class Source:
 
     def keep_if_room(self, demands: Callable[[], Sequence[Demand]]) -> None:
         """Arrange to read the data once and keep it, if that leaves room for the passes."""
+        self._stream()
         if self.layout.kind == "memory":
             return
         nbytes = self.layout.nbytes
@@ -171,8 +172,8 @@ class Source:
             self.layout = replace(layout_of(self._in_blocks()), resident=nbytes)
         layout, resources = self._streaming
         loading = schedule_pass(replace(layout, resident=nbytes), _SURVEY, self.dtype, resources)
-        self._to_keep = loading.fits and all(map(self.fits, demands()))
-        if self._to_keep:
+        self.will_keep = loading.fits and all(map(self.fits, demands()))
+        if self.will_keep:
             self.loading_bytes = loading.driver_bytes
         else:
             self._stream()
@@ -189,7 +190,7 @@ class Source:
         return da.asarray(self._original).rechunk(chunks)
 
     def _keep(self) -> None:
-        self._to_keep = False
+        self.will_keep = False
         self._cells_read += self.size
         layout, resources = self._streaming
         if self.layout.kind == "graph":
@@ -203,7 +204,7 @@ class Source:
 
     def run(self, work: Pass, region: Box | None = None) -> Sums:
         """The totals of one pass over the tensor, or over only a `region` of it."""
-        if self._to_keep:
+        if self.will_keep:
             self._keep()
         # The survey needs every cell; in memory it is quicker on contiguous tiles than on a pass's own.
         if (region is not None or self.layout.kind == "memory") and work.kernel is not _nothing:

@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import xarray as xr
 from dask.utils import format_bytes
 
+from tnd.errors import InputError
 from tnd.storage import saved
 from tnd.storage.destination import Destination
 
@@ -91,6 +93,13 @@ class Model(ABC):
     @classmethod
     @abstractmethod
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self: ...
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        dataset, record = saved.read(path.expanduser().absolute(), "model")
+        if record["model"] != cls.kind:
+            raise InputError(f"{path} holds a {record['model']} model, not a {cls.kind} model")
+        return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""

@@ -85,10 +85,15 @@ class Labels:
         for dim, size, found in zip(self.dims, self.shape, array.shape, strict=True):
             if size != found:
                 raise InputError(f"dim {dim!r} has size {found} in the data, but {size} in the model")
-            if dim in self.coords.xindexes and dim in array.xindexes:
-                order = _positions(self.coords[dim].to_index(), array.indexes[dim], dim)
-                array = array if order is None else array.isel({dim: order})
+            array = self.reorder(array, dim)
         return array.data
+
+    def reorder(self, array: xr.DataArray, dim: str) -> xr.DataArray:
+        """`array` with its labels along `dim` in this order, if both have labels there."""
+        if dim not in self.coords.xindexes or dim not in array.xindexes:
+            return array
+        order = _positions(self.coords[dim].to_index(), array.indexes[dim], dim)
+        return array if order is None else array.isel({dim: order})
 
 
 def _positions(wanted: pd.Index, found: pd.Index, dim: str) -> np.ndarray | None:

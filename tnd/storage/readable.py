@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 
@@ -79,7 +80,8 @@ def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
 
 def readables_behind(array: Any) -> dict[str, Readable]:
     """Every `Readable` that a dask array draws on, by the name of the dask array in front of it."""
-    layers = getattr(getattr(array, "dask", None), "layers", {})
+    graph = array.__dask_graph__() if dask.is_dask_collection(array) else None
+    layers = getattr(graph, "layers", {})
     return {
         key.removeprefix("original-"): layer[key]
         for key, layer in layers.items()

@@ -35,8 +35,7 @@ def open_tensor(path: str | os.PathLike[str] | Store, variable: str | None = Non
 
 def paths_behind(x: Any) -> tuple[str, ...]:
     """The files and stores that a tensor is read from, as far as they are known."""
-    data = x.data if isinstance(x, xr.DataArray) and x.chunks else x
-    paths = [readable.path for readable in readables_behind(data).values()]
+    paths = [readable.path for readable in readables_behind(x).values()]
     paths.append(getattr(x, "encoding", {}).get("source"))
     return tuple(dict.fromkeys(str(path) for path in paths if path))
 

@@ -1,0 +1,125 @@
+"""The pass that HOOI and CP share: the tensor projected on a basis for every mode but one.
+
+It gives a small core to fit a model to, and for that model the exact update of each full-size factor.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.source import Source
+from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.linalg import adjoint, gaussian, leading_subspace, orthonormal, squared_norm, unfold
+from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one, to_front
+
+Widths = Mapping[int, int]
+# With a drop this steep after the rank, iteration converges at once and needs few spare columns.
+_CLEAN_GAP = 0.03
+
+
+def demand(order: int, widths: Widths) -> Demand:
+    whole, modes = others(order, list(widths)), sorted(widths)
+    return Demand([Total((mode, *whole), tuple(widths[m] for m in modes if m != mode)) for mode in modes])
+
+
+def _kernel(modes: Modes, block: np.ndarray, *bases: np.ndarray) -> Sums:
+    projections = project_all_but_one(block, dict(zip(modes, bases, strict=True)))
+    return [to_front(projections[mode], (mode, *others(block.ndim, modes))) for mode in modes]
+
+
+def narrow(source: Source, ranks: Widths) -> dict[int, int]:
+    return {mode: min(rank + max(4, rank // 4), source.shape[mode]) for mode, rank in ranks.items()}
+
+
+def is_cheap(source: Source, widths: Widths) -> bool:
+    """Whether the projections, which grow as a power of the order, stay well below the data in size."""
+    return demand(source.order, widths).nbytes(source.shape, np.dtype(float)) <= max(2 * source.size, 2**25)
+
+
+def affordable(source: Source, wanted: Widths, least: Widths) -> dict[int, int]:
+    widths = {mode: min(max(width, least[mode]), source.shape[mode]) for mode, width in wanted.items()}
+    while widths != least and not (is_cheap(source, widths) and source.fits(demand(source.order, widths))):
+        widths = {mode: max(least[mode], math.floor(0.85 * width)) for mode, width in widths.items()}
+    return widths
+
+
+@dataclass(frozen=True)
+class Compression:
+    source: Source
+    bases: dict[int, np.ndarray]
+    #: For each mode, the tensor projected on the bases of the other modes.
+    projections: dict[int, np.ndarray]
+    core: np.ndarray
+
+    @classmethod
+    def take(cls, source: Source, bases: Factors) -> "Compression":
+        modes, whole = tuple(sorted(bases)), others(source.order, list(bases))
+        operands = [Aligned(bases[mode], (mode,)) for mode in modes]
+        needs = demand(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
+        sums = source.run(Pass(partial(_kernel, modes), operands, needs))
+        projections = {mode: from_front(y, (mode, *whole)) for mode, y in zip(modes, sums, strict=True)}
+        core = project(projections[modes[0]], {modes[0]: bases[modes[0]]})
+        return cls(source, dict(bases), projections, core)
+
+    @classmethod
+    def sketch(cls, source: Source, widths: Widths, rng: np.random.Generator) -> "Compression":
+        random = {
+            mode: gaussian(rng, (source.shape[mode], widths[mode]), source.dtype) for mode in sorted(widths)
+        }
+        return cls.take(source, {mode: orthonormal(matrix) for mode, matrix in random.items()})
+
+    def matrix(self, mode: int) -> np.ndarray:
+        return unfold(self.projections[mode], (mode,))
+
+    def beyond(self, mode: int, matrix: np.ndarray) -> np.ndarray:
+        """The part of full-size columns that the mode's basis misses."""
+        return matrix - self.bases[mode] @ (adjoint(self.bases[mode]) @ matrix)
+
+    def outside(self) -> float:
+        """The energy that the core lacks."""
+        difference = self.source.energy - squared_norm(self.core)
+        if difference > self.source.floor:
+            return difference
+        # The difference is lost in rounding; this sum is right to first order.
+        return sum(squared_norm(self.beyond(mode, self.matrix(mode))) for mode in self.bases)
+
+    def first_bases(
+        self, ranks: Widths, rng: np.random.Generator
+    ) -> tuple[dict[int, np.ndarray], dict[int, int]]:
+        """From a sketch: bases for the given ranks, and their widths, which follow each mode's spectrum."""
+        least = narrow(self.source, ranks)
+        widest = wide(self.source, ranks)
+        vectors, widths, tails = {}, {}, []
+        for mode, rank in ranks.items():
+            matrix = self.matrix(mode)
+            vectors[mode], energies = leading_subspace(matrix, least[mode], rng)
+            clean = rank < len(energies) and energies[rank] <= _CLEAN_GAP * energies[rank - 1]
+            widths[mode] = least[mode] if clean else widest[mode]
+            tails.append(1 - energies[:rank].sum() / (squared_norm(matrix) or 1))
+        self.source.promote_if_close(max(tails) * self.source.energy)
+        return {mode: self.next_basis(mode, [vectors[mode]], widths[mode], rng) for mode in ranks}, widths
+
+    def next_basis(
+        self, mode: int, wanted: Sequence[np.ndarray], width: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """A basis that holds as many of the `wanted` blocks as fit, and then the projection's leading vectors."""
+        blocks = list(wanted)
+        while len(blocks) > 1 and sum(block.shape[1] for block in blocks) > width < self.source.shape[mode]:
+            blocks.pop()
+        basis = orthonormal(np.hstack(blocks))[:, :width]
+        if basis.shape[1] == width:
+            return basis
+        matrix = self.matrix(mode)
+        extra, _ = leading_subspace(matrix - basis @ (adjoint(basis) @ matrix), width - basis.shape[1], rng)
+        return orthonormal(np.hstack([basis, extra]))
+
+
+def wide(source: Source, ranks: Widths) -> dict[int, int]:
+    """Room for the factor, its update, and as much again."""
+    return affordable(
+        source, {mode: max(3 * rank, rank + 12) for mode, rank in ranks.items()}, narrow(source, ranks)
+    )

@@ -1,0 +1,173 @@
+"""HOOI in few passes: iterate on a small core in memory, and read the data only to improve its bases."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnd.decomposition import compression
+from tnd.decomposition.compression import Compression
+from tnd.decomposition.hooi_sweeps import sweep
+from tnd.decomposition.hosvd import Ranks, Tucker, planned
+from tnd.decomposition.problem import negligible, remaining_gain, report_error
+from tnd.engine.source import Source
+from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
+from tnd.kernels.tucker import Factors, expand, project, without
+from tnd.options.decomposition import DecompositionOptions
+
+_CORE_SWEEPS = 200
+# A large core gets fewer sweeps between passes: about this many cells are visited in all.
+_CORE_WORK = 2e7
+
+
+@dataclass(frozen=True)
+class _Fit:
+    core: np.ndarray
+    factors: dict[int, np.ndarray]
+    error: float
+    settled: bool
+
+
+def _fit_core(core: np.ndarray, start: Factors, enough: Callable[[float], float]) -> _Fit:
+    """HOOI in memory, until the error can fall by no more than `enough(error)`."""
+    factors, modes = dict(start), tuple(start)
+    windows = [modes[: len(modes) // 2], modes[len(modes) // 2 :]]
+    energy, errors, settled = squared_norm(core), [], False
+    for _ in range(int(np.clip(_CORE_WORK / core.size, 4, _CORE_SWEEPS))):
+        small = sweep(lambda bases: project(core, bases), factors, windows)
+        errors.append(max(energy - squared_norm(small), 0.0))
+        if len(errors) > 2 and (settled := remaining_gain(errors, 1) <= enough(errors[-1]) + 1e-14 * energy):
+            break
+    return _Fit(small, factors, squared_norm(core - expand(small, factors)), bool(settled))
+
+
+def _singular_start(core: np.ndarray, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
+    return {mode: left_singular(unfold(core, (mode,)), rank)[0] for mode, rank in ranks.items()}
+
+
+def _truncated_start(core: np.ndarray, modes: list[int], allowed: float) -> dict[int, np.ndarray]:
+    """Singular vectors, less the last ones that save the most parameters for their share of `allowed`."""
+    vectors = {mode: left_singular(unfold(core, (mode,)))[0] for mode in modes}
+    energies = np.abs(project(core, vectors)) ** 2
+    while True:
+        last = {mode: float(energies.take(-1, mode).sum()) for mode in modes if energies.shape[mode] > 1}
+        fitting = [mode for mode, energy in last.items() if energy <= allowed]
+        if not fitting:
+            return {mode: vectors[mode][:, : energies.shape[mode]] for mode in modes}
+        mode = min(fitting, key=lambda m: last[m] * energies.shape[m])
+        allowed -= last[mode]
+        energies = energies[(slice(None),) * mode + (slice(-1),)]
+
+
+def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float]) -> dict[int, np.ndarray]:
+    if None in ranks.values():
+        return _truncated_start(core, list(ranks), allowed())
+    return _singular_start(core, planned(core.shape, ranks))
+
+
+def dense_hooi(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    options: DecompositionOptions,
+) -> Tucker:
+    """For a small tensor, which is its own core."""
+    tensor, errors = source.dense(), []
+    factors = start or _start(tensor, ranks, allowed)
+    for _ in range(options.max_iter):
+        fit = _fit_core(tensor, factors, lambda error: negligible(source, error, options.tol / 100))
+        factors = fit.factors
+        errors.append(fit.error)
+        if fit.settled:
+            break
+    return Tucker(fit.core, fit.factors, errors, "converged" if fit.settled else "max_iter")
+
+
+def _ranks_for(compressed: Compression, allowed: float) -> dict[int, int]:
+    """Ranks that each mode needs at least, judging by the spectra of the projections."""
+    ranks = {}
+    for mode in compressed.bases:
+        energies = left_singular(compressed.matrix(mode))[1]
+        ranks[mode] = rank_within(energies, allowed / (compressed.source.energy or 1) * energies.sum())
+    return ranks
+
+
+def _roomy(source: Source, ranks: Mapping[int, int]) -> dict[int, int]:
+    """Widths for ranks that are still a guess."""
+    wanted = {mode: math.ceil(1.5 * rank) + 6 for mode, rank in ranks.items()}
+    return compression.affordable(source, wanted, compression.narrow(source, ranks))
+
+
+def _updates(compressed: Compression, fit: _Fit) -> dict[int, _Fit]:
+    """For each mode, the model after the exact HOOI update of that mode's full-size factor."""
+    factors = {mode: compressed.bases[mode] @ small for mode, small in fit.factors.items()}
+    updates = {}
+    for mode, old in factors.items():
+        projection = project(compressed.projections[mode], without(fit.factors, mode))
+        matrix = unfold(projection, (mode,))
+        new, _ = left_singular(matrix, old.shape[1])
+        before, after = (squared_norm(matrix - basis @ (adjoint(basis) @ matrix)) for basis in (old, new))
+        updates[mode] = _Fit(
+            project(projection, {mode: new}), {**factors, mode: new}, after - before, fit.settled
+        )
+    return updates
+
+
+def hooi(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    options: DecompositionOptions,
+) -> Tucker:
+    rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
+    sizes = planned(source.shape, ranks)
+    if start is None:
+        compressed = Compression.sketch(source, compression.narrow(source, sizes), rng)
+        if by_error:
+            widths = _roomy(source, _ranks_for(compressed, allowed()))
+            bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
+        else:
+            bases, widths = compressed.first_bases(sizes, rng)
+    else:
+        widths = compression.wide(source, sizes)
+        bases = {mode: widen(start[mode], widths[mode], rng) for mode in ranks}
+    errors: list[float] = []
+    while True:
+        compressed = Compression.take(source, bases)
+        outside = compressed.outside()
+        if by_error and outside > allowed() and any(widths[mode] < source.shape[mode] for mode in ranks):
+            needed = _ranks_for(compressed, allowed() / len(ranks))
+            widths = _roomy(source, {m: max(widths[m], min(needed[m], 2 * widths[m])) for m in ranks})
+            bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
+            continue
+        if start is None or by_error:
+            small = _start(compressed.core, ranks, lambda: allowed() - outside)  # noqa: B023
+        else:
+            small = {mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks}
+        fit = _fit_core(
+            compressed.core, small, lambda error: negligible(source, outside + error, options.tol / 10)
+        )
+        updates = _updates(compressed, fit)
+        best = min(updates.values(), key=lambda update: update.error)
+        errors.append(outside + fit.error + best.error)
+        report_error(source, errors[-1])
+        gain = -sum(update.error for update in updates.values())
+        found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}
+        if by_error:
+            converged = gain <= 0.05 * allowed() and all(
+                found[m] < widths[m] or widths[m] == source.shape[m] for m in ranks
+            )
+            widths = {mode: max(widths[mode], width) for mode, width in _roomy(source, found).items()}
+        else:
+            converged = fit.settled and gain <= negligible(source, errors[-1], options.tol / 4)
+            widths = widths if len(errors) == 1 else compression.wide(source, sizes)
+        if converged or len(errors) >= options.max_iter:
+            return Tucker(best.core, best.factors, errors, "converged" if converged else "max_iter")
+        source.promote_if_close(errors[-1])
+        start = {mode: bases[mode] @ fit.factors[mode] for mode in ranks}
+        bases = {
+            m: compressed.next_basis(m, [updates[m].factors[m], start[m]], widths[m], rng) for m in ranks
+        }

@@ -1,0 +1,74 @@
+"""Plain HOOI sweeps. De Lathauwer, De Moor and Vandewalle, 2000.
+
+A sweep takes the modes in windows. One projection on the factors outside a window serves all of its modes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tnd.decomposition.hosvd import Tucker, project_source, projection_demand
+from tnd.decomposition.problem import negligible, remaining_gain, report_error
+from tnd.engine.passes import Demand
+from tnd.engine.source import Source
+from tnd.kernels.boxes import Modes
+from tnd.kernels.linalg import double, gaussian, left_singular, orthonormal, squared_norm, unfold
+from tnd.kernels.tucker import Factors, project, without
+
+
+def window_choices(modes: Modes, size: Callable[[Modes], int]) -> Iterator[list[Modes]]:
+    """Ways to cut the modes into runs: in two at first, then with the largest run cut again each time."""
+    windows = [modes]
+    while any(len(window) > 1 for window in windows):
+        number = max(
+            (n for n, window in enumerate(windows) if len(window) > 1), key=lambda n: size(windows[n])
+        )
+        window = windows[number]
+        cut = min(range(1, len(window)), key=lambda cut: max(size(window[:cut]), size(window[cut:])))
+        windows = [*windows[:number], window[:cut], window[cut:], *windows[number + 1 :]]
+        yield windows
+
+
+def window_demand(order: int, ranks: Mapping[int, int], window: Modes) -> Demand:
+    return projection_demand(order, {mode: rank for mode, rank in ranks.items() if mode not in window})
+
+
+def sweep(
+    project_on: Callable[[Factors], np.ndarray], factors: dict[int, np.ndarray], windows: Sequence[Modes]
+) -> np.ndarray:
+    """Update each factor once, in place, and return the core."""
+    for window in windows:
+        partial = project_on(without(factors, *window))
+        for mode in window:
+            projection = double(
+                project(partial, {m: factors[m].astype(partial.dtype) for m in window if m != mode})
+            )
+            factors[mode], _ = left_singular(unfold(projection, (mode,)), factors[mode].shape[1])
+        del partial
+    return project(projection, {mode: factors[mode]})
+
+
+def random_factors(source: Source, ranks: Mapping[int, int], seed: int) -> dict[int, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return {
+        mode: orthonormal(gaussian(rng, (source.shape[mode], rank), source.dtype))
+        for mode, rank in ranks.items()
+    }
+
+
+def hooi_sweeps(
+    source: Source, start: Factors, windows: Sequence[Modes], max_iter: int, tol: float
+) -> Tucker:
+    factors, errors = dict(start), []
+    for _ in range(max_iter):
+        core = sweep(lambda bases: project_source(source, bases), factors, windows)
+        errors.append(max(source.energy - squared_norm(core), 0.0))
+        report_error(source, errors[-1])
+        if (
+            len(errors) > 2
+            and remaining_gain(errors, 1) < negligible(source, errors[-1], tol) + source.floor * tol
+        ):
+            return Tucker(core, factors, errors, "converged")
+        if len(errors) < max_iter:
+            source.promote_if_close(errors[-1])
+    return Tucker(core, factors, errors, "max_iter")

@@ -1,0 +1,102 @@
+"""HOSVD and sequentially truncated HOSVD: each factor is the leading singular vectors of an unfolding.
+
+De Lathauwer, De Moor and Vandewalle, 2000; Vannieuwenhoven, Vandebril and Meerbergen, 2012.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tnd.decomposition.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.unfolding import Unfolding, gram_demands
+from tnd.engine.passes import Demand, Pass, Total
+from tnd.engine.source import Source
+from tnd.kernels.boxes import Aligned, Shape, others
+from tnd.kernels.linalg import double
+from tnd.kernels.tucker import Factors, from_front, project, projection_kernel
+from tnd.options.decomposition import DecompositionOptions
+
+#: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
+Ranks = Mapping[int, int | None]
+
+
+@dataclass(frozen=True)
+class Tucker:
+    core: np.ndarray
+    factors: dict[int, np.ndarray]
+    errors: list[float]
+    stop_reason: str
+
+
+def planned(shape: Shape, ranks: Ranks) -> dict[int, int]:
+    return {mode: rank or min(TYPICAL_RANK, shape[mode]) for mode, rank in ranks.items()}
+
+
+def projection_demand(order: int, ranks: Mapping[int, int]) -> Demand:
+    kept = others(order, list(ranks))
+    return Demand([Total(kept, tuple(ranks[mode] for mode in sorted(ranks)), wide=len(ranks) > 1)])
+
+
+def project_source(source: Source, bases: Factors) -> np.ndarray:
+    """One pass: the tensor's coordinates in the bases."""
+    if source.is_small:
+        return project(source.dense(), bases)
+    kept = others(source.order, list(bases))
+    demand = projection_demand(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
+    operands = [Aligned(basis, (mode,)) for mode, basis in bases.items()]
+    (projected,) = source.run(Pass(partial(projection_kernel, tuple(bases), kept), operands, demand))
+    return from_front(projected, kept)
+
+
+def demands(source: Source, ranks: Ranks) -> list[Demand]:
+    sizes = planned(source.shape, ranks)
+    needed = [projection_demand(source.order, sizes)]
+    for mode, rank in sizes.items():
+        unfolding = Unfolding(source.shape, (mode,))
+        needed += gram_demands(source, unfolding, Goal(rank, float).width(unfolding))
+    return needed
+
+
+def worst(reasons: list[str]) -> str:
+    return min(reasons, key=["max_iter", "converged", "exact"].index)
+
+
+def hosvd(
+    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
+) -> Tucker:
+    jobs = [
+        (Unfolding(source.shape, (mode,)), Goal(rank, allowed, 1 / len(ranks), values=True))
+        for mode, rank in ranks.items()
+    ]
+    found = leading_subspaces(source, jobs, options)
+    factors = {mode: subspace.basis for mode, subspace in zip(ranks, found, strict=True)}
+    core = double(project_source(source, factors))
+    error = error_after_projection(source, core, 0.0, min(source.floor, sum(each.error for each in found)))
+    return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
+
+
+def sthosvd(
+    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
+) -> Tucker:
+    """The truncated tensor is brought into memory as soon as it fits; until then, each pass truncates anew."""
+    factors: dict[int, np.ndarray] = {}
+    pending: dict[int, np.ndarray] = {}
+    spent = estimate = 0.0
+    errors, reasons = [], []
+    for number, (mode, rank) in enumerate(ranks.items()):
+        goal = Goal(rank, allowed, 1 / (len(ranks) - number), estimate)
+        (found,) = leading_subspaces(
+            source, [(Unfolding(source.shape, (mode,), dict(pending)), goal)], options
+        )
+        factors[mode] = pending[mode] = found.basis
+        estimate = found.error
+        demand = projection_demand(source.order, {key: basis.shape[1] for key, basis in pending.items()})
+        if len(factors) == len(ranks) or source.fits(demand):
+            core = project_source(source, pending)
+            spent = estimate = error_after_projection(source, core, spent, estimate)
+            source, pending = source.derived(core), {}
+        errors.append(estimate)
+        reasons.append(found.stop_reason)
+    return Tucker(double(core), factors, errors, worst(reasons))

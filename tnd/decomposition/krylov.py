@@ -1,0 +1,226 @@
+"""The leading left singular vectors of unfoldings, by randomized block Krylov iteration.
+
+A sketch gives a first basis Q. Each step multiplies by A Aᴴ, and takes the singular vectors of A V,
+where V is an orthonormal basis of all Aᴴ Q so far (the Nyström approximation). Only arrays as long as a
+column of A are kept. Musco and Musco, "Randomized block Krylov methods", NeurIPS 2015.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.unfolding import Unfolding, apply_gram
+from tnd.engine.passes import Pass
+from tnd.engine.source import Source
+from tnd.kernels.linalg import (
+    adjoint,
+    eps,
+    left_singular,
+    orthonormal,
+    rank_within,
+    squared_norm,
+    whitening,
+    widen,
+)
+from tnd.options.decomposition import DecompositionOptions
+
+_SIZING_WIDTH = 64
+_MOST_BLOCKS = 5
+#: The rank that plans assume when an error bound chooses it.
+TYPICAL_RANK = 16
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A `rank`, or the smallest rank that leaves out `share` of what remains of `allowed()`."""
+
+    rank: int | None
+    allowed: Callable[[], float]
+    share: float = 1.0
+    #: The squared error that earlier truncations made.
+    spent: float = 0.0
+    #: Whether each singular value must be accurate, and not only the error.
+    values: bool = False
+    #: Vectors beyond the rank that the caller has a use for.
+    spare: int = 0
+
+    def width(self, unfolding: Unfolding, rank: int | None = None) -> int:
+        rank = rank or self.rank or TYPICAL_RANK
+        return min(rank + self.spare + max(8, rank // 4), unfolding.largest_rank)
+
+
+@dataclass
+class Subspace:
+    #: Orthonormal columns: the first `rank`, and then any others that were found along the way.
+    vectors: np.ndarray
+    #: Their squared singular values.
+    energies: np.ndarray
+    rank: int
+    #: The goal's `spent`, and the energy that lies in none of the vectors.
+    outside: float
+    stop_reason: str
+    errors: list[float] = field(default_factory=list)
+
+    @property
+    def basis(self) -> np.ndarray:
+        return widen(self.vectors, self.rank, np.random.default_rng(0))
+
+    @property
+    def error(self) -> float:
+        return self.outside + float(self.energies[self.rank :].sum())
+
+
+def leading_subspaces(
+    source: Source, jobs: Sequence[tuple[Unfolding, Goal]], options: DecompositionOptions
+) -> list[Subspace]:
+    """One subspace for each job. The jobs share their reads."""
+    if source.is_small:
+        tensor = source.dense()
+        return [_exact(unfolding.dense(tensor), goal) for unfolding, goal in jobs]
+    searches = [_Search(source, unfolding, goal, options) for unfolding, goal in jobs]
+    sums = source.run(Pass.join([search.sketch() for search in searches]))
+    for search, sketch, energy in zip(searches, sums[::2], sums[1::2], strict=True):
+        search.start(sketch.reshape(-1, sketch.shape[-1]), float(energy))
+    while active := [search for search in searches if search.found is None]:
+        products = apply_gram(source, [(search.unfolding, search.block) for search in active])
+        for search, (image, inner) in zip(active, products, strict=True):
+            search.step(image, inner)
+    return [search.found for search in searches if search.found is not None]
+
+
+def _exact(matrix: np.ndarray, goal: Goal) -> Subspace:
+    wanted = min(goal.rank + goal.spare, *matrix.shape) if goal.rank else None
+    vectors, energies = left_singular(matrix, wanted)
+    rank = goal.rank or rank_within(energies, goal.share * (goal.allowed() - goal.spent))
+    count = vectors.shape[1]
+    return Subspace(vectors, energies[:count], rank, goal.spent + float(energies[count:].sum()), "exact")
+
+
+class _Search:
+    def __init__(
+        self, source: Source, unfolding: Unfolding, goal: Goal, options: DecompositionOptions
+    ) -> None:
+        self.source, self.unfolding, self.goal, self.options = source, unfolding, goal, options
+        self.rng = np.random.default_rng([options.seed, *unfolding.rows])
+        self.found: Subspace | None = None
+        self.errors: list[float] = []
+
+    def sketch(self) -> Pass:
+        width = self.goal.width(self.unfolding)
+        if self.goal.rank is None:
+            wider = min(_SIZING_WIDTH, self.unfolding.largest_rank)
+            width = max(width, wider) if self.source.fits(self.unfolding.left_demand(wider)) else width
+        return self.unfolding.sketch(width, int(self.rng.integers(2**62)))
+
+    @property
+    def energy(self) -> float:
+        return self._reduced_energy if self.unfolding.reduced else self.source.energy
+
+    @property
+    def allowed(self) -> float:
+        return self.goal.share * (self.goal.allowed() - self.goal.spent)
+
+    def start(self, sketch: np.ndarray, reduced_energy: float) -> None:
+        self._reduced_energy = reduced_energy
+        vectors, energies = left_singular(sketch)
+        # A sketch of k columns sees about (k − r) / k of what lies beyond rank r.
+        count = len(energies)
+        tails = np.cumsum(energies[::-1])[::-1] * count / (count - np.arange(count))
+        rank = self.goal.rank or max(1, int(np.count_nonzero(tails > self.allowed)))
+        if not self.unfolding.reduced:
+            self.source.promote_if_close(self.goal.spent + (tails[rank] if rank < count else 0))
+        self._restart(vectors, self.goal.width(self.unfolding, rank))
+
+    def _restart(self, vectors: np.ndarray, width: int) -> None:
+        self.block = widen(vectors, width, self.rng)
+        self.basis = self.images = self.block[:, :0]
+        self.inner = np.zeros((0, 0))
+
+    def step(self, image: np.ndarray, inner: np.ndarray) -> None:
+        cross = adjoint(self.basis) @ image
+        self.inner = np.block([[self.inner, cross], [adjoint(cross), inner]])
+        self.basis, self.images = np.hstack([self.basis, self.block]), np.hstack([self.images, image])
+        vectors, energies = left_singular(
+            self.images @ _nonempty(whitening(self.inner, 100 * eps(self.source.dtype)))
+        )
+        width, complete = self.block.shape[1], self.basis.shape[1] >= self.unfolding.largest_rank
+        outside = self._outside(energies, complete)
+        rank = self.goal.rank or rank_within(energies, self.allowed - outside)
+        self.errors.append(self.goal.spent + outside + float(energies[rank:].sum()))
+        report_error(self.source, self.errors[-1])
+        if self.goal.rank is None and not complete and (outside > self.allowed or rank + 2 > width):
+            # The bound needs a higher rank than the block can find. Growing counts as no iteration.
+            self.errors.pop()
+            self._restart(vectors, self.goal.width(self.unfolding, 2 * max(rank, width)))
+            return
+        converged = complete or self._converged(energies, rank)
+        if converged or len(self.errors) >= self.options.max_iter:
+            reason = "converged" if converged else "max_iter"
+            self.found = Subspace(
+                vectors, energies, rank, self.goal.spent + outside, reason, self.errors[:-1]
+            )
+            return
+        # Products between blocks are only as exact as the largest value allows.
+        resolved = energies[min(rank, len(energies) - 1)] > 300 * eps(self.source.dtype) * energies[0]
+        room = min(_MOST_BLOCKS * width, self.unfolding.largest_rank) - self.basis.shape[1]
+        if resolved and room >= width:
+            self.block = orthonormal(np.hstack([self.basis, image]))[:, self.basis.shape[1] :]
+        else:
+            self._restart(
+                vectors, self.unfolding.largest_rank if self.unfolding.largest_rank < 2 * width else width
+            )
+
+    def _outside(self, energies: np.ndarray, complete: bool) -> float:
+        """The energy that no vector has caught."""
+        difference = self.energy - float(energies.sum())
+        if complete or difference > self.source.floor:
+            return difference if difference > self.source.floor else 0.0
+        if len(energies) < self.basis.shape[1]:
+            return 0.0  # the matrix has no more directions than these
+        # The difference is lost in rounding, but no value outside is much above the last one inside.
+        return min(self.source.floor, float(energies[-1]) * math.sqrt(self.unfolding.largest_rank))
+
+    def _converged(self, energies: np.ndarray, rank: int) -> bool:
+        """Predicts the shortfall of the vectors from how far this step moved each value.
+
+        Each product with A or Aᴴ shrinks a value's shortfall by the ratio of the first unwanted value to it.
+        """
+        if len(energies) <= rank or energies[rank] <= 0:
+            return True
+        after = energies[:rank]
+        before = np.clip(np.linalg.eigvalsh(self.inner)[::-1][:rank], 1e-6 * after, after)
+        noise = 10 * eps(self.source.dtype) * energies[0]
+        moved = (
+            np.maximum(after - before - (noise if self.errors[-1] > self.source.floor else 0), 0)
+            * after
+            / before
+        )
+        rate = np.minimum(
+            energies[
+                (rank + min(len(energies), self.block.shape[1])) // 2 - 0
+                if rank + 1 < self.block.shape[1] <= len(energies)
+                else rank
+            ]
+            / after,
+            0.85,
+        )
+        shortfall = np.minimum(moved * rate**2 / (1 - rate), after)
+        tol = self.options.tol
+        if self.goal.rank is None and not self.goal.values:
+            return bool(shortfall.sum() <= 0.1 * self.allowed)
+        if self.goal.values and np.any(shortfall > 10 * tol * after + negligible(self.source, 0, tol)):
+            return False
+        return bool(shortfall.sum() <= negligible(self.source, self.errors[-1], tol))
+
+
+def _nonempty(columns: np.ndarray) -> np.ndarray:
+    return columns if columns.size else np.zeros((len(columns), 1))
+
+
+def error_after_projection(source: Source, projected: np.ndarray, spent: float, estimate: float) -> float:
+    """The squared error once the source is replaced by its projection; `estimate` serves where that cancels."""
+    lost = source.energy - squared_norm(projected)
+    return spent + lost if lost > source.floor or estimate > spent + 2 * source.floor else estimate

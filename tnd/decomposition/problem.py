@@ -1,0 +1,118 @@
+"""What a decomposition supplies: its ranks checked against the labels, and routes to a solution."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tnd.engine import progress
+from tnd.engine.passes import Demand
+from tnd.engine.residuals import relative_error
+from tnd.engine.source import Source
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Modes
+from tnd.kernels.linalg import eps
+from tnd.models.decomposition import Decomposition
+from tnd.models.labels import Labels
+from tnd.options.decomposition import DecompositionOptions
+
+
+@dataclass(frozen=True)
+class Solution:
+    #: In the order of the model's type, and in the source's units.
+    parts: list[Aligned]
+    #: The squared error after each iteration; the last is that of `parts`.
+    errors: list[float]
+    stop_reason: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to solve a problem."""
+
+    name: str
+    #: Its largest passes. They can depend on whether the data is kept, so they are asked for anew.
+    demands: Callable[[], Sequence[Demand]]
+    #: The reads to expect when the data is streamed.
+    passes: int
+    solve: Callable[[], Solution]
+
+
+class Problem(ABC):
+    model_type: ClassVar[type[Decomposition]]
+
+    def __init__(self, labels: Labels, options: DecompositionOptions) -> None:
+        self.labels, self.options = labels, options
+        self.max_error: float | None = getattr(options, "max_error", None)
+        #: Signs are fixed by the other dims, because this one's factor may be too long to look at.
+        self.longest = labels.shape.index(max(labels.shape))
+
+    def centred(self) -> Modes:
+        return self.labels.modes(self.options.center or (), "center")
+
+    @abstractmethod
+    def routes(self, source: Source) -> Iterator[Route]:
+        """From best to most frugal; the first that fits in memory is taken."""
+
+    def can_shorten(self, length: int) -> bool:
+        """Whether the longest mode may be swapped for an orthonormal basis of this many vectors."""
+        return True
+
+    def allowed(self, source: Source) -> float:
+        """The squared error that `max_error` allows, less room for rounding."""
+        assert self.max_error is not None
+        share = self.max_error**2
+        source.promote_if_close(share * source.energy)
+        measuring = min(30 * eps(source.dtype), 0.2 * share)
+        storing = min((4 * eps(source.result_dtype)) ** 2, 0.5 * share)
+        return (share - measuring - storing) * source.energy
+
+    def given_factors(self, init: Any, modes: Modes, ranks: Sequence[int]) -> list[np.ndarray]:
+        """The factors of `init`, which is a model, its path, a list of factors, or a mapping from dims."""
+        if isinstance(init, str | os.PathLike):
+            init = self.model_type.load(Path(init))
+        factors = getattr(init, "factors", init)
+        if isinstance(factors, dict):
+            factors = dict(zip(self.labels.modes(list(factors), "init"), factors.values(), strict=True))
+            factors = [factors[mode] for mode in modes if mode in factors]
+        if not isinstance(factors, list | tuple) or len(factors) != len(modes):
+            raise InputError(f"init must be a {self.model_type.kind} model, or {len(modes)} factor matrices")
+        return [self._given_factor(*each) for each in zip(factors, modes, ranks, strict=True)]
+
+    def _given_factor(self, factor: Any, mode: int, rank: int) -> np.ndarray:
+        dim, expected = self.labels.dims[mode], (self.labels.shape[mode], rank)
+        if dim in getattr(factor, "dims", ()):
+            factor = self.labels.reorder(factor.transpose(dim, ...), dim)
+        factor = np.asarray(factor)
+        if factor.shape != expected or factor.dtype.kind not in "iufc" or not np.isfinite(factor).all():
+            raise InputError(
+                f"init's factor for {dim!r} must be finite and of shape {expected}, not {factor.shape}"
+            )
+        return factor
+
+
+def in_type_of(source: Source, factors: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Double-precision copies of a given start."""
+    if source.dtype.kind != "c" and any(np.iscomplexobj(factor) for factor in factors):
+        raise InputError("init is complex, but the data is real")
+    return [factor.astype(np.promote_types(source.dtype, np.float64)) for factor in factors]
+
+
+def report_error(source: Source, error_energy: float) -> None:
+    progress.current().note(f"error {relative_error(error_energy, source.energy):.6g}")
+
+
+def remaining_gain(errors: Any, span: int) -> Any:
+    """How much further a falling error will fall, if it keeps slowing as it did over the last two spans."""
+    earlier, later = errors[-1 - 2 * span] - errors[-1 - span], np.abs(errors[-1 - span] - errors[-1])
+    rate = later / np.maximum(earlier, later / 0.98 + 1e-300)
+    return later * np.maximum(rate / (1 - rate), 0.1)
+
+
+def negligible(source: Source, error_energy: Any, tol: float) -> Any:
+    """The gain in squared error that is not worth another iteration."""
+    return 2 * tol * error_energy + (eps(source.result_dtype) / 2) ** 2 * source.energy

@@ -1,0 +1,155 @@
+"""TT-SVD: split cores off from the left, each by a truncated SVD. Oseledets, 2011.
+
+Only the first split reads the data. It takes as many leading modes as leave a remainder that fits in memory.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tnd.decomposition.hosvd import worst
+from tnd.decomposition.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.long_mode import long_mode_routes
+from tnd.decomposition.method import Method
+from tnd.decomposition.problem import Problem, Route, Solution
+from tnd.decomposition.unfolding import Unfolding, gram_demands, gram_passes
+from tnd.engine.passes import Demand
+from tnd.engine.source import Source
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, cells
+from tnd.kernels.linalg import double, peak_phases
+from tnd.kernels.train import chain
+from tnd.models.labels import Labels
+from tnd.models.tt import TtModel
+from tnd.options.decomposition import TtOptions
+
+
+def _checked_ranks(labels: Labels, rank: int | tuple[int, ...] | None) -> list[int | None]:
+    shape, dims = labels.shape, labels.dims
+    if rank is None:
+        return [None] * (len(shape) - 1)
+    if isinstance(rank, tuple) and len(rank) == len(shape) + 1 and rank[0] == rank[-1] == 1:
+        rank = rank[1:-1]
+    if isinstance(rank, tuple) and len(rank) != len(shape) - 1:
+        raise InputError(f"rank has {len(rank)} values, but {len(shape)} dims have {len(shape) - 1} bonds")
+    ranks = [1]
+    for bond in range(len(shape) - 1):
+        most = min(ranks[-1] * shape[bond], cells(shape, range(bond + 1, len(shape))))
+        if isinstance(rank, tuple) and rank[bond] > most:
+            raise InputError(
+                f"rank {rank[bond]} between {dims[bond]!r} (size {shape[bond]}) and {dims[bond + 1]!r} "
+                f"(size {shape[bond + 1]}) is more than the {most} that this bond allows"
+            )
+        ranks.append(rank[bond] if isinstance(rank, tuple) else min(rank, most))
+    return list(ranks[1:])
+
+
+@dataclass
+class _Train:
+    """The cores split off so far, and the squared error that they cost."""
+
+    ranks: Sequence[int | None]
+    allowed: Callable[[], float]
+    options: TtOptions
+    cores: list[np.ndarray] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+
+    def goal(self, count: int, spent: float) -> Goal:
+        """For the bond after the next `count` modes. Several modes are split again in memory, which needs spare."""
+        rank = self.ranks[len(self.cores) + count - 1]
+        spare = 0 if count == 1 else rank or 0
+        return Goal(rank, self.allowed, 1 / (len(self.ranks) - len(self.cores)), spent, spare=spare)
+
+    def counts(self, source: Source, most: int) -> list[int]:
+        """How many modes to split off at once, from best to most frugal."""
+
+        def load(count: int) -> int:
+            unfolding = Unfolding(source.shape, tuple(range(count)))
+            rank = self.goal(count, 0).rank or min(TYPICAL_RANK, unfolding.largest_rank)
+            return rank * (source.size // unfolding.height + 8 * unfolding.height * (2 if count > 1 else 1))
+
+        frugal = min(range(1, most + 1), key=load)
+        return [1, frugal] if frugal > 1 and (source.is_small or load(1) <= source.size / 2) else [frugal]
+
+    def demands(self, source: Source, count: int) -> list[Demand]:
+        unfolding, goal = Unfolding(source.shape, tuple(range(count))), self.goal(count, 0)
+        rank = goal.rank or min(TYPICAL_RANK, unfolding.largest_rank)
+        return [*gram_demands(source, unfolding, goal.width(unfolding)), unfolding.right_demand(rank)]
+
+    def split(self, source: Source, spent: float) -> np.ndarray:
+        """Split off a core for each mode but the last, and return what remains: (rank, last mode)."""
+        while True:
+            *preferred, frugal = self.counts(source, source.order - 1)
+            fitting = [count for count in preferred if all(map(source.fits, self.demands(source, count)))]
+            for count in [*fitting, frugal]:
+                if (rest := self._split_off(source, count, spent, must=count == frugal)) is not None:
+                    break
+            assert rest is not None
+            spent = self.errors[-1]
+            if rest.ndim == 2:
+                return double(rest)
+            source = source.derived(rest.reshape(-1, *rest.shape[2:]))
+
+    def _split_off(self, source: Source, count: int, spent: float, must: bool) -> np.ndarray | None:
+        unfolding, first = Unfolding(source.shape, tuple(range(count))), len(self.cores)
+        (found,) = leading_subspaces(source, [(unfolding, self.goal(count, spent))], self.options)
+        if count == 1:
+            if not (must or source.fits(unfolding.right_demand(found.rank))):
+                return None  # the error bound chose a higher rank than was planned for
+            left = self.cores[-1].shape[2] if self.cores else 1
+            self.cores.append(found.basis.reshape(left, -1, found.rank))
+            estimate = found.error
+        else:
+            weighted = np.zeros((unfolding.height, max(found.rank, len(found.energies))), found.vectors.dtype)
+            weighted[:, : len(found.energies)] = found.vectors * np.sqrt(found.energies)
+            self.split(source.derived(unfolding.fold(weighted)), found.outside)
+            estimate = self.errors[-1]
+            del self.errors[first:]
+        basis = chain(self.cores[first:]).reshape(unfolding.height, -1)
+        rest = np.moveaxis(source.run(unfolding.coefficients(basis))[0], -1, 0)
+        self.errors += [error_after_projection(source, rest, spent, estimate)] * count
+        self.reasons.append(found.stop_reason)
+        return rest
+
+
+class TtProblem(Problem):
+    model_type = TtModel
+    options: TtOptions
+
+    def __init__(self, labels: Labels, options: TtOptions) -> None:
+        super().__init__(labels, options)
+        self.ranks = _checked_ranks(labels, options.rank)
+
+    def routes(self, source: Source) -> Iterator[Route]:
+        return long_mode_routes(self, source, self._routes)
+
+    def _routes(self, source: Source) -> Iterator[Route]:
+        train = _Train(self.ranks, partial(self.allowed, source), self.options)
+        for count in train.counts(source, source.order - 1):
+            unfolding = Unfolding(source.shape, tuple(range(count)))
+            passes = 2 + gram_passes(source, unfolding, train.goal(count, 0).width(unfolding))
+            yield Route("tt-svd", partial(train.demands, source, count), passes, partial(self._solve, source))
+
+    def _solve(self, source: Source) -> Solution:
+        train = _Train(self.ranks, partial(self.allowed, source), self.options)
+        last = train.split(source, 0.0)
+        cores = _fix_signs([*train.cores, last[:, :, None]], self.longest)
+        parts = [Aligned(core.swapaxes(0, 1), (mode,)) for mode, core in enumerate(cores)]
+        return Solution(parts, train.errors, worst(train.reasons))
+
+
+def _fix_signs(cores: list[np.ndarray], free: int) -> list[np.ndarray]:
+    """From both ends towards core `free`, make the largest entry of each inward slice positive."""
+    for mode in range(free):
+        phases = peak_phases(cores[mode].reshape(-1, cores[mode].shape[2]))
+        cores[mode], cores[mode + 1] = cores[mode] / phases, cores[mode + 1] * phases[:, None, None]
+    for mode in range(len(cores) - 1, free, -1):
+        phases = peak_phases(cores[mode].reshape(len(cores[mode]), -1).T)
+        cores[mode], cores[mode - 1] = cores[mode] / phases[:, None, None], cores[mode - 1] * phases
+    return cores
+
+
+METHOD = Method(TtProblem)

@@ -1,0 +1,160 @@
+"""A matrix A whose rows are some modes of the tensor, and its products. A is never formed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.source import Source
+from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, others, pick
+from tnd.kernels.linalg import gram, squared_norm
+from tnd.kernels.sketch import RandomRows
+from tnd.kernels.tucker import project
+
+# How many arrays of the basis's size the driver holds while it iterates.
+BASIS_COPIES = 16
+
+
+@dataclass(frozen=True)
+class Unfolding:
+    shape: Shape
+    rows: Modes
+    #: Modes that are first projected on these orthonormal bases.
+    reduced: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> Modes:
+        return others(len(self.shape), (*self.rows, *self.reduced))
+
+    @property
+    def depth(self) -> int:
+        """Columns for each cell of the column modes."""
+        return math.prod(basis.shape[1] for basis in self.reduced.values())
+
+    @property
+    def height(self) -> int:
+        return cells(self.shape, self.rows)
+
+    @property
+    def largest_rank(self) -> int:
+        return min(self.height, cells(self.shape, self.columns) * self.depth)
+
+    def dense(self, tensor: np.ndarray) -> np.ndarray:
+        return _matrix(self.rows, tuple(self.reduced), tensor, list(self.reduced.values()))
+
+    def _pass(self, kernel: object, operand: Aligned, demand: Demand) -> Pass:
+        bases = [Aligned(basis, (mode,)) for mode, basis in self.reduced.items()]
+        return Pass(partial(_on_matrix, kernel, self.rows, tuple(self.reduced)), [operand, *bases], demand)
+
+    def fold(self, basis: np.ndarray) -> np.ndarray:
+        """Columns as long as A's, with an axis for each row mode."""
+        return basis.reshape(*(self.shape[mode] for mode in self.rows), -1)
+
+    def _along_rows(self, basis: np.ndarray) -> Aligned:
+        return Aligned(self.fold(basis), self.rows)
+
+    def left_demand(self, width: int) -> Demand:
+        return Demand([Total(self.rows, (width,))], held=BASIS_COPIES * 8 * self.height * width)
+
+    def right_demand(self, width: int) -> Demand:
+        return Demand([Total(self.columns, (self.depth * width,), wide=False)])
+
+    def both_demand(self, width: int) -> Demand:
+        left = self.left_demand(width)
+        return Demand([*left.totals, Total((), (width, width))], (*self.rows, *self.reduced), left.held)
+
+    def sketch(self, width: int, seed: int) -> Pass:
+        """A Ω for a random Ω, and the energy of A where that is not the tensor's."""
+        rows = RandomRows(tuple(self.shape[mode] for mode in self.columns), width, seed, self.depth)
+        demand = Demand.join([self.left_demand(width), Demand([Total()])])
+        return self._pass(partial(_sketch, bool(self.reduced)), Aligned(rows, self.columns), demand)
+
+    def coefficients(self, basis: np.ndarray) -> Pass:
+        """Z = (Qᴴ A)ᵀ, with a row for each column of A."""
+        return self._pass(_coefficients, self._along_rows(basis), self.right_demand(basis.shape[1]))
+
+    def image(self, coefficients: np.ndarray, region: Box, width: int) -> Pass:
+        """A Z̄ over a region, which is A Aᴴ Q."""
+        operand = Aligned(coefficients, self.columns, pick(region, self.columns))
+        return self._pass(_image, operand, self.left_demand(width))
+
+    def both(self, basis: np.ndarray) -> Pass:
+        """A Aᴴ Q and Qᴴ A Aᴴ Q from one read, for blocks that span the rows."""
+        return self._pass(_both, self._along_rows(basis), self.both_demand(basis.shape[1]))
+
+
+def _matrix(rows: Modes, reduced: Modes, block: np.ndarray, bases: Sequence[np.ndarray]) -> np.ndarray:
+    block = project(block, dict(zip(reduced, bases, strict=True)))
+    order = (*rows, *others(block.ndim, (*rows, *reduced)), *reduced)
+    return block.transpose(order).reshape(cells(block.shape, rows), -1)
+
+
+def _on_matrix(
+    kernel: partial[Sums], rows: Modes, reduced: Modes, block: np.ndarray, operand: object, *bases: np.ndarray
+) -> Sums:
+    return kernel(_matrix(rows, reduced, block, bases), operand)
+
+
+def _sketch(measure: bool, matrix: np.ndarray, random: np.ndarray) -> Sums:
+    return [
+        matrix @ random.astype(matrix.dtype, copy=False),
+        np.array(squared_norm(matrix) if measure else 0.0),
+    ]
+
+
+def _coefficients(matrix: np.ndarray, basis: np.ndarray) -> Sums:
+    return [matrix.T @ basis.reshape(len(matrix), -1).conj()]
+
+
+def _image(matrix: np.ndarray, coefficients: np.ndarray) -> Sums:
+    return [matrix @ coefficients.reshape(matrix.shape[1], -1).conj()]
+
+
+def _both(matrix: np.ndarray, basis: np.ndarray) -> Sums:
+    (coefficients,) = _coefficients(matrix, basis)
+    return [*_image(matrix, coefficients), gram(coefficients).conj()]
+
+
+def gram_demands(source: Source, unfolding: Unfolding, width: int) -> list[Demand]:
+    """The least that `apply_gram` needs: the largest of its passes, or its pass over the smallest slab."""
+    both = unfolding.both_demand(width)
+    if source.can_span(both):
+        return [both]
+    right = unfolding.right_demand(width)
+    return [unfolding.left_demand(width), *([right] if source.fits(right) else [])]
+
+
+def gram_passes(source: Source, unfolding: Unfolding, width: int) -> int:
+    return 1 if source.can_span(unfolding.both_demand(width)) else 2
+
+
+def apply_gram(
+    source: Source, jobs: Sequence[tuple[Unfolding, np.ndarray]]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each unfolding A and basis Q: A Aᴴ Q and Qᴴ A Aᴴ Q, in as few reads as memory allows."""
+    fused = Pass.join([unfolding.both(basis) for unfolding, basis in jobs])
+    if source.can_span(fused.demand):
+        sums = source.run(fused)
+        return [
+            (image.reshape(-1, len(inner)), inner) for image, inner in zip(sums[::2], sums[1::2], strict=True)
+        ]
+    first = Pass.join([unfolding.coefficients(basis) for unfolding, basis in jobs])
+    demand = Demand.join([first.demand, replace(fused.demand, spanning=())])
+    if len(jobs) > 1 and (source.layout.kind == "memory" or not source.fits(demand)):
+        return [result for job in jobs for result in apply_gram(source, [job])]
+    # The coefficients are as long as a row of A; where they do not fit, they are made a slab at a time.
+    slabs = source.slabs(demand, jobs[0][0].columns)
+    widths = [basis.shape[1] for _, basis in jobs]
+    images: list[np.ndarray] = [np.zeros(())] * len(jobs)
+    inners = list(images)
+    for slab in slabs:
+        region = slab if len(slabs) > 1 else None
+        found = source.run(first, region)
+        second = Pass.join([job[0].image(z, slab, k) for job, z, k in zip(jobs, found, widths, strict=True)])
+        for index, (z, image, k) in enumerate(zip(found, source.run(second, region), widths, strict=True)):
+            images[index] = images[index] + image.reshape(-1, k)
+            inners[index] = inners[index] + gram(z.reshape(-1, k)).conj()
+    return list(zip(images, inners, strict=True))
