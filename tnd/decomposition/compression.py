@@ -106,7 +106,7 @@ class Compression:
     def next_basis(
         self, mode: int, wanted: Sequence[np.ndarray], width: int, rng: np.random.Generator
     ) -> np.ndarray:
-        """A basis that holds as many of the `wanted` blocks as fit, and then the projection's leading vectors."""
+        """As many of the `wanted` blocks as fit, and then the projection's leading vectors."""
         blocks = list(wanted)
         while len(blocks) > 1 and sum(block.shape[1] for block in blocks) > width < self.source.shape[mode]:
             blocks.pop()

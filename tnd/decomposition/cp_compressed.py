@@ -68,7 +68,7 @@ def cp_compressed(
     source: Source, starts: Starts, init: str, rng: np.random.Generator, max_iter: int, tol: float
 ) -> Result:
     """`init` is "svd", "random", or "given" to keep the first of `starts` as it is."""
-    ranks = dict.fromkeys(range(source.order), starts[0].shape[1])
+    ranks: dict[int, int] = dict.fromkeys(range(source.order), starts[0].shape[1])
     if init == "given":
         widths = compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}

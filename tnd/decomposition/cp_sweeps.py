@@ -25,6 +25,8 @@ def _kernel(window: Modes, block: np.ndarray, *factors: np.ndarray) -> Sums:
 def cp_sweeps(
     source: Source, starts: Starts, windows: Sequence[Modes], max_sweeps: int, tol: float, momentum: bool
 ) -> Result:
+    sweeps = 0
+
     def contract(window: Modes, factors: list[np.ndarray]) -> np.ndarray:
         # Unit rows keep a pass in single precision clear of overflow.
         lengths = [np.linalg.norm(factor, axis=1) + 1e-300 for factor in factors]
@@ -45,5 +47,4 @@ def cp_sweeps(
     def enough(found: np.ndarray) -> np.ndarray:
         return negligible(source, found, tol) + source.floor * tol
 
-    sweeps = 0
     return alternate(Objective(contract, windows, errors, enough), starts, max_sweeps, 2, momentum)

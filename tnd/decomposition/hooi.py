@@ -29,15 +29,16 @@ class _Fit:
     settled: bool
 
 
-def _fit_core(core: np.ndarray, start: Factors, enough: Callable[[float], float]) -> _Fit:
-    """HOOI in memory, until the error can fall by no more than `enough(error)`."""
+def _fit_core(source: Source, core: np.ndarray, outside: float, start: Factors, tol: float) -> _Fit:
+    """HOOI in memory, on a core that lacks the energy `outside`."""
     factors, modes = dict(start), tuple(start)
     windows = [modes[: len(modes) // 2], modes[len(modes) // 2 :]]
     energy, errors, settled = squared_norm(core), [], False
     for _ in range(int(np.clip(_CORE_WORK / core.size, 4, _CORE_SWEEPS))):
         small = sweep(lambda bases: project(core, bases), factors, windows)
         errors.append(max(energy - squared_norm(small), 0.0))
-        if len(errors) > 2 and (settled := remaining_gain(errors, 1) <= enough(errors[-1]) + 1e-14 * energy):
+        enough = negligible(source, outside + errors[-1], tol) + 1e-14 * energy
+        if len(errors) > 2 and (settled := remaining_gain(errors, 1) <= enough):
             break
     return _Fit(small, factors, squared_norm(core - expand(small, factors)), bool(settled))
 
@@ -60,9 +61,9 @@ def _truncated_start(core: np.ndarray, modes: list[int], allowed: float) -> dict
         energies = energies[(slice(None),) * mode + (slice(-1),)]
 
 
-def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float]) -> dict[int, np.ndarray]:
+def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float], outside: float) -> Factors:
     if None in ranks.values():
-        return _truncated_start(core, list(ranks), allowed())
+        return _truncated_start(core, list(ranks), allowed() - outside)
     return _singular_start(core, planned(core.shape, ranks))
 
 
@@ -75,9 +76,9 @@ def dense_hooi(
 ) -> Tucker:
     """For a small tensor, which is its own core."""
     tensor, errors = source.dense(), []
-    factors = start or _start(tensor, ranks, allowed)
+    factors = start or _start(tensor, ranks, allowed, 0.0)
     for _ in range(options.max_iter):
-        fit = _fit_core(tensor, factors, lambda error: negligible(source, error, options.tol / 100))
+        fit = _fit_core(source, tensor, 0.0, factors, options.tol / 100)
         factors = fit.factors
         errors.append(fit.error)
         if fit.settled:
@@ -144,12 +145,10 @@ def hooi(
             bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
             continue
         if start is None or by_error:
-            small = _start(compressed.core, ranks, lambda: allowed() - outside)  # noqa: B023
+            small = _start(compressed.core, ranks, allowed, outside)
         else:
             small = {mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks}
-        fit = _fit_core(
-            compressed.core, small, lambda error: negligible(source, outside + error, options.tol / 10)
-        )
+        fit = _fit_core(source, compressed.core, outside, small, options.tol / 10)
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         errors.append(outside + fit.error + best.error)

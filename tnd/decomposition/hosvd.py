@@ -80,7 +80,7 @@ def hosvd(
 def sthosvd(
     source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
 ) -> Tucker:
-    """The truncated tensor is brought into memory as soon as it fits; until then, each pass truncates anew."""
+    """The truncated tensor is kept as soon as it fits in memory; until then, each pass truncates anew."""
     factors: dict[int, np.ndarray] = {}
     pending: dict[int, np.ndarray] = {}
     spent = estimate = 0.0

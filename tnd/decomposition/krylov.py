@@ -186,27 +186,15 @@ class _Search:
     def _converged(self, energies: np.ndarray, rank: int) -> bool:
         """Predicts the shortfall of the vectors from how far this step moved each value.
 
-        Each product with A or Aᴴ shrinks a value's shortfall by the ratio of the first unwanted value to it.
+        Each product with A or Aᴴ shrinks a value's shortfall by the ratio of the unwanted values to it.
         """
         if len(energies) <= rank or energies[rank] <= 0:
             return True
-        after = energies[:rank]
+        after, noise = energies[:rank], 10 * eps(self.source.dtype) * energies[0]
         before = np.clip(np.linalg.eigvalsh(self.inner)[::-1][:rank], 1e-6 * after, after)
-        noise = 10 * eps(self.source.dtype) * energies[0]
-        moved = (
-            np.maximum(after - before - (noise if self.errors[-1] > self.source.floor else 0), 0)
-            * after
-            / before
-        )
-        rate = np.minimum(
-            energies[
-                (rank + min(len(energies), self.block.shape[1])) // 2 - 0
-                if rank + 1 < self.block.shape[1] <= len(energies)
-                else rank
-            ]
-            / after,
-            0.85,
-        )
+        moved = np.maximum(after - before - noise * (self.errors[-1] > self.source.floor), 0) * after / before
+        unwanted = energies[min((rank + self.block.shape[1]) // 2, len(energies) - 1)]
+        rate = np.minimum(unwanted / after, 0.85)
         shortfall = np.minimum(moved * rate**2 / (1 - rate), after)
         tol = self.options.tol
         if self.goal.rank is None and not self.goal.values:

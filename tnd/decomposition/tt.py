@@ -58,7 +58,7 @@ class _Train:
     reasons: list[str] = field(default_factory=list)
 
     def goal(self, count: int, spent: float) -> Goal:
-        """For the bond after the next `count` modes. Several modes are split again in memory, which needs spare."""
+        """For the bond after the next `count` modes. Splitting these in turn takes spare vectors."""
         rank = self.ranks[len(self.cores) + count - 1]
         spare = 0 if count == 1 else rank or 0
         return Goal(rank, self.allowed, 1 / (len(self.ranks) - len(self.cores)), spent, spare=spare)

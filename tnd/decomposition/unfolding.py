@@ -1,7 +1,7 @@
 """A matrix A whose rows are some modes of the tensor, and its products. A is never formed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -45,7 +45,7 @@ class Unfolding:
     def dense(self, tensor: np.ndarray) -> np.ndarray:
         return _matrix(self.rows, tuple(self.reduced), tensor, list(self.reduced.values()))
 
-    def _pass(self, kernel: object, operand: Aligned, demand: Demand) -> Pass:
+    def _pass(self, kernel: Callable[..., Sums], operand: Aligned, demand: Demand) -> Pass:
         bases = [Aligned(basis, (mode,)) for mode, basis in self.reduced.items()]
         return Pass(partial(_on_matrix, kernel, self.rows, tuple(self.reduced)), [operand, *bases], demand)
 
@@ -93,7 +93,12 @@ def _matrix(rows: Modes, reduced: Modes, block: np.ndarray, bases: Sequence[np.n
 
 
 def _on_matrix(
-    kernel: partial[Sums], rows: Modes, reduced: Modes, block: np.ndarray, operand: object, *bases: np.ndarray
+    kernel: Callable[..., Sums],
+    rows: Modes,
+    reduced: Modes,
+    block: np.ndarray,
+    operand: object,
+    *bases: np.ndarray,
 ) -> Sums:
     return kernel(_matrix(rows, reduced, block, bases), operand)
 

@@ -3,7 +3,7 @@
 import math
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -14,6 +14,7 @@ import dask.array as da
 import numpy as np
 from dask._task_spec import DataNode, Task, TaskRef
 from dask.callbacks import Callback
+from dask.core import flatten
 from threadpoolctl import ThreadpoolController
 
 from tnd.engine import progress
@@ -73,9 +74,7 @@ def load(data: Data, schedule: Schedule) -> np.ndarray:
         return np.ascontiguousarray(data.compute())
     out = np.empty(data.shape, data.dtype)
     if isinstance(data, da.Array):
-        share = data.nbytes / data.npartitions
-        report = progress.current()
-        with Callback(posttask=lambda key, *_: key[0] == data.name and report.advance(share)):
+        with _reporting(dict.fromkeys(flatten(data.__dask_keys__()), data.nbytes / data.npartitions)):
             da.store(data, out, lock=False, scheduler="threads", num_workers=schedule.threads_each)
         return out
 
@@ -89,6 +88,12 @@ def load(data: Data, schedule: Schedule) -> np.ndarray:
     with _on_threads(schedule, run) as results:
         list(results)
     return out
+
+
+def _reporting(sizes: Mapping[Any, float]) -> Callback:
+    """Reports the bytes that each task stands for, as dask's threads finish it."""
+    report = progress.current()
+    return Callback(posttask=lambda key, *_: report.advance(sizes.get(key, 0)))
 
 
 @contextmanager
@@ -200,11 +205,10 @@ class _Graph:
 
 
 def _execute_graph(data: Data, work: Pass, schedule: Schedule) -> Sums:
-    graph, client, report = _Graph(data, work, schedule), schedule.resources.client, progress.current()
+    graph, client = _Graph(data, work, schedule), schedule.resources.client
     boxes, keys = [box for box, _ in graph.outputs], [key for _, key in graph.outputs]
     if client is None:
-        sizes = dict(graph.leaves)
-        with Callback(posttask=lambda key, *_: key in sizes and report.advance(sizes[key])):
+        with _reporting(dict(graph.leaves)):
             results = dask.threaded.get(graph.tasks, keys, num_workers=schedule.threads_each)
     else:
         results = _gather(client, graph, keys)

@@ -90,7 +90,8 @@ def accumulate(
             if index == len(sums):
                 dtype = np.promote_types(result.dtype, np.float64) if total.wide else result.dtype
                 sums.append(np.zeros(extent(pick(outer, total.modes)) + total.extra, dtype))
-            target = sums[index][(*pick(within(box, outer), total.modes), ...)]
+            place: Any = (*pick(within(box, outer), total.modes), ...)
+            target = sums[index][place]
             with np.errstate(all="ignore"):
                 total.merge(target, result.reshape(target.shape), out=target)
     return sums

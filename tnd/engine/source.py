@@ -37,7 +37,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 def layout_of(data: Data) -> Layout:
     itemsize = data.dtype.itemsize
     if isinstance(data, da.Array):
-        return Layout("graph", data.shape, itemsize, (data.chunksize,), data.chunks)
+        return Layout("graph", data.shape, itemsize, (tuple(map(max, data.chunks)),), data.chunks)
     if isinstance(data, Readable):
         return Layout("store", data.shape, itemsize, data.units)
     if data.flags.c_contiguous:
@@ -260,7 +260,7 @@ class Source:
         source.result_dtype, source._rescaling, source._reporting = self.result_dtype, False, False
         return source
 
-    def contract_lazily(self, modes: Modes, matrix: np.ndarray) -> da.Array:
+    def contract_lazily(self, modes: Modes, matrix: np.ndarray) -> Any:
         """The data summed against `matrix` over `modes`: a result too large for the driver."""
         prepared = self._preparation.apply(self._in_blocks(), self.mean.array if self.mean else None)
         axes = (list(modes), list(range(len(modes))))

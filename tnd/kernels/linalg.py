@@ -89,7 +89,7 @@ def left_singular(matrix: np.ndarray, count: int | None = None) -> tuple[np.ndar
         # The Gram matrix is quick, and exact enough unless the values that matter are tiny.
         if energies[min(count, rows - 1)] > 1e-9 * energies[0]:
             return vectors[:, :count], np.maximum(energies, 0)
-        matrix = adjoint(np.linalg.qr(adjoint(matrix), mode="r"))
+        matrix = adjoint(np.asarray(np.linalg.qr(adjoint(matrix), mode="r")))
     vectors, values, _ = np.linalg.svd(matrix, full_matrices=False)
     return widen(vectors, count, np.random.default_rng(0)), values**2
 

@@ -12,6 +12,8 @@ PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsign
 
 
 class NpyArray(Readable):
+    path: str
+
     def __init__(self, path: str) -> None:
         self.path = path
         mapped = self._map()

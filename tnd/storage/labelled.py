@@ -25,7 +25,7 @@ def check_values(shape: Sequence[int], dtype: Any, dims: Sequence[Hashable], wha
 
 
 def _described_by(raw: xr.Dataset, attribute: str) -> set[str]:
-    texts = [item.attrs.get(attribute, "") for item in (raw, *raw.variables.values())]
+    texts = [attrs.get(attribute, "") for attrs in (raw.attrs, *(v.attrs for v in raw.variables.values()))]
     return {name for text in texts for name in str(text).split()}
 
 

@@ -56,7 +56,7 @@ def write(
             )
         if fill:
             fill(group)
-        marker = {"format_version": FORMAT_VERSION, "kind": kind, "labels": notes}
+        marker: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "labels": notes}
         group.attrs[MARKER] = {**marker, **encoding.to_json(record)}
         zarr.consolidate_metadata(path)
 
