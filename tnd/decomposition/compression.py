@@ -119,7 +119,5 @@ class Compression:
 
 
 def wide(source: Source, ranks: Widths) -> dict[int, int]:
-    """Room for the factor, its update, and as much again."""
-    return affordable(
-        source, {mode: max(3 * rank, rank + 12) for mode, rank in ranks.items()}, narrow(source, ranks)
-    )
+    """Room for the factor, its update, and some of the projection's leading vectors."""
+    return affordable(source, {mode: 2 * rank + 10 for mode, rank in ranks.items()}, narrow(source, ranks))

@@ -4,7 +4,6 @@ Each new basis holds the factor and its exact full-size update, so a fixed point
 the full problem.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,6 +17,7 @@ from tnd.decomposition.als import (
     damped_solve,
     normal_matrix,
     row_gram,
+    stacked,
     unit_rows,
 )
 from tnd.decomposition.compression import Compression
@@ -26,7 +26,9 @@ from tnd.engine.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand
 from tnd.kernels.linalg import left_singular, orthonormal, squared_norm, unfold, widen
 
-_CORE_SWEEPS = 500
+_CORE_SWEEPS, _PRUNING_SWEEPS = 300, 30
+# The bases follow the best start, so after two rounds few others can catch up.
+_FINALISTS = 2
 
 
 def with_singular_start(starts: Starts, tensor: np.ndarray) -> Starts:
@@ -38,7 +40,8 @@ def with_singular_start(starts: Starts, tensor: np.ndarray) -> Starts:
     return starts
 
 
-def _fit_core(core: np.ndarray, starts: Starts, enough: Callable[[np.ndarray], np.ndarray]) -> Result:
+def _objective(source: Source, core: np.ndarray, outside: float, tol: float) -> Objective:
+    """For ALS in memory, on a core that lacks the energy `outside`."""
     energy, cut = squared_norm(core), balanced_cut(core.shape)
 
     def errors(factors: Starts, explained: np.ndarray) -> np.ndarray:
@@ -49,8 +52,24 @@ def _fit_core(core: np.ndarray, starts: Starts, enough: Callable[[np.ndarray], n
         return found
 
     windows = [tuple(range(cut)), tuple(range(cut, core.ndim))]
-    objective = Objective(partial(contract_outside, np.ascontiguousarray(core)), windows, errors, enough)
-    return alternate(objective, starts, _CORE_SWEEPS, 5, momentum=True)
+    contract = partial(contract_outside, np.ascontiguousarray(core))
+    return Objective(contract, windows, errors, lambda error: negligible(source, outside + error, tol))
+
+
+def _pruned_start(objective: Objective, starts: Starts) -> list[np.ndarray]:
+    """Fit the last two starts as one model of twice the rank, and drop the least useful components.
+
+    Where the data has more components than the rank, this finds the strongest; a random start finds any.
+    """
+    rank = starts[0].shape[1]
+    joined = [stacked(factor[-2:])[None] for factor in starts]
+    weights, rows = unit_rows([f[0] for f in alternate(objective, joined, _PRUNING_SWEEPS, 5, True).factors])
+    overlaps = np.prod([row_gram(factor) for factor in rows], axis=0)
+    target, kept = overlaps @ weights, np.arange(2 * rank)
+    while len(kept) > rank:
+        inverse = np.linalg.inv(overlaps[np.ix_(kept, kept)] + 1e-6 * np.eye(len(kept)))
+        kept = np.delete(kept, np.argmin(np.abs(inverse @ target[kept]) ** 2 / np.diagonal(inverse).real))
+    return [factor[kept] for factor in rows]
 
 
 def _steps(compressed: Compression, small: list[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
@@ -68,23 +87,26 @@ def cp_compressed(
     source: Source, starts: Starts, init: str, rng: np.random.Generator, max_iter: int, tol: float
 ) -> Result:
     """`init` is "svd", "random", or "given" to keep the first of `starts` as it is."""
-    ranks: dict[int, int] = dict.fromkeys(range(source.order), starts[0].shape[1])
+    ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
+    narrow = compression.narrow(source, ranks)
     if init == "given":
         widths = compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
     else:
-        bases, widths = Compression.sketch(source, compression.narrow(source, ranks), rng).first_bases(
-            ranks, rng
-        )
+        bases, widths = Compression.sketch(source, narrow, rng).first_bases(ranks, rng)
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)
         outside = compressed.outside()
         small = [factor @ bases[mode].conj() for mode, factor in enumerate(starts)]
-        if init == "svd" and not errors:
+        objective = _objective(source, compressed.core, outside, tol / 10)
+        if not errors and len(small[0]) > 2 and widths != narrow:
+            for factor, pruned in zip(small, _pruned_start(objective, small), strict=True):
+                factor[1] = pruned
+        if not errors and init == "svd":
             small = with_singular_start(small, compressed.core)
-        fit = _fit_core(compressed.core, small, lambda error: negligible(source, outside + error, tol / 10))  # noqa: B023
-        starts = [factor @ bases[mode].T for mode, factor in enumerate(fit.factors)]
+        fit = alternate(objective, small, _CORE_SWEEPS, 5, momentum=True)
+        starts = [f[: _FINALISTS if errors else None] @ bases[mode].T for mode, f in enumerate(fit.factors)]
         steps, gains = _steps(compressed, [factor[0] for factor in fit.factors])
         best = int(np.argmax(gains))
         errors.append(outside + fit.errors[-1] - gains[best])

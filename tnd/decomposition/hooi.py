@@ -8,7 +8,7 @@ import numpy as np
 
 from tnd.decomposition import compression
 from tnd.decomposition.compression import Compression
-from tnd.decomposition.hooi_sweeps import sweep
+from tnd.decomposition.hooi_sweeps import random_factors, sweep
 from tnd.decomposition.hosvd import Ranks, Tucker, planned
 from tnd.decomposition.problem import negligible, remaining_gain, report_error
 from tnd.engine.source import Source
@@ -144,11 +144,28 @@ def hooi(
             widths = _roomy(source, {m: max(widths[m], min(needed[m], 2 * widths[m])) for m in ranks})
             bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
             continue
-        if start is None or by_error:
-            small = _start(compressed.core, ranks, allowed, outside)
-        else:
-            small = {mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks}
-        fit = _fit_core(source, compressed.core, outside, small, options.tol / 10)
+        starts = [_start(compressed.core, ranks, allowed, outside)]
+        if start is not None and not by_error:
+            kept = {mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks}
+            starts = [kept, *starts] if errors else [kept]
+        if (
+            not by_error
+            and len(starts) + len(errors) > 0
+            and widths != compression.narrow(source, sizes)
+            and len(errors) < 2
+        ):
+            # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
+            starts += [
+                random_factors(source.derived(compressed.core), sizes, int(rng.integers(2**62)))
+                for _ in range(2)
+            ]
+        fits = [_fit_core(source, compressed.core, outside, each, options.tol / 10) for each in starts]
+        least = min(each.error for each in fits)
+        fit = next(
+            each
+            for each in fits
+            if each.error <= least + negligible(source, outside + least, options.tol / 10)
+        )
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         errors.append(outside + fit.error + best.error)

@@ -143,9 +143,8 @@ class _Search:
         cross = adjoint(self.basis) @ image
         self.inner = np.block([[self.inner, cross], [adjoint(cross), inner]])
         self.basis, self.images = np.hstack([self.basis, self.block]), np.hstack([self.images, image])
-        vectors, energies = left_singular(
-            self.images @ _nonempty(whitening(self.inner, 100 * eps(self.source.dtype)))
-        )
+        to_basis = whitening(self.inner, 100 * eps(self.source.dtype))
+        vectors, energies = left_singular(self.images @ _nonempty(to_basis))
         width, complete = self.block.shape[1], self.basis.shape[1] >= self.unfolding.largest_rank
         outside = self._outside(energies, complete)
         rank = self.goal.rank or rank_within(energies, self.allowed - outside)
@@ -156,7 +155,7 @@ class _Search:
             self.errors.pop()
             self._restart(vectors, self.goal.width(self.unfolding, 2 * max(rank, width)))
             return
-        converged = complete or self._converged(energies, rank)
+        converged = complete or self._converged(energies, rank, adjoint(to_basis) @ self.inner)
         if converged or len(self.errors) >= self.options.max_iter:
             reason = "converged" if converged else "max_iter"
             self.found = Subspace(
@@ -169,6 +168,8 @@ class _Search:
         if resolved and room >= width:
             self.block = orthonormal(np.hstack([self.basis, image]))[:, self.basis.shape[1] :]
         else:
+            if not resolved:
+                self.source.promote()
             self._restart(
                 vectors, self.unfolding.largest_rank if self.unfolding.largest_rank < 2 * width else width
             )
@@ -183,7 +184,7 @@ class _Search:
         # The difference is lost in rounding, but no value outside is much above the last one inside.
         return min(self.source.floor, float(energies[-1]) * math.sqrt(self.unfolding.largest_rank))
 
-    def _converged(self, energies: np.ndarray, rank: int) -> bool:
+    def _converged(self, energies: np.ndarray, rank: int, coefficients: np.ndarray) -> bool:
         """Predicts the shortfall of the vectors from how far this step moved each value.
 
         Each product with A or Aᴴ shrinks a value's shortfall by the ratio of the unwanted values to it.
@@ -191,7 +192,7 @@ class _Search:
         if len(energies) <= rank or energies[rank] <= 0:
             return True
         after, noise = energies[:rank], 10 * eps(self.source.dtype) * energies[0]
-        before = np.clip(np.linalg.eigvalsh(self.inner)[::-1][:rank], 1e-6 * after, after)
+        before = np.clip(np.linalg.svdvals(coefficients)[:rank] ** 2, 1e-6 * after, after)
         moved = np.maximum(after - before - noise * (self.errors[-1] > self.source.floor), 0) * after / before
         unwanted = energies[min((rank + self.block.shape[1]) // 2, len(energies) - 1)]
         rate = np.minimum(unwanted / after, 0.85)
@@ -209,6 +210,6 @@ def _nonempty(columns: np.ndarray) -> np.ndarray:
 
 
 def error_after_projection(source: Source, projected: np.ndarray, spent: float, estimate: float) -> float:
-    """The squared error once the source is replaced by its projection; `estimate` serves where that cancels."""
+    """The squared error once the source is replaced by its projection, or `estimate` if that cancels."""
     lost = source.energy - squared_norm(projected)
     return spent + lost if lost > source.floor or estimate > spent + 2 * source.floor else estimate

@@ -115,4 +115,5 @@ def remaining_gain(errors: Any, span: int) -> Any:
 
 def negligible(source: Source, error_energy: Any, tol: float) -> Any:
     """The gain in squared error that is not worth another iteration."""
-    return 2 * tol * error_energy + (eps(source.result_dtype) / 2) ** 2 * source.energy
+    rounding = (eps(source.result_dtype) / 2) ** 2 + (5 * eps(float)) ** 2
+    return 2 * tol * error_energy + rounding * source.energy
