@@ -58,8 +58,6 @@ def summarize(value: Any) -> dict[str, Any]:
 def _summarize_tensor(x: xr.DataArray) -> dict[str, Any]:
     summary = {"variable": x.name, "dims": dict(x.sizes), "dtype": str(x.dtype), "bytes": x.nbytes}
     if x.chunks and (stored := readables_behind(x.data).get(x.data.name)):
-        summary |= {"chunks": list(stored.units[-1]), "absent_chunks": stored.absent_chunks()}
-        if len(stored.units) > 1:
-            summary["shards"] = list(stored.units[0])
+        summary |= stored.storage()
     summary["coordinates"] = [str(name) for name in x.coords] or None
     return {name: value for name, value in summary.items() if value is not None}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tnd.decomposition.problem import negligible, report_error
-from tnd.decomposition.unfolding import Unfolding, apply_gram
+from tnd.decomposition.unfolding import Products, Unfolding, apply_gram
 from tnd.engine.passes import Pass
 from tnd.engine.source import Source
 from tnd.kernels.linalg import (
@@ -46,6 +46,8 @@ class Goal:
     values: bool = False
     #: Vectors beyond the rank that the caller has a use for.
     spare: int = 0
+    #: Whether the caller wants the right singular vectors too, should the last step happen to give them.
+    both_sides: bool = False
 
     def width(self, unfolding: Unfolding, rank: int | None = None) -> int:
         rank = rank or self.rank or TYPICAL_RANK
@@ -63,6 +65,8 @@ class Subspace:
     outside: float
     stop_reason: str
     errors: list[float] = field(default_factory=list)
+    #: The conjugated right singular vectors, where the goal asked for them and they cost no further pass.
+    partners: np.ndarray | None = None
 
     @property
     def basis(self) -> np.ndarray:
@@ -85,9 +89,10 @@ def leading_subspaces(
     for search, sketch, energy in zip(searches, sums[::2], sums[1::2], strict=True):
         search.start(sketch.reshape(-1, sketch.shape[-1]), float(energy))
     while active := [search for search in searches if search.found is None]:
-        products = apply_gram(source, [(search.unfolding, search.block) for search in active])
-        for search, (image, inner) in zip(active, products, strict=True):
-            search.step(image, inner)
+        keep = any(search.goal.both_sides and not search.basis.size for search in active)
+        blocks = [(search.unfolding, search.block) for search in active]
+        for search, products in zip(active, apply_gram(source, blocks, keep), strict=True):
+            search.step(products)
     return [search.found for search in searches if search.found is not None]
 
 
@@ -139,7 +144,8 @@ class _Search:
         self.basis = self.images = self.block[:, :0]
         self.inner = np.zeros((0, 0))
 
-    def step(self, image: np.ndarray, inner: np.ndarray) -> None:
+    def step(self, products: Products) -> None:
+        image, inner = products.image, products.inner
         cross = adjoint(self.basis) @ image
         self.inner = np.block([[self.inner, cross], [adjoint(cross), inner]])
         self.basis, self.images = np.hstack([self.basis, self.block]), np.hstack([self.images, image])
@@ -155,12 +161,16 @@ class _Search:
             self.errors.pop()
             self._restart(vectors, self.goal.width(self.unfolding, 2 * max(rank, width)))
             return
-        converged = complete or self._converged(energies, rank, adjoint(to_basis) @ self.inner)
+        shortfall, rate = self._shortfall(energies, rank, adjoint(to_basis) @ self.inner, complete)
+        converged = self._is_small(shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.max_iter:
             reason = "converged" if converged else "max_iter"
             self.found = Subspace(
                 vectors, energies, rank, self.goal.spent + outside, reason, self.errors[:-1]
             )
+            usable = products.coefficients is not None and len(inner) == to_basis.shape[1] >= rank
+            if usable and self.errors[-1] > self.source.floor and self._is_small(shortfall, energies):
+                self.found.partners = _partners(products, to_basis, vectors[:, :rank])
             return
         # Products between blocks are only as exact as the largest value allows.
         resolved = energies[min(rank, len(energies) - 1)] > 300 * eps(self.source.dtype) * energies[0]
@@ -184,25 +194,40 @@ class _Search:
         # The difference is lost in rounding, but no value outside is much above the last one inside.
         return min(self.source.floor, float(energies[-1]) * math.sqrt(self.unfolding.largest_rank))
 
-    def _converged(self, energies: np.ndarray, rank: int, coefficients: np.ndarray) -> bool:
-        """Predicts the shortfall of the vectors from how far this step moved each value.
+    def _shortfall(
+        self, energies: np.ndarray, rank: int, coefficients: np.ndarray, complete: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How far each value still lies below the true one, judging by how far this step moved it.
 
-        Each product with A or Aᴴ shrinks a value's shortfall by the ratio of the unwanted values to it.
+        Each product with A or Aᴴ shrinks that by a rate: the ratio of the unwanted values to this one.
         """
-        if len(energies) <= rank or energies[rank] <= 0:
-            return True
         after, noise = energies[:rank], 10 * eps(self.source.dtype) * energies[0]
+        if complete or len(energies) <= rank or energies[rank] <= 0:
+            return np.zeros_like(after), np.zeros_like(after)
         before = np.clip(np.linalg.svdvals(coefficients)[:rank] ** 2, 1e-6 * after, after)
         moved = np.maximum(after - before - noise * (self.errors[-1] > self.source.floor), 0) * after / before
         unwanted = energies[min((rank + self.block.shape[1]) // 2, len(energies) - 1)]
         rate = np.minimum(unwanted / after, 0.85)
-        shortfall = np.minimum(moved * rate**2 / (1 - rate), after)
-        tol = self.options.tol
+        return moved * rate / (1 - rate), rate
+
+    def _is_small(self, shortfall: np.ndarray, energies: np.ndarray) -> bool:
+        tol, values = self.options.tol, energies[: len(shortfall)]
         if self.goal.rank is None and not self.goal.values:
             return bool(shortfall.sum() <= 0.1 * self.allowed)
-        if self.goal.values and np.any(shortfall > 10 * tol * after + negligible(self.source, 0, tol)):
+        if self.goal.values and np.any(
+            shortfall > min(10 * tol, 1e-3) * values + negligible(self.source, 0, tol)
+        ):
             return False
         return bool(shortfall.sum() <= negligible(self.source, self.errors[-1], tol))
+
+
+def _partners(products: Products, to_basis: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """V = Z̄ T is orthonormal and A V = U S Wᴴ, so the right singular vectors are V W."""
+    assert products.coefficients is not None
+    rotation = orthonormal(adjoint(products.image @ to_basis) @ vectors)
+    rotation *= np.sign(np.diagonal(adjoint(vectors) @ products.image @ to_basis @ rotation)).conj()
+    coefficients = products.coefficients.reshape(-1, len(to_basis))
+    return (adjoint(to_basis @ rotation).astype(coefficients.dtype) @ coefficients.T).T
 
 
 def _nonempty(columns: np.ndarray) -> np.ndarray:

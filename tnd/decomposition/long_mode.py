@@ -43,16 +43,16 @@ def _solve(source: Source, unfolding: Unfolding, routes: Routes) -> Solution:
     (mode,) = unfolding.columns
     source.promote()
     basis = np.eye(unfolding.height, dtype=source.dtype)
-    ((image, inner),) = apply_gram(source, [(unfolding, basis)])
-    energies, vectors = np.linalg.eigh(inner)
+    (products,) = apply_gram(source, [(unfolding, basis)])
+    energies, vectors = np.linalg.eigh(products.inner)
     if energies[0] < 1e-10 * energies[-1] and source.dtype == source.result_dtype:
         # Squaring has drowned the smallest values; in the basis of the eigenvectors it does not.
         basis = vectors[:, ::-1]
-        ((image, inner),) = apply_gram(source, [(unfolding, basis)])
+        (products,) = apply_gram(source, [(unfolding, basis)])
     # V = Aᴴ · to_long, and S = A V.
-    to_basis = whitening(inner, 1e4 * eps(source.dtype))
+    to_basis = whitening(products.inner, 1e4 * eps(source.dtype))
     to_basis = np.pad(to_basis, [(0, 0), (0, unfolding.height - to_basis.shape[1])])
-    to_long, square = basis @ to_basis, image @ to_basis
+    to_long, square = basis @ to_basis, products.image @ to_basis
     solution = next(routes(source.derived(np.moveaxis(unfolding.fold(square), -1, mode)))).solve()
 
     def lengthen(part: Aligned) -> Aligned:

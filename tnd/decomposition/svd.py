@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, cells, others
-from tnd.kernels.linalg import peak_phases, thin_svd, whitening, widen
+from tnd.kernels.linalg import peak_phases, thin_svd, whitening
 from tnd.models.labels import Labels
 from tnd.models.svd import SvdModel
 from tnd.options.decomposition import SvdOptions
@@ -38,7 +39,7 @@ class SvdProblem(Problem):
         return self.rows if self.options.center is True else super().centred()
 
     def routes(self, source: Source) -> Iterator[Route]:
-        goal = Goal(self.options.rank, partial(self.allowed, source), values=True)
+        goal = Goal(self.options.rank, partial(self.allowed, source), values=True, both_sides=True)
         width = goal.width(self.unfolding)
 
         def demands() -> list[Demand]:
@@ -55,27 +56,30 @@ class SvdProblem(Problem):
     def _solve(self, source: Source, goal: Goal) -> Solution:
         unfolding = self.unfolding
         (found,) = leading_subspaces(source, [(unfolding, goal)], self.options)
-        basis, last = found.basis, unfolding.coefficients(found.basis)
-        if source.fits(last.demand):
-            (coefficients,) = source.run(last)
+        if found.partners is not None:
+            short, values, long = found.basis, np.sqrt(found.energies[: found.rank]), found.partners
+        elif source.fits(unfolding.right_demand(found.rank)):
+            (coefficients,) = source.run(unfolding.coefficients(found.basis))
             long, values, rotation = thin_svd(coefficients.reshape(-1, found.rank))
-            short = basis @ rotation.T
-            phases = peak_phases(short)
-            long *= phases.astype(long.dtype)
-            long, short = long.reshape(coefficients.shape), short / phases
+            short = found.basis @ rotation.T
         else:
-            # The long side stays lazy, so its lengths come from the small inner products.
-            ((_, inner),) = apply_gram(source, [(unfolding, basis)])
-            rotation, values, _ = np.linalg.svd(inner @ whitening(inner, 1e-14), full_matrices=False)
-            values = np.pad(values, (0, found.rank - len(values)))
-            short = basis @ widen(rotation, found.rank, np.random.default_rng(0))
-            short /= peak_phases(short)
-            weights = short.conj() / np.where(values > 0, values, np.inf)
-            long = source.contract_lazily(unfolding.rows, unfolding.fold(weights))
-        sides = [Aligned(unfolding.fold(short), unfolding.rows), Aligned(long, unfolding.columns)]
+            short, values, long = self._with_lazy_side(source, found.basis)
+        phases = peak_phases(short)
+        long = long.reshape(*(source.shape[mode] for mode in unfolding.columns), -1)
+        long *= phases.astype(long.dtype)
+        sides = [Aligned(unfolding.fold(short / phases), unfolding.rows), Aligned(long, unfolding.columns)]
         error = error_after_projection(source, values, 0.0, found.error)
         parts = [Aligned(values), *(sides if unfolding.rows == self.rows else sides[::-1])]
         return Solution(parts, [*found.errors, error], found.stop_reason)
+
+    def _with_lazy_side(self, source: Source, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The long side is too large to hold, so its lengths come from the small inner products."""
+        (products,) = apply_gram(source, [(self.unfolding, basis)])
+        root = products.inner @ whitening(products.inner, 1e-14)
+        rotation, values, _ = np.linalg.svd(np.pad(root, [(0, 0), (0, len(root) - root.shape[1])]))
+        short = basis @ rotation
+        weights = short.conj() / np.where(values > 0, values, np.inf)
+        return short, values, source.contract_lazily(self.unfolding.rows, self.unfolding.fold(weights))
 
 
 METHOD = Method(SvdProblem)

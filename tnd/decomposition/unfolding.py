@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from toolz import partition
 
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, others, pick
-from tnd.kernels.linalg import gram, squared_norm
+from tnd.kernels.linalg import adjoint, gram, squared_norm
 from tnd.kernels.sketch import RandomRows
 from tnd.kernels.tucker import project
 
@@ -57,14 +58,17 @@ class Unfolding:
         return Aligned(self.fold(basis), self.rows)
 
     def left_demand(self, width: int) -> Demand:
-        return Demand([Total(self.rows, (width,))], held=BASIS_COPIES * 8 * self.height * width)
+        held = BASIS_COPIES * 8 * self.height * width
+        return Demand([Total(self.rows, (width,))], held=held, preferred=self.rows)
 
     def right_demand(self, width: int) -> Demand:
-        return Demand([Total(self.columns, (self.depth * width,), wide=False)])
+        return Demand([Total(self.columns, (self.depth * width,), wide=False)], preferred=self.rows)
 
-    def both_demand(self, width: int) -> Demand:
-        left = self.left_demand(width)
-        return Demand([*left.totals, Total((), (width, width))], (*self.rows, *self.reduced), left.held)
+    def both_demand(self, width: int, keep: bool = False) -> Demand:
+        left, kept = self.left_demand(width), self.right_demand(width).totals if keep else []
+        return Demand(
+            [*left.totals, Total((), (width, width)), *kept], (*self.rows, *self.reduced), left.held
+        )
 
     def sketch(self, width: int, seed: int) -> Pass:
         """A Ω for a random Ω, and the energy of A where that is not the tensor's."""
@@ -81,9 +85,23 @@ class Unfolding:
         operand = Aligned(coefficients, self.columns, pick(region, self.columns))
         return self._pass(_image, operand, self.left_demand(width))
 
-    def both(self, basis: np.ndarray) -> Pass:
-        """A Aᴴ Q and Qᴴ A Aᴴ Q from one read, for blocks that span the rows."""
-        return self._pass(_both, self._along_rows(basis), self.both_demand(basis.shape[1]))
+    def both(self, basis: np.ndarray, keep: bool = False) -> Pass:
+        """A Aᴴ Q and Qᴴ A Aᴴ Q, and Z if it is to be kept, from one read of blocks that span the rows."""
+        return self._pass(
+            partial(_both, keep), self._along_rows(basis), self.both_demand(basis.shape[1], keep)
+        )
+
+
+@dataclass(frozen=True)
+class Products:
+    """For an unfolding A and a basis Q."""
+
+    #: A Aᴴ Q
+    image: np.ndarray
+    #: Qᴴ A Aᴴ Q
+    inner: np.ndarray
+    #: (Qᴴ A)ᵀ, if it was asked for and there was room.
+    coefficients: np.ndarray | None = None
 
 
 def _matrix(rows: Modes, reduced: Modes, block: np.ndarray, bases: Sequence[np.ndarray]) -> np.ndarray:
@@ -111,16 +129,16 @@ def _sketch(measure: bool, matrix: np.ndarray, random: np.ndarray) -> Sums:
 
 
 def _coefficients(matrix: np.ndarray, basis: np.ndarray) -> Sums:
-    return [matrix.T @ basis.reshape(len(matrix), -1).conj()]
+    return [(adjoint(basis.reshape(len(matrix), -1)) @ matrix).T]  # twice as fast as matrix.T @ basis
 
 
 def _image(matrix: np.ndarray, coefficients: np.ndarray) -> Sums:
     return [matrix @ coefficients.reshape(matrix.shape[1], -1).conj()]
 
 
-def _both(matrix: np.ndarray, basis: np.ndarray) -> Sums:
+def _both(keep: bool, matrix: np.ndarray, basis: np.ndarray) -> Sums:
     (coefficients,) = _coefficients(matrix, basis)
-    return [*_image(matrix, coefficients), gram(coefficients).conj()]
+    return [*_image(matrix, coefficients), gram(coefficients).conj(), *([coefficients] if keep else [])]
 
 
 def gram_demands(source: Source, unfolding: Unfolding, width: int) -> list[Demand]:
@@ -137,29 +155,35 @@ def gram_passes(source: Source, unfolding: Unfolding, width: int) -> int:
 
 
 def apply_gram(
-    source: Source, jobs: Sequence[tuple[Unfolding, np.ndarray]]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each unfolding A and basis Q: A Aᴴ Q and Qᴴ A Aᴴ Q, in as few reads as memory allows."""
-    fused = Pass.join([unfolding.both(basis) for unfolding, basis in jobs])
-    if source.can_span(fused.demand):
-        sums = source.run(fused)
-        return [
-            (image.reshape(-1, len(inner)), inner) for image, inner in zip(sums[::2], sums[1::2], strict=True)
-        ]
+    source: Source, jobs: Sequence[tuple[Unfolding, np.ndarray]], keep: bool = False
+) -> list[Products]:
+    """The products for each unfolding and basis, in as few reads as memory allows."""
+    widths = [basis.shape[1] for _, basis in jobs]
+    for keeping in dict.fromkeys([keep, False]):
+        fused = Pass.join([unfolding.both(basis, keeping) for unfolding, basis in jobs])
+        if source.can_span(fused.demand):
+            groups = partition(len(fused.demand.totals) // len(jobs), source.run(fused))
+            return [
+                Products(image.reshape(-1, k), *rest)
+                for (image, *rest), k in zip(groups, widths, strict=True)
+            ]
     first = Pass.join([unfolding.coefficients(basis) for unfolding, basis in jobs])
     demand = Demand.join([first.demand, replace(fused.demand, spanning=())])
     if len(jobs) > 1 and (source.layout.kind == "memory" or not source.fits(demand)):
-        return [result for job in jobs for result in apply_gram(source, [job])]
+        return [products for job in jobs for products in apply_gram(source, [job], keep)]
     # The coefficients are as long as a row of A; where they do not fit, they are made a slab at a time.
     slabs = source.slabs(demand, jobs[0][0].columns)
-    widths = [basis.shape[1] for _, basis in jobs]
-    images: list[np.ndarray] = [np.zeros(())] * len(jobs)
-    inners = list(images)
+    sums = [Products(np.zeros(()), np.zeros(()))] * len(jobs)
     for slab in slabs:
         region = slab if len(slabs) > 1 else None
         found = source.run(first, region)
         second = Pass.join([job[0].image(z, slab, k) for job, z, k in zip(jobs, found, widths, strict=True)])
-        for index, (z, image, k) in enumerate(zip(found, source.run(second, region), widths, strict=True)):
-            images[index] = images[index] + image.reshape(-1, k)
-            inners[index] = inners[index] + gram(z.reshape(-1, k)).conj()
-    return list(zip(images, inners, strict=True))
+        sums = [
+            Products(
+                so_far.image + image.reshape(-1, k),
+                so_far.inner + gram(z.reshape(-1, k)).conj(),
+                z if keep and region is None else None,
+            )
+            for so_far, z, image, k in zip(sums, found, source.run(second, region), widths, strict=True)
+        ]
+    return sums

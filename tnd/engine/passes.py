@@ -38,6 +38,8 @@ class Demand:
     spanning: Modes = ()
     #: Bytes that the driver holds meanwhile, besides the totals and its working copies of them.
     held: int = 0
+    #: Modes that blocks should cover where that is free, as it is in memory.
+    preferred: Modes = ()
 
     def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
         return sum(total.nbytes(shape, dtype) for total in self.totals)
@@ -46,7 +48,9 @@ class Demand:
     def join(demands: Sequence["Demand"]) -> "Demand":
         totals = [total for demand in demands for total in demand.totals]
         spanning = {mode for demand in demands for mode in demand.spanning}
-        return Demand(totals, tuple(sorted(spanning)), sum(demand.held for demand in demands))
+        preferred = {mode for demand in demands for mode in demand.preferred}
+        held = sum(demand.held for demand in demands)
+        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)))
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,17 @@ def accumulate(
     sums: Sums = []
     for box, results in parts:
         for index, (total, result) in enumerate(zip(totals, results, strict=True)):
+            result = result.reshape(extent(pick(box, total.modes)) + total.extra)
             if index == len(sums):
                 dtype = np.promote_types(result.dtype, np.float64) if total.wide else result.dtype
-                sums.append(np.zeros(extent(pick(outer, total.modes)) + total.extra, dtype))
+                # In the results' own memory order, which spares transposing each of them.
+                sums.append(
+                    np.zeros_like(result, dtype, shape=extent(pick(outer, total.modes)) + total.extra)
+                )
             place: Any = (*pick(within(box, outer), total.modes), ...)
             target = sums[index][place]
             with np.errstate(all="ignore"):
-                total.merge(target, result.reshape(target.shape), out=target)
+                total.merge(target, result, out=target)
     return sums
 
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from tnd.cluster.resources import Resources
 from tnd.engine.passes import Demand
-from tnd.kernels.boxes import Box, Shape, extent, grow, slab, whole
-from tnd.storage.readable import BLOCK_BYTES
+from tnd.kernels.boxes import Box, Shape, cells, extent, grow, slab, whole
+from tnd.storage.readable import BLOCK_BYTES, best_unit
 
 _RUNS_PER_THREAD = 4
+_SHORTEST_RUN = 256
 # A thread holds a block as stored and as decoded, and a few temporary arrays of a tile's size.
 _BLOCK_COPIES, _TILE_COPIES = 2, 3
 # dask's scheduler reads a little ahead, and copies chunks to join them.
@@ -40,6 +41,9 @@ class Layout:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
+
+    def unit(self, limit: float) -> Shape:
+        return best_unit(self.units, limit)
 
 
 @dataclass(frozen=True)
@@ -151,13 +155,16 @@ def block_bytes(resources: Resources) -> int:
     return min(BLOCK_BYTES, share // (3 * (_GRAPH_BLOCK_COPIES + _TILE_COPIES) // 2))
 
 
-def _block_shape(layout: Layout, spanning: tuple[int, ...], limit: float, threads: int) -> Shape:
+def _block_shape(layout: Layout, demand: Demand, limit: float, threads: int) -> Shape:
     # Give every thread some blocks, unless that makes them too small to be worth a task.
     limit = min(limit, max(math.prod(layout.shape) / (2 * threads), 2**18))
     if layout.kind == "memory":
-        return slab(layout.shape, limit, spanning)
-    unit = next((unit for unit in layout.units if math.prod(unit) <= 2 * limit), layout.units[-1])
-    spanned = [layout.shape[mode] if mode in spanning else size for mode, size in enumerate(unit)]
+        roomy = _SHORTEST_RUN * cells(layout.shape, demand.preferred) <= limit
+        return slab(layout.shape, limit, {*demand.spanning, *(demand.preferred if roomy else ())})
+    spanned = [
+        layout.shape[mode] if mode in demand.spanning else size
+        for mode, size in enumerate(layout.unit(2 * limit))
+    ]
     return grow(spanned, layout.shape, limit)
 
 
@@ -171,8 +178,8 @@ def schedule_pass(
 ) -> Schedule:
     """The fastest schedule that fits, or else the smallest. A given `block` reaches the kernel uncut."""
     limit = block_bytes(resources)
-    tile = block
-    block = block or _block_shape(layout, demand.spanning, limit / layout.itemsize, resources.threads)
+    tile, itemsize = block, dtype.itemsize if layout.kind == "memory" else layout.itemsize
+    block = block or _block_shape(layout, demand, limit / itemsize, resources.threads)
     tile = tile or slab(block, max(1, limit // dtype.itemsize), demand.spanning)
     runs = _RUNS_PER_THREAD * resources.threads
     schedule = Schedule(

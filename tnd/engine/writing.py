@@ -49,7 +49,7 @@ def write_tensor(
 def _chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
     """By default, the source's own chunks merged up to a good size, so that each is read once."""
     limit = _CHUNK_BYTES // layout.itemsize
-    unit = list(layout.units[-1]) if layout.units else [1] * len(dims)
+    unit = list(layout.unit(2 * limit)) if layout.units else [1] * len(dims)
     while math.prod(unit) > 2 * limit:
         longest = unit.index(max(unit))
         unit[longest] = math.ceil(unit[longest] / 2)
@@ -70,14 +70,14 @@ def _chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mappin
 
 def _schedule(layout: Layout, chunk: Shape, dtype: np.dtype, resources: Resources) -> Schedule:
     """Blocks of whole output chunks that cover whole input chunks too, where memory allows."""
-    unit = layout.units[-1] if layout.units else chunk
+    limit = block_bytes(resources) / layout.itemsize
+    unit = layout.unit(2 * limit) if layout.units else chunk
     covering = [size * math.ceil(stored / size) for size, stored in zip(chunk, unit, strict=True)]
     regular = replace(layout, chunks=())
 
     def attempt(block: Sequence[int], limit: float) -> Schedule:
         return schedule_pass(regular, Demand(), dtype, resources, block=grow(block, layout.shape, limit))
 
-    limit = block_bytes(resources) / layout.itemsize
     schedule = attempt(covering, limit)
     if schedule.fits:
         return schedule

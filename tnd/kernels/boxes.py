@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ def pick(box: Box, modes: Sequence[int]) -> Box:
     return tuple(box[mode] for mode in modes)
 
 
-def others(order: int, modes: Sequence[int]) -> Modes:
+def others(order: int, modes: Collection[int]) -> Modes:
     return tuple(mode for mode in range(order) if mode not in modes)
 
 
@@ -65,7 +65,7 @@ def grow(unit: Sequence[int], shape: Sequence[int], limit: float) -> Shape:
     return tuple(sides)
 
 
-def slab(shape: Sequence[int], limit: float, spanning: Sequence[int] = ()) -> Shape:
+def slab(shape: Sequence[int], limit: float, spanning: Collection[int] = ()) -> Shape:
     """The most contiguous part of a C-ordered array that has about `limit` cells and spans `spanning`."""
     sides = [size if mode in spanning else 1 for mode, size in enumerate(shape)]
     for mode in reversed(others(len(shape), spanning)):

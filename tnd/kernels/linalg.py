@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 _DOT_LENGTH = 4096
-_GRAM_ROWS = 8192
+_GRAM_ROWS = 2048
 
 
 def eps(dtype: np.dtype | type) -> float:
@@ -34,9 +34,9 @@ def squared_norm(array: np.ndarray) -> float:
 
 
 def gram(matrix: np.ndarray) -> np.ndarray:
-    """`matrixᴴ matrix` in double precision, without a double copy of a tall matrix."""
-    parts = (double(matrix[start : start + _GRAM_ROWS]) for start in range(0, len(matrix), _GRAM_ROWS))
-    return sum((adjoint(part) @ part for part in parts), start=np.zeros(()))
+    """`matrixᴴ matrix`, from short products summed in double precision."""
+    parts = (matrix[start : start + _GRAM_ROWS] for start in range(0, len(matrix), _GRAM_ROWS))
+    return sum((double(adjoint(part) @ part) for part in parts), start=np.zeros(()))
 
 
 def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -10,6 +10,9 @@ MaxError = Annotated[
     float | None,
     Field(gt=0, lt=1, description="Choose the rank so that the relative error is at most this."),
 ]
+Tolerance = Annotated[
+    float, Field(ge=0, lt=1, description="Stop when the error can fall by less than this share of itself.")
+]
 
 
 class DecompositionOptions(Options):
@@ -17,9 +20,7 @@ class DecompositionOptions(Options):
     center: Dims | None = Field(None, description="Subtract the mean over these dims before fitting.")
     seed: Seed = 0
     max_iter: Count = Field(50, description="The most iterations over the data.")
-    tol: float = Field(
-        1e-4, ge=0, lt=1, description="Stop when the error can fall by less than this share of itself."
-    )
+    tol: Tolerance = 1e-4
 
 
 class RankOrErrorOptions(DecompositionOptions):
@@ -37,6 +38,8 @@ class SvdOptions(RankOrErrorOptions):
     center: StrictBool | Dims | None = Field(  # type: ignore[assignment]
         None, description="Subtract the mean over these dims before fitting; true means the rows (PCA)."
     )
+    # Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
+    tol: Tolerance = 4e-4
     rows: Dims | None = Field(None, description="The dims that form the rows. Default: the first dim.")
 
 

@@ -64,6 +64,9 @@ class Unpacked(Readable):
     def read(self, box: Box) -> np.ndarray:
         return self._unpack(self.stored.read(box))
 
+    def storage(self) -> dict[str, Any]:
+        return self.stored.storage()
+
     def absent_chunks(self) -> int:
         return self.stored.absent_chunks()
 

@@ -36,6 +36,10 @@ class Readable(ABC):
     def read_into(self, box: Box, out: np.ndarray) -> None:
         out[...] = self.read(box)
 
+    def storage(self) -> dict[str, Any]:
+        """Facts about how the values are stored, for a summary."""
+        return {}
+
     def absent_chunks(self) -> int:
         """How many chunks are not stored, and so read as the fill value."""
         return 0
@@ -67,12 +71,16 @@ def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False) -> Sha
     return slab(shape[flip], RUN_BYTES // dtype.itemsize)[flip]
 
 
+def best_unit(units: tuple[Shape, ...], limit: float) -> Shape:
+    """The first unit of at most `limit` cells, or else the smallest."""
+    return next((unit for unit in units if math.prod(unit) <= limit), units[-1])
+
+
 def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
     limit = BLOCK_BYTES // readable.dtype.itemsize
-    unit = next((unit for unit in readable.units if math.prod(unit) <= 4 * limit), readable.units[-1])
     return da.from_array(
         readable,
-        chunks=chunks or grow(unit, readable.shape, limit),
+        chunks=chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit),
         name=_PREFIX + uuid.uuid4().hex,
         meta=np.empty((0,) * readable.ndim, readable.dtype),
     )

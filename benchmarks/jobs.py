@@ -1,0 +1,43 @@
+"""The rows of the benchmark: what tnd is asked, who it is timed against, and what it should reach."""
+
+from dataclasses import dataclass
+
+from benchmarks import peers
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    data: str
+    method: str
+    options: dict
+    peers: list[peers.Peer]
+    target_speed: float
+    target_passes: int
+
+
+def _cp(data, speed, passes):
+    rivals = [peers.tensorly_cp(16, linesearch) for linesearch in (False, True)]
+    return Job("CP 16", data, "cp", {"rank": 16}, rivals, speed, passes)
+
+
+_STHOSVD = {"method": "sthosvd"}
+_BOUND = {"max_error": 1e-3}
+
+JOBS = {
+    "cp-planted": _cp("planted", 3, 5),
+    "cp-collinear": _cp("collinear", 20, 5),
+    "cp-pines": _cp("pines", 10, 8),
+    "hooi-planted": Job("HOOI 16³", "planted", "tucker", {"rank": 16}, [peers.tensorly_hooi([16] * 3)], 3, 4),
+    "sthosvd-planted": Job(
+        "ST-HOSVD 16³", "planted", "tucker", {"rank": 16, **_STHOSVD}, [peers.pyttb_sthosvd([16] * 3)], 8, 4
+    ),
+    "sthosvd-smooth": Job(
+        "ST-HOSVD to 1e-3", "smooth", "tucker", _BOUND | _STHOSVD, [peers.pyttb_sthosvd(**_BOUND)], 8, 4
+    ),
+    "tt-planted": Job("TT (16, 16)", "planted", "tt", {"rank": 16}, [peers.tensorly_tt([16, 16])], 3, 4),
+    "tt-smooth": Job("TT to 1e-3", "smooth", "tt", _BOUND, [peers.teneva_tt(**_BOUND)], 3, 4),
+    "svd-planted": Job(
+        "SVD 16", "planted", "svd", {"rank": 16}, [peers.sklearn_svd(16), peers.dask_svd(16)], 2, 4
+    ),
+}
