@@ -1,6 +1,7 @@
 """Stores and describes the results of operations."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
@@ -22,10 +23,6 @@ def unchanged(value: Any, options: Options) -> Any:
     return value
 
 
-def reconstruct(model: Model, options: Options) -> xr.DataArray:
-    return as_decomposition(model).reconstruct()
-
-
 def write_model(model: Model, destination: Destination, options: Options) -> Model:
     model.save(destination.location, destination.overwrite)
     return model
@@ -34,6 +31,12 @@ def write_model(model: Model, destination: Destination, options: Options) -> Mod
 def write_tensor(x: Any, destination: Destination, options: WriteOptions) -> xr.DataArray:
     writing.write_tensor(as_labelled(x), destination, options.chunks)
     return open_tensor(destination.path)
+
+
+def write_reconstruction(model: Model, destination: Destination, options: WriteOptions) -> xr.DataArray:
+    # An approximation must not take the place of the data that it came from.
+    guarded = replace(destination, inputs=(*destination.inputs, *model.info.inputs))
+    return write_tensor(as_decomposition(model).reconstruct(), guarded, options)
 
 
 def write_summary(value: Any, destination: Destination, options: Options) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tnd.api.operation import MEASURES_OUTPUT, MODEL, MODEL_OUTPUT, TENSOR, TENSOR_OUTPUT, Operation
+from tnd.api.operation import MEASURES_OUTPUT, MODEL, MODEL_OUTPUT, TENSOR, TENSOR_OUTPUT, Operation, Output
 from tnd.options.base import Options
 from tnd.options.data import EvaluateOptions, GenerateOptions, WriteOptions
 from tnd.options.decomposition import CpOptions, SvdOptions, TtOptions, TuckerOptions
@@ -41,8 +41,8 @@ RECONSTRUCT = Operation(
     "Write the tensor that a decomposition stands for.",
     {"model": MODEL},
     WriteOptions,
-    "tnd.api.results:reconstruct",
-    TENSOR_OUTPUT,
+    "tnd.api.results:unchanged",
+    Output("tensor", ".zarr", "tnd.api.results:write_reconstruction"),
 )
 GENERATE = Operation(
     "generate",

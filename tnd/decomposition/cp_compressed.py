@@ -17,18 +17,18 @@ from tnd.decomposition.als import (
     damped_solve,
     normal_matrix,
     row_gram,
-    stacked,
     unit_rows,
 )
 from tnd.decomposition.compression import Compression
 from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand
-from tnd.kernels.linalg import left_singular, orthonormal, squared_norm, unfold, widen
+from tnd.kernels.linalg import gaussian, left_singular, orthonormal, squared_norm, unfold, widen
 
 _CORE_SWEEPS, _PRUNING_SWEEPS = 300, 30
-# The bases follow the best start, so after two rounds few others can catch up.
-_FINALISTS = 2
+# The bases follow the best start, so few others can catch up.
+_FINALISTS = 3
+_CHALLENGERS, _CHALLENGED_ROUNDS = 2, 3
 
 
 def with_singular_start(starts: Starts, tensor: np.ndarray) -> Starts:
@@ -56,20 +56,30 @@ def _objective(source: Source, core: np.ndarray, outside: float, tol: float) -> 
     return Objective(contract, windows, errors, lambda error: negligible(source, outside + error, tol))
 
 
-def _pruned_start(objective: Objective, starts: Starts) -> list[np.ndarray]:
-    """Fit the last two starts as one model of twice the rank, and drop the least useful components.
-
-    Where the data has more components than the rank, this finds the strongest; a random start finds any.
-    """
-    rank = starts[0].shape[1]
-    joined = [stacked(factor[-2:])[None] for factor in starts]
-    weights, rows = unit_rows([f[0] for f in alternate(objective, joined, _PRUNING_SWEEPS, 5, True).factors])
+def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
+    """The `rank` components that are left when the least useful one is dropped, again and again."""
+    weights, rows = unit_rows(rows)
     overlaps = np.prod([row_gram(factor) for factor in rows], axis=0)
-    target, kept = overlaps @ weights, np.arange(2 * rank)
+    target, kept = overlaps @ weights, np.arange(len(weights))
     while len(kept) > rank:
         inverse = np.linalg.inv(overlaps[np.ix_(kept, kept)] + 1e-6 * np.eye(len(kept)))
         kept = np.delete(kept, np.argmin(np.abs(inverse @ target[kept]) ** 2 / np.diagonal(inverse).real))
     return [factor[kept] for factor in rows]
+
+
+def _challenged(objective: Objective, fit: Result, rng: np.random.Generator) -> Result:
+    """Give the best start as many random components again, fit, prune, and see if that beats it.
+
+    Where the data has more components than the rank, this finds the strongest; a random start finds any.
+    """
+    rank = fit.factors[0].shape[1]
+    _, best = unit_rows([np.repeat(factor[:1], _CHALLENGERS, axis=0) for factor in fit.factors])
+    _, fresh = unit_rows([gaussian(rng, factor.shape, factor.dtype) for factor in best])
+    doubled = [np.concatenate(pair, axis=1) for pair in zip(best, fresh, strict=True)]
+    overfit = alternate(objective, doubled, _PRUNING_SWEEPS, _PRUNING_SWEEPS, momentum=True).factors
+    children = [_pruned([factor[number] for factor in overfit], rank) for number in range(_CHALLENGERS)]
+    starts = [np.stack([factor[0], *rows]) for factor, *rows in zip(fit.factors, *children, strict=True)]
+    return alternate(objective, starts, _CORE_SWEEPS // 3, 5, momentum=True)
 
 
 def _steps(compressed: Compression, small: list[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
@@ -95,18 +105,18 @@ def cp_compressed(
     else:
         bases, widths = Compression.sketch(source, narrow, rng).first_bases(ranks, rng)
     errors: list[float] = []
+    searching = len(starts[0]) > 1
     while True:
         compressed = Compression.take(source, bases)
         outside = compressed.outside()
         small = [factor @ bases[mode].conj() for mode, factor in enumerate(starts)]
         objective = _objective(source, compressed.core, outside, tol / 10)
-        if not errors and len(small[0]) > 2 and widths != narrow:
-            for factor, pruned in zip(small, _pruned_start(objective, small), strict=True):
-                factor[1] = pruned
         if not errors and init == "svd":
             small = with_singular_start(small, compressed.core)
         fit = alternate(objective, small, _CORE_SWEEPS, 5, momentum=True)
-        starts = [f[: _FINALISTS if errors else None] @ bases[mode].T for mode, f in enumerate(fit.factors)]
+        if searching and len(errors) < _CHALLENGED_ROUNDS and widths != narrow:
+            fit = _challenged(objective, fit, rng)
+        starts = [factor[:_FINALISTS] @ bases[mode].T for mode, factor in enumerate(fit.factors)]
         steps, gains = _steps(compressed, [factor[0] for factor in fit.factors])
         best = int(np.argmax(gains))
         errors.append(outside + fit.errors[-1] - gains[best])

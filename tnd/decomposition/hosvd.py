@@ -50,13 +50,15 @@ def project_source(source: Source, bases: Factors) -> np.ndarray:
     return from_front(projected, kept)
 
 
-def demands(source: Source, ranks: Ranks) -> list[Demand]:
+def demands(source: Source, ranks: Ranks, sequential: bool) -> list[Demand]:
     sizes = planned(source.shape, ranks)
-    needed = [projection_demand(source.order, sizes)]
+    needed, sketches = [projection_demand(source.order, sizes)], []
     for mode, rank in sizes.items():
         unfolding = Unfolding(source.shape, (mode,))
-        needed += gram_demands(source, unfolding, Goal(rank, float).width(unfolding))
-    return needed
+        width = Goal(rank, float).width(unfolding)
+        needed += gram_demands(source, unfolding, width)
+        sketches.append(unfolding.left_demand(width))
+    return needed if sequential else [*needed, Demand.join(sketches)]
 
 
 def worst(reasons: list[str]) -> str:

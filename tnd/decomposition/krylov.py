@@ -7,7 +7,7 @@ column of A are kept. Musco and Musco, "Randomized block Krylov methods", NeurIP
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,11 +17,13 @@ from tnd.engine.passes import Pass
 from tnd.engine.source import Source
 from tnd.kernels.linalg import (
     adjoint,
+    double,
     eps,
     left_singular,
     orthonormal,
     rank_within,
     squared_norm,
+    thin_svd,
     whitening,
     widen,
 )
@@ -94,6 +96,23 @@ def leading_subspaces(
         for search, products in zip(active, apply_gram(source, blocks, keep), strict=True):
             search.step(products)
     return [search.found for search in searches if search.found is not None]
+
+
+def from_the_short_side(
+    source: Source, unfolding: Unfolding, goal: Goal, options: DecompositionOptions
+) -> Subspace:
+    """For a tall unfolding in memory: iterating on its transpose is far cheaper, and costs one more pass."""
+    flipped = Unfolding(source.shape, unfolding.columns)
+    (found,) = leading_subspaces(source, [(flipped, goal)], options)
+    (coefficients,) = source.run(flipped.coefficients(found.vectors))
+    vectors, values, _ = thin_svd(double(coefficients).reshape(unfolding.height, -1))
+    gained = float(np.sum(values**2) - found.energies.sum())
+    outside = (
+        max(goal.spent, found.outside - gained)
+        if found.outside > goal.spent + source.floor
+        else found.outside
+    )
+    return replace(found, vectors=vectors, energies=values**2, outside=outside)
 
 
 def _exact(matrix: np.ndarray, goal: Goal) -> Subspace:

@@ -121,7 +121,8 @@ def _must_measure(error: float, max_error: float | None, source: Source) -> bool
 
 def _as_result(parts: list[Aligned], scale_part: int, source: Source) -> list[Aligned]:
     parts = list(parts)
-    parts[scale_part] = replace(parts[scale_part], array=source.rescale.undo(parts[scale_part].array))
+    scale = source.rescale.undo(parts[scale_part].array)
+    parts[scale_part] = replace(parts[scale_part], array=scale if source.energy else 0 * scale)
     real = np.finfo(source.result_dtype).dtype
     with np.errstate(over="ignore"):
         arrays = [

@@ -10,7 +10,13 @@ from functools import partial
 import numpy as np
 
 from tnd.decomposition.hosvd import worst
-from tnd.decomposition.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.krylov import (
+    TYPICAL_RANK,
+    Goal,
+    error_after_projection,
+    from_the_short_side,
+    leading_subspaces,
+)
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution
@@ -95,7 +101,11 @@ class _Train:
 
     def _split_off(self, source: Source, count: int, spent: float, must: bool) -> np.ndarray | None:
         unfolding, first = Unfolding(source.shape, tuple(range(count))), len(self.cores)
-        (found,) = leading_subspaces(source, [(unfolding, self.goal(count, spent))], self.options)
+        goal = self.goal(count, spent)
+        if first and unfolding.height > 2 * unfolding.largest_rank and not source.is_small:
+            found = from_the_short_side(source, unfolding, goal, self.options)
+        else:
+            (found,) = leading_subspaces(source, [(unfolding, goal)], self.options)
         if count == 1:
             if not (must or source.fits(unfolding.right_demand(found.rank))):
                 return None  # the error bound chose a higher rank than was planned for

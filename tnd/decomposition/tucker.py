@@ -94,7 +94,7 @@ class TuckerProblem(Problem):
 
         def singular(name: str) -> Route:
             solve = partial(getattr(hosvd, name), source, ranks, allowed, options)
-            return route(name, partial(hosvd.demands, source, ranks), 4, solve)
+            return route(name, partial(hosvd.demands, source, ranks, name == "sthosvd"), 4, solve)
 
         if options.method in ("hosvd", "sthosvd") or len(ranks) == 1:
             # With one mode to compress, its singular vectors are the best factor there is.

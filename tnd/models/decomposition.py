@@ -161,7 +161,10 @@ class Decomposition(Model):
             modes = tuple(mode for mode, dim in enumerate(dims) if dim in variable.dims)
             variable = variable.transpose(*(dims[mode] for mode in modes), ...)
             too_large = variable.nbytes > memory_budget() / 4 and name != structure["mean"]
-            return Aligned(variable.data if too_large else variable.compute(scheduler="threads").data, modes)
+            try:
+                return Aligned((variable if too_large else variable.compute(scheduler="threads")).data, modes)
+            except RuntimeError as error:
+                raise InputError(f"the saved model's {name!r} is damaged: {error}") from error
 
         labels = Labels(dims, shape, dataset.coords, structure["name"], structure["attrs"])
         mean = part(structure["mean"]) if structure["mean"] else None

@@ -103,6 +103,10 @@ def _encode_values(variable: xr.Variable, name: Hashable) -> tuple[Any, dict[str
         return variable.data, {}
     if isinstance(dtype, np.dtype) and dtype.kind in "MmUS":
         values = variable.values
+        if dtype.kind == "M" and np.any(
+            np.abs(values.astype("M8[Y]") - np.datetime64("1970")) > np.timedelta64(290, "Y")
+        ):
+            values = values.astype(np.int64)  # beyond the years that xarray decodes
         if dtype.kind == "S":
             values = np.char.decode(values, "latin-1")
         return values.astype(object) if dtype.kind in "US" else values, {"type": "numpy", "dtype": dtype.str}

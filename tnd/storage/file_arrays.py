@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from tnd.kernels.boxes import Box
-from tnd.storage.readable import Readable, contiguous_unit
+from tnd.storage.readable import Readable, contiguous_unit, native
 
 PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
@@ -17,7 +17,7 @@ class NpyArray(Readable):
     def __init__(self, path: str) -> None:
         self.path = path
         mapped = self._map()
-        self.shape, self.dtype = mapped.shape, mapped.dtype.newbyteorder("=")
+        self.shape, self.dtype = mapped.shape, native(mapped.dtype)
         self._fortran = not mapped.flags.c_contiguous
 
     @property
@@ -37,7 +37,7 @@ class VariableArray(Readable):
 
     def __init__(self, variable: xr.Variable, path: str | None) -> None:
         self.variable, self.path = variable, path
-        self.shape, self.dtype = variable.shape, variable.dtype.newbyteorder("=")
+        self.shape, self.dtype = variable.shape, native(variable.dtype)
 
     @property
     def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]

@@ -55,7 +55,10 @@ def labelled(
     check_values(values.shape, values.dtype, dims, name or str(values.path))
     coords = _coordinates(raw, dict(zip(dims, values.shape, strict=True)), name) if raw is not None else None
     attrs = {key: value for key, value in (attrs or {}).items() if key != "coordinates"}
-    x = xr.DataArray(lazy_array(values), coords, dims, attrs=attrs)
+    try:
+        x = xr.DataArray(lazy_array(values), coords, dims, attrs=attrs)
+    except ValueError as error:
+        raise InputError(f"{name} and its coordinates do not fit together: {error}") from error
     x.name = name
     return x
 

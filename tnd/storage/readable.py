@@ -71,13 +71,19 @@ def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False) -> Sha
     return slab(shape[flip], RUN_BYTES // dtype.itemsize)[flip]
 
 
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def best_unit(units: tuple[Shape, ...], limit: float) -> Shape:
     """The first unit of at most `limit` cells, or else the smallest."""
     return next((unit for unit in units if math.prod(unit) <= limit), units[-1])
 
 
 def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
-    limit = BLOCK_BYTES // readable.dtype.itemsize
+    # A smaller array gets smaller chunks, so that what is computed from it fits a small budget too.
+    nbytes = math.prod(readable.shape) * readable.dtype.itemsize
+    limit = min(max(nbytes // 64, 2**20), BLOCK_BYTES) // readable.dtype.itemsize
     return da.from_array(
         readable,
         chunks=chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit),

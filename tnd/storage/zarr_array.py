@@ -23,7 +23,7 @@ from zarr.storage import LocalStore
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, extent, slab, split, whole, within
-from tnd.storage.readable import Readable, contiguous_unit
+from tnd.storage.readable import Readable, contiguous_unit, native
 
 _CONCURRENT_REQUESTS = 32
 # Small enough to stay in the cache between decoding and copying.
@@ -72,7 +72,7 @@ class ZarrArray(Readable):
 
     def __init__(self, array: zarr.Array, path: str | None, complete: bool = False) -> None:
         self.array, self.path, self.complete = array, path, complete
-        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self.shape, self.dtype = array.shape, native(array.dtype)
         self.chunks, self._decoder = array.chunks, _decoder(array)
         self.units = (array.shards, self.chunks) if array.shards else (self.chunks,)
         self._is_local = type(array.store) is LocalStore
@@ -134,15 +134,16 @@ class ZarrArray(Readable):
             yield from zip(parts, indices, stored, strict=True)
 
     def _open_file(self, key: str) -> BinaryIO | None:
+        store: Any = self.array.store
         try:
-            return open(f"{self.array.store.root}/{key}", "rb")  # type: ignore[attr-defined]  # noqa: PTH123
+            return (store.root / key).open("rb")
         except FileNotFoundError:
             return None
 
     async def _request(self, keys: list[str]) -> list[BinaryIO | None]:
         prototype = default_buffer_prototype()
         found = await asyncio.gather(*(self.array.store.get(key, prototype) for key in keys))
-        return [None if buffer is None else io.BytesIO(buffer.as_numpy_array()) for buffer in found]
+        return [None if buffer is None else io.BytesIO(buffer.to_bytes()) for buffer in found]
 
     @cached_property
     def _piece(self) -> Shape:

@@ -79,11 +79,17 @@ def _open_in_group(group: zarr.Group, name: str | None, location: object, path: 
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
     full_resolution, axes = _pyramid(group)
     name = name or full_resolution
-    # Arrays without names for their dims may differ in size, so each gets names of its own here.
-    dims = {key: _dims(array) or [f"{key}/{m}" for m in range(array.ndim)] for key, array in arrays.items()}
     variables = {
-        key: xr.Variable(dims[key], _unread(array), _attributes(array)) for key, array in arrays.items()
+        key: xr.Variable(_dims(a) or default_dims(a.ndim), _unread(a), _attributes(a))
+        for key, a in arrays.items()
     }
+    coordinates = {
+        word for v in variables.values() for word in (*v.dims, *str(v.attrs.get("coordinates")).split())
+    }
+    coordinates |= set(str(group.attrs.get("coordinates")).split())
+    for key in variables.keys() - coordinates:
+        # Such as the levels of a pyramid, which may use the same names for dims of other sizes.
+        variables[key].dims = [f"{key}/{dim}" for dim in variables[key].dims]
     try:
         raw = xr.Dataset(variables, attrs=dict(group.attrs))
     except ValueError as error:

@@ -1,0 +1,73 @@
+"""Fits a store many times the size of the workers' memory through the command line, and prints a table.
+
+python -m benchmarks.out_of_core [--gibibytes 8] [RUN ...]
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+RUNS = {
+    "svd": "svd --rank 16",
+    "tucker": "tucker --rank 16",
+    "sthosvd": "tucker --rank 16 --method sthosvd",
+    "tt": "tt --rank 16",
+    "cp": "cp --rank 16",
+    "als": "cp --rank 16 --method als --max-iter 5 --tol 0",
+    "hooi-sweeps": "tucker --rank 16 --method hooi-sweeps --max-iter 5 --tol 0",
+}
+TND = [sys.executable, "-m", "tnd"]
+CLUSTER = ["--cluster", "local", "--workers", "2", "--memory", "2GiB", "--quiet", "--json", "--overwrite"]
+
+
+def watched(command):
+    """The command's result and seconds, and the peak memory of the driver and of each worker it ever had."""
+    started, peaks, workers = time.perf_counter(), {}, set()
+    with psutil.Popen(command, stdout=subprocess.PIPE) as driver:
+        while driver.poll() is None:
+            try:
+                for process in (driver, *driver.children()):
+                    peaks[process.pid] = max(peaks.get(process.pid, 0), process.memory_info().rss)
+                    if "--multiprocessing-fork" in process.cmdline():
+                        workers.add(process.pid)
+            except psutil.NoSuchProcess:
+                pass
+            time.sleep(0.1)
+        result = json.load(driver.stdout)
+    return result, time.perf_counter() - started, peaks[driver.pid], [peaks[pid] for pid in workers]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"any of: {', '.join(RUNS)}; default: all")
+    parser.add_argument("--gibibytes", type=int, default=8)
+    parser.add_argument("--data", type=Path, help="a folder in which to keep the store")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        store = (arguments.data or Path(scratch)) / f"large-{arguments.gibibytes}.zarr"
+        if not store.exists():
+            if shutil.disk_usage(store.parent).free < (arguments.gibibytes + 1) * 2**30:
+                parser.error(f"{store.parent} has too little free space")
+            shape = f"{256 * arguments.gibibytes},1024,1024"
+            options = ["--shape", shape, "--rank", "16", "--noise", "0.1", "--chunks", "128,256,256"]
+            subprocess.run([*TND, "generate", *options, "-o", store], check=True, stdout=subprocess.DEVNULL)
+        print("| Command | Seconds | Passes | Error | Peak: driver, worker | Restarts |\n" + "| --- " * 6 + "|")
+        for name in arguments.runs or RUNS:
+            command = [*TND, *RUNS[name].split(), store, "-o", f"{scratch}/model.zarr", *CLUSTER]
+            result, seconds, driver, workers = watched(command)
+            print(
+                f"| `{RUNS[name]}` | {seconds:.0f} | {result['passes']} | {result['relative_error']:.5f} "
+                f"| {driver / 2**20:.0f}, {max(workers) / 2**20:.0f} MiB | {len(workers) - 2} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Reads are counted at the store, with the memory budget below the tensor's size."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import tnd
+from tests import oracles
+from tests.oracles import model_error, planted, smooth
+from tests.stores import FITS, assert_same_parts, budget, counted, stored
+
+
+@pytest.fixture(scope="module")
+def cube():
+    return planted((384, 192, 192), 8, 0.1, np.float32)
+
+
+def streamed(path, x, chunks, method, share=0.6, **options):
+    tensor, reads = counted(path, x, chunks)
+    with budget(share * x.nbytes):
+        model = FITS[method](tensor, **options)
+    assert set(reads.values()) == {model.info.passes}
+    return model
+
+
+@pytest.mark.parametrize(
+    "chunks", [(48, 96, 96), (4, 192, 192), (384, 16, 16)], ids=["cubes", "slices", "pencils"]
+)
+@pytest.mark.parametrize(
+    ("method", "limit"), [("svd", 4), ("hooi", 4), ("hosvd", 4), ("sthosvd", 4), ("tt", 4), ("cp", 5)]
+)
+def test_planted_data_takes_few_passes(tmp_path, cube, chunks, method, limit):
+    model = streamed(tmp_path, cube, chunks, method, 0.95 if method == "hosvd" else 0.6, rank=8)
+    assert 1 < model.info.passes <= limit
+    assert model.info.relative_error < 0.1
+
+
+@pytest.mark.parametrize("method", ["sthosvd", "tt", "hooi"])
+def test_smooth_data_by_error_takes_few_passes(tmp_path, method):
+    x = smooth((64,) * 4).astype(np.float32)
+    model = streamed(tmp_path, x, (16, 32, 32, 32), method, 0.95, max_error=1e-3)
+    assert 1 < model.info.passes <= 4
+    assert model_error(x, model) <= 1e-3
+
+
+def test_collinear_cp_takes_few_passes(tmp_path):
+    rng = np.random.default_rng(0)
+    factors = [
+        np.linalg.qr(rng.standard_normal((160, 8))).Q @ np.linalg.cholesky(0.9 + 0.1 * np.eye(8)).T
+        for _ in "abc"
+    ]
+    x = np.einsum("ir,jr,kr->ijk", *factors, optimize=True)
+    x += 0.01 * np.sqrt(np.mean(x**2)) * rng.standard_normal(x.shape)
+    model = streamed(tmp_path, x, (40, 40, 40), "cp", rank=8)
+    assert model.info.passes <= 5
+    assert model.info.relative_error < 0.01
+
+
+@pytest.mark.parametrize("method", ["als", "hooi-sweeps"])
+@pytest.mark.parametrize("shape", [(160, 150, 140), (44, 42, 40, 38), (20, 19, 18, 17, 16)])
+def test_plain_sweeps_take_two_passes_each(tmp_path, method, shape):
+    x = planted(shape, 6, 0.1)
+    model = streamed(tmp_path, x, [size // 2 for size in shape], method, 0.9, rank=3, max_iter=5, tol=0)
+    assert (len(model.info.history), model.info.passes) == (5, 10)
+    assert model.info.relative_error == pytest.approx(model_error(x, model))
+
+
+@pytest.mark.parametrize("method", FITS)
+def test_a_tensor_that_fits_is_read_once(tmp_path, method):
+    assert (
+        streamed(tmp_path, planted((90, 80, 70), 9, 0.3), (30, 40, 35), method, 100, rank=4).info.passes == 1
+    )
+
+
+def test_centring_costs_one_pass(tmp_path, cube):
+    plain = streamed(tmp_path / "a", cube, (48, 96, 96), "hooi", rank=8)
+    assert (
+        streamed(tmp_path / "b", cube + 300, (48, 96, 96), "hooi", rank=8, center=0).info.passes
+        == plain.info.passes + 1
+    )
+
+
+def test_opening_planning_and_refusing_read_no_chunk(tmp_path, cube):
+    x, reads = counted(tmp_path, cube, (48, 96, 96))
+    with (
+        budget("1MiB"),
+        pytest.raises(tnd.MemoryBudgetError, match=r"needs .* budget is 1.00 MiB.* more memory"),
+    ):
+        tnd.tucker(x, rank=100)
+    assert not reads
+
+
+def test_a_selection_reads_only_its_chunks(tmp_path, cube):
+    x, reads = counted(tmp_path, cube, (48, 96, 96))
+    np.testing.assert_array_equal(x[50, :, 100:].values, cube[50, :, 100:])
+    assert set(reads) == {"c/1/0/1", "c/1/1/1"}
+
+
+def test_evaluate_takes_one_pass(tmp_path, cube):
+    x, reads = counted(tmp_path, cube, (48, 96, 96))
+    tnd.evaluate(tnd.cp(cube, rank=2), x, along="dim_1")
+    assert set(reads.values()) == {1}
+
+
+@pytest.mark.parametrize("method", ["svd", "hosvd", "sthosvd"])
+def test_the_long_side_is_cut_into_slabs_when_it_does_not_fit(tmp_path, method):
+    x = planted((64, 256, 256), 4, 0.1, np.float32)
+    tensor = stored(tmp_path, x, (8, 64, 64))
+    with budget("2MB"):
+        model = FITS[method](tensor, rank=4)
+    assert model.info.relative_error == pytest.approx(model_error(x, model), rel=1e-4)
+    assert oracles.at_most(model.info.relative_error, FITS[method](x, rank=4).info.relative_error)
+
+
+@pytest.mark.parametrize("method", ["svd", "hooi", "sthosvd", "tt", "cp"])
+@pytest.mark.parametrize(("shape", "dtype"), [((300_000, 6, 5), "f4"), ((4, 100_000, 5), "c16")])
+def test_a_long_factor_stays_lazy_and_is_saved(tmp_path, method, shape, dtype):
+    x = planted(shape, 3, 0.05, dtype)
+    long = int(np.argmax(shape))
+    options = {"rank": 3, **({"rows": long} if method == "svd" else {})}
+    tensor = stored(tmp_path / "x.zarr", x, [min(size, 1000) for size in shape])
+    with budget("6MiB"):
+        model = FITS[method](tensor, **options)
+        assert sum(isinstance(part.array, da.Array) for part in model.parts) == 1
+        model.save(tmp_path / "model.zarr")
+        loaded = tnd.load_model(tmp_path / "model.zarr")
+    assert model_error(x, loaded) == pytest.approx(model.info.relative_error, rel=1e-4)
+    assert model.info.relative_error < 0.05
+    assert_same_parts(loaded, FITS[method](x, **options), 1e-2)
