@@ -90,7 +90,7 @@ def test_ranks_that_outgrow_the_budget_are_refused():
 def test_kept_data_makes_way_for_ranks_that_grow(tmp_path):
     values = np.random.default_rng(0).standard_normal((150, 140, 130))
     x = tnd.ingest(values, tmp_path / "x.zarr", chunks=(50, 35, 26))
-    with budget(5.2 * values.nbytes):
+    with budget(4.2 * values.nbytes):
         model = tnd.tt(x, max_error=0.5)
     assert model.info.passes > 1
     assert model.relative_error(values) <= 0.5
