@@ -2,32 +2,48 @@
 
 import json
 import os
-import shutil
-import uuid
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tnd.errors import InputError
-from tnd.storage import saved
+from tnd.errors import InputError, TndError
+from tnd.storage import claims, replacement, saved
+from tnd.storage.locations import LEFT_BY_FILE_BROWSERS, Location, children, locate, overlap, remove, resolved
+from tnd.storage.urls import Url
 
-_LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
-
-def is_own_output(path: Path, kind: str) -> bool:
+def is_own_output(path: Location, kind: str) -> bool:
     """Whether `path` holds a result of this kind that tnd wrote, and nothing besides."""
     if path.is_file():
         try:
-            with path.open() as file:
+            with path.open("rb") as file:
                 return bool(json.loads(file.read(2**26))[saved.MARKER]["kind"] == kind)
         except (OSError, ValueError, KeyError, TypeError):
             return False
     marker = saved.marker(path)
     if marker is None or marker["kind"] != kind:
         return False
-    expected = {"zarr.json", *marker["labels"]["variables"], *_LEFT_BY_FILE_BROWSERS}
+    expected = {"zarr.json", *marker["labels"]["variables"], *LEFT_BY_FILE_BROWSERS}
     return all(entry.name in expected for entry in path.iterdir())
+
+
+def require_writable(path: Location) -> None:
+    """Refuse a place whose folder is not there and cannot be made."""
+    if isinstance(path, Url):
+        root = path
+        while root.parent != root:
+            root = root.parent
+        if not path.is_listable or root == path:
+            raise InputError(f"cannot write {path}: give a place inside a bucket or a writable folder")
+        if path.filesystem()[0].async_impl and not root.exists():
+            raise InputError(f"cannot write {path}: {root} does not exist")
+        return
+    parent = next((folder for folder in path.parents if folder.exists()), path)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: {parent} is not a writable folder")
 
 
 @dataclass(frozen=True)
@@ -37,57 +53,70 @@ class Destination:
     overwrite: bool = False
     #: Paths that the work reads, which no output may replace, contain or lie in.
     inputs: tuple[str, ...] = ()
-    replaceable: Callable[[Path, str], bool] = is_own_output
+    replaceable: Callable[[Any, str], bool] = is_own_output
 
     @property
-    def path(self) -> Path:
-        return Path(self.location).expanduser().resolve()
+    def path(self) -> Location:
+        return resolved(locate(self.location))
 
     def check(self) -> None:
         """Refuse now what could not be written later."""
         path = self.path
-        if "://" in str(self.location):
-            raise InputError(f"cannot write {self.location}: outputs must be on a file system")
-        for source in (Path(name).expanduser().resolve() for name in self.inputs):
-            if path.is_relative_to(source) or source.is_relative_to(path):
+        for source in self.inputs:
+            if overlap(path, locate(source)):
                 raise InputError(
                     f"the output {self.location} overlaps the input {source}; choose another path"
                 )
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-            if not self.replaceable(path, self.kind):
+        require_writable(path)
+        found = replacement.whole(path)
+        if found.exists() and not (found.is_dir() and not children(found)):
+            if not self.replaceable(found, self.kind):
                 raise InputError(
                     f"{self.location} exists and is not just a {self.kind} written by tnd, so it is never "
                     "replaced; choose another path"
                 )
             if not self.overwrite:
                 raise InputError(f"{self.location} exists; choose another path, or overwrite it")
-        parent = next(folder for folder in path.parents if folder.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-            raise InputError(f"cannot write {self.location}: {parent} is not a writable folder")
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A path to write to, which takes the destination's place if the block ends without an error."""
+    def claimed(self) -> Iterator[None]:
+        """Inside this block, another command that would write here is refused."""
+        with claims.claim(self.path.with_name(f".{self.path.name}.claims"), self.location):
+            replacement.clear_leftovers(self.path)
+            yield
+
+    @contextmanager
+    def staged_store(self) -> Iterator[Location]:
+        """A place to write to, which takes the destination's if the block ends without an error."""
         self.check()
         path = self.path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tag = uuid.uuid4().hex[:8]
-        new, old = (path.with_name(f"{path.name}.{state}-{tag}") for state in ("partial", "replaced"))
+        replacement.finish(path)
+        if isinstance(path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        new = replacement.beside(path)
         try:
             yield new
             self.check()  # the place may have been taken meanwhile
-            if path.is_dir():
-                path.rename(old)
-            new.replace(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            for leftover in (new, old):
-                _remove(leftover)
+            claims.confirm()
+            replacement.replace(path, new)
+        except BaseException:
+            with suppress(TndError, OSError):
+                if replacement.whole(path) != new:  # once the swap has begun, it is the only whole one
+                    remove(new)
+            raise
 
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """The same for writers that need a file system: what they write for a URL is uploaded."""
+        with self.staged_store() as staging:
+            if isinstance(staging, Path):
+                yield staging
+                return
+            with tempfile.TemporaryDirectory() as folder:
+                local = Path(folder) / staging.name
+                yield local
+                files = [file for file in (local, *local.rglob("*")) if file.is_file()]
+                targets = [staging / file.relative_to(local).as_posix() for file in files]
+                for parent in {target.parent for target in targets}:
+                    parent.mkdir()
+                staging.each("put_file", list(map(str, files)), list(map(str, targets)))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -12,7 +11,9 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Shape
-from tnd.storage import encoding
+from tnd.storage import encoding, replacement
+from tnd.storage.locations import Location
+from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ def _every_chunk() -> Iterator[None]:
 
 
 def write(
-    path: Path,
+    path: Location,
     dataset: xr.Dataset,
     kind: str,
     record: dict[str, Any],
@@ -39,11 +40,13 @@ def write(
     plain, notes = encoding.encode(dataset)
     left = dict(chunks or {}) if fill else {}
     settings = {name: {"_FillValue": None} for name in plain.variables if name not in left}
+    store: Any = zarr_store(path)
     with _every_chunk():
-        plain.drop_vars(left).to_zarr(
-            path, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
+        # Until the real marker replaces this one, the store does not pass for someone else's zarr.
+        plain.drop_vars(left).assign_attrs({MARKER: "unfinished"}).to_zarr(
+            store, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
         )
-        group = zarr.open_group(path, mode="r+")
+        group = zarr.open_group(store, mode="r+")
         for name, shape in left.items():
             variable = plain.variables[name]
             group.create_array(
@@ -58,23 +61,29 @@ def write(
             fill(group)
         marker: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "labels": notes}
         group.attrs[MARKER] = {**marker, **encoding.to_json(record)}
-        zarr.consolidate_metadata(path)
+        zarr.consolidate_metadata(store)
 
 
-def marker(location: Path | Store) -> dict[str, Any] | None:
+def _whole(location: Location | Store) -> Any:
+    return location if isinstance(location, Store) else zarr_store(replacement.whole(location))
+
+
+def marker(location: Location | Store) -> dict[str, Any] | None:
     """The marker of a finished store of tnd's, or None for anything else."""
     try:
-        found = zarr.open_group(location, mode="r", zarr_format=3, use_consolidated=False).attrs.get(MARKER)
+        group = zarr.open_group(_whole(location), mode="r", zarr_format=3, use_consolidated=False)
     except (OSError, ValueError):
         return None
+    found = group.attrs.get(MARKER)
     return found if isinstance(found, dict) and "format_version" in found else None
 
 
-def read(location: Path | Store, kind: str | None) -> tuple[xr.Dataset, dict[str, Any]]:
+def read(location: Location | Store, kind: str | None) -> tuple[xr.Dataset, dict[str, Any]]:
     """The lazy dataset and the record of a finished store, which must be of `kind` if that is given."""
-    found = marker(location)
+    store = _whole(location)
+    found = marker(store)
     if found is None:
-        if isinstance(location, Path) and not location.exists():
+        if not isinstance(location, Store) and not location.exists():
             raise InputError(f"{location} does not exist")
         raise InputError(f"{location} is not a {kind} saved by tnd, or its saving did not finish")
     if found["format_version"] > FORMAT_VERSION:
@@ -85,12 +94,13 @@ def read(location: Path | Store, kind: str | None) -> tuple[xr.Dataset, dict[str
     if kind is not None and found["kind"] != kind:
         raise InputError(f"{location} holds a {found['kind']}, not a {kind}")
     notes = found["labels"]
-    arrays = dict(zarr.open_group(location, mode="r", use_consolidated=False).arrays())
+    consolidated = isinstance(store, Store) and not store.supports_listing
+    arrays = dict(zarr.open_group(store, mode="r", use_consolidated=consolidated).arrays())
     for name in notes["variables"]:
         if name not in arrays or ZarrArray(arrays[name], None).absent_chunks():
             raise InputError(f"{location} is damaged: chunks of {name!r} are missing")
     try:
-        stored = xr.open_zarr(location, consolidated=False, mask_and_scale=False)
+        stored = xr.open_zarr(store, consolidated=consolidated, mask_and_scale=False)
         dataset = encoding.decode(stored, notes)
     except (RuntimeError, ValueError, KeyError) as error:
         raise InputError(f"{location} is damaged: {error}") from error

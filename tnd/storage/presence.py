@@ -1,0 +1,72 @@
+"""Tells whether the process that left a note is still alive."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import psutil
+
+from tnd.errors import TndError
+
+_LEASE_SECONDS = 30
+
+
+def lease_seconds() -> float:
+    """A process on another machine counts as dead once it has been silent for this long."""
+    return float(dask.config.get("tnd.lease-seconds", _LEASE_SECONDS))
+
+
+def _machine() -> str:
+    # Containers can share a host name and still number their processes apart.
+    numbering = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()}/{numbering.stat().st_ino if numbering.exists() else ''}"
+
+
+def _birth(pid: int) -> float:
+    """Counted from the boot, so that setting the clock does not change it."""
+    return -psutil.boot_time() + psutil.Process(pid).create_time()
+
+
+def presence(pid: int | None = None) -> dict[str, Any]:
+    """Which process this is, and when it was last heard of."""
+    pid = pid or os.getpid()
+    host = socket.gethostname()
+    return {"host": host, "machine": _machine(), "pid": pid, "birth": _birth(pid), "heard": time.time()}
+
+
+def is_alive(note: dict[str, Any]) -> bool | None:
+    """None where the process is on another machine."""
+    if note.get("machine") != _machine():
+        return None
+    try:
+        same = abs(_birth(note["pid"]) - note["birth"]) < 2
+        return same and psutil.Process(note["pid"]).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
+
+
+@contextmanager
+def heartbeat(beat: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `beat` at intervals while inside this block. One that fails is made up for by the next."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            with suppress(TndError, OSError):
+                beat()
+
+    thread = threading.Thread(target=repeat, name="tnd-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
