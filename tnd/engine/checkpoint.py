@@ -1,0 +1,147 @@
+"""Lets a killed fit go on where it was. Code reports to `current()`, which keeps nothing outside a pipeline.
+
+A solver is deterministic given the totals of its passes. So a journal stores those, and a rerun replays
+the solver on them without reading the data. Totals are filed under a digest of the pass's kernel and
+operands: a rerun that asks for anything else, as it may with other resources, computes it.
+"""
+
+import io
+import logging
+import math
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+import dask
+import numpy as np
+from dask.utils import parse_bytes
+
+from tnd.engine.passes import Pass, Sums
+from tnd.engine.schedule import Schedule
+from tnd.errors import TndError
+from tnd.storage.locations import Location, children, remove, write_whole
+from tnd.storage.urls import Url
+
+#: Work is saved only where saving is expected to take under this share of its time.
+_OVERHEAD = 0.05
+_SECONDS_A_FILE, _BYTES_A_SECOND = 0.001, 500e6
+_SECONDS_A_REQUEST, _BYTES_A_SECOND_REMOTE = 0.025, 100e6
+_LEAST_ROOM, _SHARE_OF_DATA = 2**30, 0.25
+
+log = logging.getLogger("tnd")
+
+
+class Checkpoints:
+    """Keeps nothing."""
+
+    def totals(self, array: str | None, work: Pass, schedule: Schedule, compute: Callable[[], Sums]) -> Sums:
+        """The totals of a pass over the dask array of this name."""
+        return compute()
+
+    def is_due(self, seconds: float, nbytes: int) -> bool:
+        """Whether work that took so long is worth saving so many bytes for."""
+        return False
+
+    def load(self, name: str) -> list[np.ndarray] | None:
+        return None
+
+    def save(self, name: str, arrays: Sequence[np.ndarray]) -> None:
+        """Keep `arrays` in place of any earlier ones of this name."""
+
+
+class Journal(Checkpoints):
+    """Checkpoints in a folder that belongs to one fit of one input. `arrays` names the input's dask arrays."""
+
+    def __init__(self, folder: Location, arrays: Sequence[str]) -> None:
+        self._folder, self._arrays = folder, list(arrays)
+        self._stored = {place.name.removesuffix(".npz") for place in children(folder)}
+        self._stored_passes = {name.rpartition("-")[0] for name in self._stored}
+        self._passes = self._bytes = 0
+        self._failed = False
+        self.replayed = 0
+
+    def totals(self, array: str | None, work: Pass, schedule: Schedule, compute: Callable[[], Sums]) -> Sums:
+        # What a solver derived from the input could differ from run to run.
+        if array not in self._arrays or not work.demand.totals:
+            return compute()
+        self._passes += 1
+        label = f"pass-{self._passes}"
+
+        def name() -> str:
+            asked = (work.kernel, list(work.operands), list(work.demand.totals), work.demand.spanning)
+            return f"{label}-{dask.base.tokenize(self._arrays.index(array), schedule.region, asked)}"
+
+        if label in self._stored_passes:
+            if (sums := self.load(name())) is not None:
+                self._bytes += sum(total.nbytes for total in sums)
+                return sums
+            self._forget_rest()
+        started = time.perf_counter()
+        sums = compute()
+        nbytes = sum(total.nbytes for total in sums)
+        if self.is_due(time.perf_counter() - started, nbytes) and self._bytes + nbytes <= _room(schedule):
+            self._bytes += nbytes
+            self.save(name(), sums)
+        return sums
+
+    def _forget_rest(self) -> None:
+        """The run has left the stored one's path, so later totals are of no use."""
+        for name in self._stored:
+            if name.startswith("pass-") and int(name.split("-")[1]) >= self._passes:
+                remove(self._folder / f"{name}.npz")
+        self._stored_passes.clear()
+
+    def is_due(self, seconds: float, nbytes: int) -> bool:
+        if isinstance(self._folder, Url):
+            cost = _SECONDS_A_REQUEST + nbytes / _BYTES_A_SECOND_REMOTE
+        else:
+            cost = _SECONDS_A_FILE + nbytes / _BYTES_A_SECOND
+        share = float(dask.config.get("tnd.checkpoint-overhead", _OVERHEAD))
+        return not self._failed and (math.isinf(share) or cost < share * seconds)
+
+    def load(self, name: str) -> list[np.ndarray] | None:
+        if name not in self._stored:
+            return None
+        with (
+            suppress(FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError),
+            np.load(io.BytesIO((self._folder / f"{name}.npz").read_bytes()), allow_pickle=False) as stored,
+        ):
+            arrays = [stored[key] for key in stored.files]
+            self.replayed += 1
+            return arrays
+        return None
+
+    def save(self, name: str, arrays: Sequence[np.ndarray]) -> None:
+        content = io.BytesIO()
+        np.savez(content, *arrays)
+        try:
+            write_whole(self._folder / f"{name}.npz", content.getbuffer())
+        except (OSError, TndError) as error:
+            self._failed = True
+            log.warning("going on without checkpoints: %s", error)
+
+
+def _room(schedule: Schedule) -> float:
+    configured = dask.config.get("tnd.checkpoint-space", None)
+    if configured is not None:
+        return parse_bytes(configured)
+    return max(_LEAST_ROOM, _SHARE_OF_DATA * schedule.layout.nbytes)
+
+
+_NONE = Checkpoints()
+_current: ContextVar[Checkpoints] = ContextVar("checkpoints", default=_NONE)
+
+
+def current() -> Checkpoints:
+    return _current.get()
+
+
+@contextmanager
+def keeping(checkpoints: Checkpoints) -> Iterator[None]:
+    token = _current.set(checkpoints)
+    try:
+        yield
+    finally:
+        _current.reset(token)
