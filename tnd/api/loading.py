@@ -1,13 +1,13 @@
 """Opens saved models."""
 
 import os
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from tnd.errors import InputError
 from tnd.models.base import FitInfo
 from tnd.storage import saved
+from tnd.storage.locations import locate
 from tnd.storage.tensors import open_tensor
 
 _MODEL_TYPES = {
@@ -20,7 +20,7 @@ _MODEL_TYPES = {
 
 def load_model(path: str | os.PathLike[str]) -> Any:
     """Load a model that `save` or a command wrote. No code is run from the store."""
-    dataset, record = saved.read(Path(path).expanduser().absolute(), "model")
+    dataset, record = saved.read(locate(path), "model")
     if record["model"] not in _MODEL_TYPES:
         raise InputError(
             f"{path} holds a {record['model']!r} model, which this tnd does not know; upgrade tnd"
@@ -30,7 +30,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
 
 
 def open_anything(path: str | os.PathLike[str], variable: str | None = None) -> Any:
-    marker = saved.marker(Path(path).expanduser())
+    marker = saved.marker(locate(path))
     if marker is not None and marker["kind"] == "model" and variable is None:
         return load_model(path)
     return open_tensor(path, variable)

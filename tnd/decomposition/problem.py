@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -74,7 +73,7 @@ class Problem(ABC):
     def given_factors(self, init: Any, modes: Modes, ranks: Sequence[int]) -> list[np.ndarray]:
         """The factors of `init`, which is a model, its path, a list of factors, or a mapping from dims."""
         if isinstance(init, str | os.PathLike):
-            init = self.model_type.load(Path(init))
+            init = self.model_type.load(init)
         factors = getattr(init, "factors", init)
         if isinstance(factors, dict):
             factors = dict(zip(self.labels.modes(list(factors), "init"), factors.values(), strict=True))

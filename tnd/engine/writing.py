@@ -18,6 +18,8 @@ from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow
 from tnd.storage import saved
 from tnd.storage.destination import Destination
+from tnd.storage.locations import Location
+from tnd.storage.url_store import zarr_store
 
 _CHUNK_BYTES = 16 * 2**20
 _LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
@@ -38,10 +40,10 @@ def write_tensor(
 
     def fill(group: zarr.Group) -> None:
         progress.current().begin("writing", layout.nbytes)
-        kernel = partial(_write, str(staging / variable))
+        kernel = partial(_write, staging / variable)
         execution.execute(data, Pass(kernel, [position(x.ndim)], Demand()), schedule)
 
-    with destination.staged() as staging:
+    with destination.staged_store() as staging:
         record = {"variable": variable, "name": x.name}
         saved.write(staging, x.to_dataset(name=variable), "tensor", record, {variable: chunk}, fill)
 
@@ -88,6 +90,6 @@ def _schedule(layout: Layout, chunk: Shape, dtype: np.dtype, resources: Resource
     return schedule
 
 
-def _write(path: str, block: np.ndarray, box: Box) -> Sums:
-    zarr.open_array(path, mode="r+").with_config({"write_empty_chunks": True})[box] = block
+def _write(path: Location, block: np.ndarray, box: Box) -> Sums:
+    zarr.open_array(zarr_store(path), mode="r+").with_config({"write_empty_chunks": True})[box] = block
     return []

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import xarray as xr
@@ -14,6 +13,7 @@ from dask.utils import format_bytes
 from tnd.errors import InputError
 from tnd.storage import saved
 from tnd.storage.destination import Destination
+from tnd.storage.locations import locate
 
 
 @cache
@@ -95,8 +95,8 @@ class Model(ABC):
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self: ...
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        dataset, record = saved.read(path.expanduser().absolute(), "model")
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        dataset, record = saved.read(locate(path), "model")
         if record["model"] != cls.kind:
             raise InputError(f"{path} holds a {record['model']} model, not a {cls.kind} model")
         return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
@@ -105,7 +105,7 @@ class Model(ABC):
         """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""
         dataset, structure = self.to_saved()
         record = {"model": self.kind, "structure": structure, "info": asdict(self.info)}
-        with Destination(path, "model", overwrite, self.info.inputs).staged() as staging:
+        with Destination(path, "model", overwrite, self.info.inputs).staged_store() as staging:
             saved.write(staging, dataset, "model", record)
 
     def __repr__(self) -> str:

@@ -10,11 +10,14 @@ from zarr.abc.store import Store
 from tnd.errors import InputError
 from tnd.storage.file_arrays import NpyArray, VariableArray, unpack
 from tnd.storage.labelled import default_dims, labelled, only_variable
+from tnd.storage.locations import Location, locate
 from tnd.storage.readable import readables_behind
+from tnd.storage.replacement import whole
+from tnd.storage.urls import Url
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
 
-def open_tensor(path: str | os.PathLike[str] | Store, variable: str | None = None) -> xr.DataArray:
+def open_tensor(path: str | os.PathLike[str] | Location | Store, variable: str | None = None) -> xr.DataArray:
     """Open a zarr store, a NetCDF file or a .npy file as a lazy `xarray.DataArray`.
 
     Only metadata and coordinates are read. Fill values become NaN and packed integers are unpacked.
@@ -22,8 +25,9 @@ def open_tensor(path: str | os.PathLike[str] | Store, variable: str | None = Non
     """
     if isinstance(path, Store):
         return open_zarr_tensor(path, variable)
-    # Workers may have another working directory.
-    location = Path(path).expanduser().absolute()
+    location = whole(locate(path))
+    if isinstance(location, Url):
+        return _open_url(location, variable)
     if location.is_dir():
         return open_zarr_tensor(location, variable)
     if not location.exists():
@@ -38,6 +42,14 @@ def paths_behind(x: Any) -> tuple[str, ...]:
     paths = [readable.path for readable in readables_behind(x).values()]
     paths.append(getattr(x, "encoding", {}).get("source"))
     return tuple(dict.fromkeys(str(path) for path in paths if path))
+
+
+def _open_url(url: Url, variable: str | None) -> xr.DataArray:
+    if url.is_listable and not url.exists():
+        raise InputError(f"{url} does not exist")
+    if url.is_listable and url.is_file():
+        raise InputError(f"{url} is a single file, and a tensor at a URL must be a zarr store; ingest it first")
+    return open_zarr_tensor(url, variable)
 
 
 def _open_npy(path: Path, variable: str | None) -> xr.DataArray:

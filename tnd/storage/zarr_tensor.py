@@ -1,6 +1,5 @@
 """Finds a tensor and its labels in a zarr store, whether xarray, plain zarr or a microscope wrote it."""
 
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -14,16 +13,18 @@ from tnd.errors import InputError
 from tnd.storage import saved
 from tnd.storage.file_arrays import unpack
 from tnd.storage.labelled import default_dims, labelled, only_variable
+from tnd.storage.locations import Location
+from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 _SMALLEST_SENTINEL = 999
 
 
-def open_zarr_tensor(location: Path | Store, variable: str | None) -> xr.DataArray:
-    if isinstance(location, Path) and _is_array_in_group(location) and variable in (None, location.name):
+def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.DataArray:
+    if isinstance(location, Location) and _is_array_in_group(location) and variable in (None, location.name):
         location, variable = location.parent, location.name
     node = _open_node(location)
-    path = str(location) if isinstance(location, Path) else None
+    path = str(location) if isinstance(location, Location) else None
     if isinstance(node, zarr.Array):
         if variable is not None:
             raise InputError(f"{location} holds one unnamed array, so leave out variable")
@@ -44,25 +45,26 @@ def open_zarr_array(array: zarr.Array, path: str | None) -> xr.DataArray:
     )
 
 
-def _is_array_in_group(path: Path) -> bool:
+def _is_array_in_group(path: Location) -> bool:
     in_group = any((path.parent / name).exists() for name in ("zarr.json", ".zgroup"))
     return in_group and isinstance(_open_node(path), zarr.Array)
 
 
-def _open_node(location: Path | Store) -> zarr.Array | zarr.Group:
+def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
     # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
-    listable = isinstance(location, Path) or location.supports_listing
+    store = zarr_store(location)
+    listable = not isinstance(store, Store) or store.supports_listing
     try:
         try:
-            return zarr.open_array(location, mode="r")
+            return zarr.open_array(store, mode="r")
         except (FileNotFoundError, ValueError):
-            return zarr.open_group(location, mode="r", use_consolidated=not listable)
+            return zarr.open_group(store, mode="r", use_consolidated=not listable)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read {location} as a zarr store: {error}") from error
 
 
 def _open_own(
-    group: zarr.Group, location: Path | Store, path: str | None, variable: str | None
+    group: zarr.Group, location: Location | Store, path: str | None, variable: str | None
 ) -> xr.DataArray:
     dataset, record = saved.read(location, kind=None if variable else "tensor")
     name = only_variable(dataset, variable or record["variable"], location)
