@@ -1,6 +1,7 @@
 """How many threads and how much memory a fit may use."""
 
 import sys
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,10 @@ class Resources:
         return self.workers * self.threads_each
 
 
+#: The memory of a whole fit that runs as one task on a worker. It has one thread, and no client.
+task_memory: ContextVar[int | None] = ContextVar("task_memory", default=None)
+
+
 def parse_memory(size: int | str) -> int:
     try:
         parsed = parse_bytes(size)
@@ -44,7 +49,7 @@ def parse_memory(size: int | str) -> int:
 
 def memory_budget() -> int:
     """dask's config key `tnd.memory`, or half of what is available under any cgroup limit."""
-    if (configured := dask.config.get("tnd.memory", None)) is not None:
+    if (configured := task_memory.get() or dask.config.get("tnd.memory", None)) is not None:
         return parse_memory(configured)
     available = psutil.virtual_memory().available
     return min(available, _memory_limit()) // 2
@@ -63,6 +68,8 @@ def active_client() -> Any:
         "distributed",
     ):
         return None
+    if task_memory.get():
+        return None
     from distributed import default_client
 
     try:
@@ -73,7 +80,8 @@ def active_client() -> Any:
 
 def thread_resources() -> Resources:
     memory = memory_budget()
-    return Resources(1, dask.config.get("num_workers", None) or cpu_count(), memory, memory)
+    threads = 1 if task_memory.get() else dask.config.get("num_workers", None) or cpu_count()
+    return Resources(1, threads, memory, memory)
 
 
 def current_resources() -> Resources:

@@ -11,7 +11,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from tnd.cluster.resources import Resources, current_resources, thread_resources
-from tnd.engine import execution, progress
+from tnd.engine import checkpoint, execution, progress
 from tnd.engine.execution import Data
 from tnd.engine.passes import Demand, Pass, Sums, Total, position
 from tnd.engine.schedule import Layout, Schedule, schedule_pass
@@ -57,6 +57,7 @@ class Source:
 
     def __init__(self, data: Data, resources: Resources | None = None) -> None:
         self._original = self._data = direct(data)
+        self._name = data.name if isinstance(data, da.Array) else None
         self.shape, self.order = tuple(data.shape), len(data.shape)
         self.size = math.prod(self.shape)
         in_process = isinstance(data, np.ndarray)
@@ -221,7 +222,9 @@ class Source:
         visited = math.prod(extent(schedule.region))
         label = f"pass {self._cells_visited // self.size + 1}" if self._reporting else "finishing"
         progress.current().begin(label, visited * self.layout.itemsize)
-        sums = execution.execute(self._data, Pass(kernel, operands, demand), schedule)
+        prepared = Pass(kernel, operands, demand)
+        execute = partial(execution.execute, self._data, prepared, schedule)
+        sums = checkpoint.current().totals(self._name, prepared, schedule, execute)
         self._cells_visited += visited if work.kernel is not _nothing else 0
         self._cells_read += 0 if self.is_kept or isinstance(self._data, np.ndarray) else visited
         if not surveying:
