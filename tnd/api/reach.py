@@ -1,0 +1,30 @@
+"""Checks that a cluster's workers see the files that the driver sees."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tnd.cluster.checks import report
+from tnd.errors import TndError
+from tnd.storage.locations import Location
+
+
+def _glance(place: Location) -> object:
+    """Enough to tell the data from an empty mount point, whose chunks would all read as the fill value."""
+    try:
+        if isinstance(place, Path) and place.is_dir():
+            return sum(not entry.name.startswith(".") for entry in place.iterdir())
+        return place.stat().st_size if isinstance(place, Path) else not place.is_listable or place.exists()
+    except (OSError, TndError) as error:
+        return f"({getattr(error, 'strerror', None) or error})"
+
+
+def check_reach(client: Any, places: Iterable[Location], advice: str = "") -> None:
+    for place in places if client is not None else ():
+        own = _glance(place)
+        problems = {
+            f"the worker {address}": f"cannot see {place} {seen if isinstance(seen, str) else 'as it is here'}"
+            for address, seen in client.run(_glance, place).items()
+            if seen != own
+        }
+        report(problems, advice or "keep data and results on storage that all machines share")

@@ -1,0 +1,49 @@
+"""Finds out before any work whether a cluster can do it."""
+
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from tnd.errors import ClusterError
+
+
+def count_workers(client: Any) -> int:
+    return len(client.nthreads())
+
+
+def wait_for_workers(client: Any, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+    deadline = time.monotonic() + seconds
+    while not count_workers(client):
+        if time.monotonic() > deadline:
+            raise ClusterError(f"no worker joined the cluster at {client.scheduler.address} in {seconds:g} s")
+        meanwhile()
+        time.sleep(0.1)
+
+
+def report(problems: dict[str, str], advice: str) -> None:
+    """Raise for the first process that has a problem, if any has."""
+    if problems:
+        first = min(problems)
+        more = f" (as do {len(problems) - 1} more)" if len(problems) > 1 else ""
+        raise ClusterError(f"{first} {problems[first]}{more}; {advice}")
+
+
+def check_installation(client: Any) -> None:
+    """The scheduler too loads tnd's tasks."""
+
+    def installed() -> str | None:  # nested, so that it travels by value to processes that lack tnd
+        try:
+            import tnd
+
+            return str(tnd.__version__)
+        except (ImportError, AttributeError):
+            return None
+
+    found = {f"the worker {address}": answer for address, answer in client.run(installed).items()}
+    found["the scheduler"] = client.run_on_scheduler(installed)
+    own = version("tnd")
+    problems = {
+        who: f"has tnd {answer}" if answer else "lacks tnd" for who, answer in found.items() if answer != own
+    }
+    report(problems, f"install tnd {own} there, as it is here")

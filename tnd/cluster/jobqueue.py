@@ -1,0 +1,109 @@
+"""Arguments for dask-jobqueue: the user's own settings, safe defaults, and job scripts in which text stays text.
+
+dask-jobqueue pastes names and paths into its scripts as they are. The prologue, the extra directives and
+the extra arguments are shell by their nature, and pass unchanged.
+"""
+
+import os
+import re
+import shlex
+import sys
+from pkgutil import resolve_name
+from typing import Any
+
+import dask
+
+from tnd.cluster.folders import private_folder
+from tnd.errors import InputError
+from tnd.options.cluster import Profile
+
+_CLASSES = {"slurm": "dask_jobqueue:SLURMCluster", "pbs": "dask_jobqueue:PBSCluster"}
+_LOOPBACK = "127.0.0.1:0"
+# What stands in a job's header for each value that cannot. The folder's must exist, or it would be made.
+_STAND_INS = {"log_directory": "/./././.", "job_name": "<name>", "queue": "<queue>", "account": "<account>"}
+_STAND_INS["walltime"] = "<walltime>"
+
+
+def cluster_class(profile: Profile) -> type:
+    try:
+        found = resolve_name(_CLASSES.get(profile.type, profile.type))
+    except (ImportError, AttributeError, ValueError) as error:
+        advice = "; pip install 'tnd[jobqueue]'" if profile.type in _CLASSES else ""
+        raise InputError(f"cannot load the cluster type {profile.type}: {error}{advice}") from error
+    if not (isinstance(found, type) and hasattr(found, "scale")):
+        raise InputError(f"{profile.type} is not a dask cluster class")
+    return found
+
+
+def setting(kind: Any, options: dict[str, Any], name: str) -> Any:
+    """The profile's value, or else the one in the user's dask configuration."""
+    if options.get(name) is not None:
+        return options[name]
+    section = options.get("config_name") or kind.job_cls.config_name
+    return dask.config.get(f"jobqueue.{section}.{'name' if name == 'job_name' else name}", None)
+
+
+def shell_word(text: object) -> str:
+    """`text` as one word. Only `$NAME` and `${NAME}` are expanded, as in the scratch folder `$TMPDIR`."""
+    parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", os.path.expanduser(str(text)))  # noqa: PTH111
+    return "".join(f'"{part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part)
+
+
+def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
+    options = {name.replace("-", "_"): value for name, value in profile.options.items()}
+    for name in ("cores", "memory"):
+        if setting(kind, options, name) is None:
+            raise InputError(
+                f"say what {name} each job of workers gets: under options in the profile, or as "
+                f"jobqueue.{kind.job_cls.config_name}.{name} in dask's configuration"
+            )
+    scheduler = setting(kind, options, "scheduler_options") or {}
+    options["scheduler_options"] = {"dashboard_address": _LOOPBACK, **scheduler}
+    options["log_directory"] = setting(kind, options, "log_directory") or str(private_folder("workers"))
+    options["log_directory"] = os.path.expandvars(os.path.expanduser(options["log_directory"]))  # noqa: PTH111
+    keys = setting(kind, options, "shared_temp_directory") or private_folder("keys")
+    options["shared_temp_directory"] = os.path.expandvars(os.path.expanduser(keys))  # noqa: PTH111
+    options["job_cls"] = _careful(kind)
+    return options
+
+
+def _careful(kind: Any) -> type:
+    class Job(kind.job_cls):
+        def __init__(self, scheduler: str, name: str, security: Any = None, **options: Any) -> None:
+            extra = list(setting(kind, options, "worker_extra_args") or [])
+            if not any("--dashboard-address" in str(argument) for argument in extra):
+                extra += ["--dashboard-address", _LOOPBACK]
+            for role, path in (security.get_tls_config_for_role("worker") if security else {}).items():
+                extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)] if role != "ciphers" else []
+            python, scratch = setting(kind, options, "python"), setting(kind, options, "local_directory")
+            options |= {
+                "worker_extra_args": extra,
+                # Sites set python to a command, such as one that enters a container.
+                "python": shlex.quote(python or sys.executable) if os.path.exists(python or "/") else python,  # noqa: PTH110
+                "local_directory": shell_word(scratch) if scratch else None,
+            }
+            odd = _odd_values(kind, options) if kind.job_cls.config_name in _CLASSES else {}
+            super().__init__(scheduler, shlex.quote(str(name)), **options | {k: _STAND_INS[k] for k in odd})
+            self.name = name
+            if odd:
+                os.makedirs(options["log_directory"], exist_ok=True)  # noqa: PTH103
+                self._move_to_command({_STAND_INS[key]: value for key, value in odd.items()})
+
+        def _move_to_command(self, values: dict[str, str]) -> None:
+            """A header has no quoting for every text, and the command that submits it needs none."""
+            pattern, kept = re.compile("|".join(map(re.escape, values))), []
+            for line in self.job_header.splitlines():
+                if pattern.search(line):
+                    words = [pattern.sub(lambda found: values[found[0]], word) for word in line.split()[1:]]
+                    self.submit_command += f" {shlex.join(words)}"
+                else:
+                    kept.append(line)
+            self.job_header = "\n".join(kept)
+
+    Job.__name__ = kind.job_cls.__name__
+    return Job
+
+
+def _odd_values(kind: Any, options: dict[str, Any]) -> dict[str, str]:
+    values = {name: str(setting(kind, options, name) or "plain") for name in _STAND_INS}
+    return {name: value for name, value in values.items() if shlex.quote(value) != value}

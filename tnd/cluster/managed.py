@@ -1,0 +1,128 @@
+"""Starts the cluster that a profile describes, with TLS between hosts, and stops it afterwards."""
+
+import inspect
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import dask
+
+from tnd.cluster import jobqueue, slurm
+from tnd.cluster.checks import count_workers, wait_for_workers
+from tnd.errors import ClusterError, InputError
+from tnd.options.cluster import Profile
+
+#: A fit is planned for the workers that are there when it begins, so stragglers get a moment.
+_STRAGGLER_SECONDS = 20
+_POLL_SECONDS = 5
+
+log = logging.getLogger("tnd")
+
+
+def class_and_arguments(profile: Profile) -> tuple[Any, dict[str, Any]]:
+    """What would start the cluster. Finding out checks the profile, and starts nothing."""
+    kind = jobqueue.cluster_class(profile)
+    is_queue = getattr(kind, "job_cls", None) is not None
+    arguments = jobqueue.arguments(kind, profile) if is_queue else dict(profile.options)
+    parameters = inspect.signature(kind).parameters
+    if "dashboard_address" in parameters and not is_queue:
+        arguments.setdefault("dashboard_address", "127.0.0.1:0")
+    if profile.tls and (is_queue or "security" in parameters):
+        arguments.setdefault("security", _security())
+    return kind, arguments
+
+
+def _security() -> Any:
+    """The user's own certificates, or else new ones for this cluster alone."""
+    from distributed import Security
+
+    if dask.config.get("distributed.comm.tls.ca-file", None):
+        return Security(require_encryption=True)
+    try:
+        return Security.temporary()
+    except ImportError:
+        raise InputError("TLS needs the cryptography package; pip install 'tnd[jobqueue]'") from None
+
+
+@contextmanager
+def managed_client(profile: Profile) -> Iterator[Any]:
+    from distributed import Client
+
+    kind, arguments = class_and_arguments(profile)
+    try:
+        cluster = kind(**arguments)
+    except (TypeError, ValueError) as error:
+        # dask-jobqueue goes on to list every argument, which may include secrets.
+        reason = str(error).partition(" Very likely")[0]
+        raise InputError(f"{kind.__name__} refuses the profile's options: {reason}") from None
+    with cluster:
+        _require_tls(cluster.scheduler_address, profile)
+        with Client(cluster) as client:
+            wanted = profile.adapt.minimum if profile.adapt else profile.workers
+            if wanted is None and not (getattr(cluster, "worker_spec", None) or count_workers(client)):
+                wanted = 1
+            if wanted:
+                cluster.scale(wanted)
+            log.info("waiting for workers at %s", cluster.scheduler_address)
+            watch = _JobWatch(cluster, arguments["log_directory"]) if "job_cls" in arguments else None
+            wait_for_workers(client, profile.wait, watch or (lambda: None))
+            deadline = time.monotonic() + _STRAGGLER_SECONDS
+            while count_workers(client) < (wanted or 0) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            log.info("%d workers joined", count_workers(client))
+            if profile.adapt:
+                cluster.adapt(minimum=profile.adapt.minimum, maximum=profile.adapt.maximum)
+            if watch:
+                _replace_lost_jobs(cluster)
+            yield client
+
+
+def _require_tls(address: str, profile: Profile) -> None:
+    parts = urlsplit(address)
+    is_private = parts.scheme in ("tls", "wss", "gateway", "inproc") or parts.hostname in ("127.0.0.1", "::1")
+    if profile.tls and not is_private:
+        raise InputError(
+            f"{profile.type} listens at {address} without TLS, so whoever reaches it can run code as you; "
+            "give it certificates, or set tls: false in the profile if its network is closed"
+        )
+
+
+def _replace_lost_jobs(cluster: Any) -> None:
+    """dask forgets the job of a worker that met its time limit; scaling to the same size submits another."""
+    from tornado.ioloop import PeriodicCallback
+
+    def restore() -> None:
+        if len(cluster.workers) < len(cluster.worker_spec):
+            cluster.scale(jobs=len(cluster.worker_spec))
+
+    cluster.periodic_callbacks["tnd"] = callback = PeriodicCallback(restore, 1000 * _POLL_SECONDS)
+    cluster.loop.add_callback(callback.start)
+
+
+class _JobWatch:
+    """Raises as soon as it is clear that no worker will come."""
+
+    def __init__(self, cluster: Any, logs: str) -> None:
+        self._cluster, self._logs, self._next = cluster, logs, time.monotonic() + 1
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._next:
+            return
+        self._next = time.monotonic() + _POLL_SECONDS
+        try:
+            self._cluster.sync(self._submitted)
+        except (RuntimeError, OSError, ValueError) as error:
+            raise ClusterError(f"the workers' jobs cannot be submitted: {error}") from error
+        jobs = [job.job_id for job in self._cluster.workers.values()]
+        is_slurm = self._cluster.job_cls.config_name == "slurm"
+        if is_slurm and jobs and all(jobs) and not set(slurm.states(jobs)) & set(slurm.ACTIVE):
+            raise ClusterError(
+                f"the workers' jobs ({', '.join(jobs)}) ended before any worker joined; see their logs in "
+                f"{self._logs}"
+            )
+
+    async def _submitted(self) -> None:
+        await self._cluster
