@@ -2,9 +2,10 @@
 
 from tnd.api.ingest import INFO, INGEST
 from tnd.api.operation import Operation
+from tnd.api.select import SELECT
 from tnd.api.tensors import CP, EVALUATE, GENERATE, OPEN, RECONSTRUCT, SVD, TT, TUCKER
 
 OPERATIONS: dict[str, Operation] = {
     operation.name: operation
-    for operation in (SVD, TUCKER, TT, CP, INGEST, INFO, EVALUATE, RECONSTRUCT, GENERATE, OPEN)
+    for operation in (SVD, TUCKER, TT, CP, INGEST, INFO, EVALUATE, RECONSTRUCT, GENERATE, OPEN, SELECT)
 }

@@ -48,7 +48,9 @@ def _open_url(url: Url, variable: str | None) -> xr.DataArray:
     if url.is_listable and not url.exists():
         raise InputError(f"{url} does not exist")
     if url.is_listable and url.is_file():
-        raise InputError(f"{url} is a single file, and a tensor at a URL must be a zarr store; ingest it first")
+        raise InputError(
+            f"{url} is a single file, and a tensor at a URL must be a zarr store; ingest it first"
+        )
     return open_zarr_tensor(url, variable)
 
 
