@@ -45,7 +45,9 @@ class Call:
         return resolve_name(plan)(*inputs, self.options) if plan else None
 
     def compute(self, inputs: list[Any], destination: Destination | None) -> Any:
-        value = resolve_name(self.operation.compute)(*inputs, self.options)
+        return self.store(resolve_name(self.operation.compute)(*inputs, self.options), destination)
+
+    def store(self, value: Any, destination: Destination | None) -> Any:
         if destination is None or self.operation.output is None:
             return value
         return resolve_name(self.operation.output.writer)(value, destination, self.options)

@@ -22,9 +22,9 @@ def _glance(place: Location) -> object:
 def check_reach(client: Any, places: Iterable[Location], advice: str = "") -> None:
     for place in places if client is not None else ():
         own = _glance(place)
-        problems = {
-            f"the worker {address}": f"cannot see {place} {seen if isinstance(seen, str) else 'as it is here'}"
-            for address, seen in client.run(_glance, place).items()
-            if seen != own
-        }
+        problems = {}
+        for address, seen in client.run(_glance, place).items():
+            if seen != own:
+                how = seen if isinstance(seen, str) else "as it is here"
+                problems[f"the worker {address}"] = f"cannot see {place} {how}"
         report(problems, advice or "keep data and results on storage that all machines share")

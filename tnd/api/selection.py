@@ -23,7 +23,8 @@ def select(x: Any, options: SelectOptions) -> xr.DataArray:
             positions = slice(0)
         if not np.size(np.arange(len(index))[positions]):
             raise InputError(
-                f"where: {wanted!r:.80} does not select labels of {dim!r}, which run from {index[0]} to {index[-1]}"
+                f"where: {wanted!r:.80} does not select labels of {dim!r}, "
+                f"which run from {index[0]} to {index[-1]}"
             )
         array = array.isel({dim: positions})
     return array
@@ -37,7 +38,9 @@ def _positions(index: pd.Index, wanted: Any) -> Any:
     ends = [_as_label(index, wanted.get(end)) for end in ("from", "to")]
     if index.dtype.kind in "iuf":  # by value, so the order of the labels does not matter
         low, high = sorted(ends) if None not in ends else ends
-        inside = (index >= (index.min() if low is None else low)) & (index <= (index.max() if high is None else high))
+        inside = (index >= (index.min() if low is None else low)) & (
+            index <= (index.max() if high is None else high)
+        )
         found = np.flatnonzero(inside)
         return slice(found[0], found[-1] + 1) if len(found) and inside[found[0] : found[-1]].all() else found
     if index.is_monotonic_decreasing and _is_time(index):

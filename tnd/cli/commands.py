@@ -1,6 +1,6 @@
-"""One command for each operation, and `run`."""
+"""One command for each operation."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from tnd.api.catalog import OPERATIONS
 from tnd.api.operation import Operation
 from tnd.cli import output as printing
 from tnd.cli.flags import flags, given
+from tnd.cli.pipelines import COMMANDS
 from tnd.options.cluster import ClusterOptions
 
 
@@ -25,8 +26,10 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
 
     from tnd.api.call import Call
+    from tnd.api.reach import check_reach
     from tnd.api.results import summarize
     from tnd.cluster.connect import connect
+    from tnd.storage.locations import locate
 
     dry_run = typed.get("dry_run", False)
     if operation.output and operation.output.required and typed["output"] is None and not dry_run:
@@ -34,7 +37,13 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
     paths = {name: typed[name] for name in operation.inputs}
     destination, inputs = call.destination(paths), call.open(paths)
-    with connect(cluster) if cluster else nullcontext(), printing.progress(typed.get("quiet", True)):
+    with ExitStack() as stack:
+        stack.enter_context(printing.progress(typed.get("quiet", True)))
+        shared = [locate(path) for path in paths.values()]
+        if destination and not dry_run:
+            shared.append(stack.enter_context(destination.claimed()).parent)
+        if cluster:
+            check_reach(stack.enter_context(connect(cluster)), shared)
         summary = summarize(call.plan(inputs) if dry_run else call.compute(inputs, destination))
     printing.show(summary, typed["as_json"])
 
@@ -53,24 +62,7 @@ def _command(operation: Operation) -> click.Command:
 
 
 for _operation in OPERATIONS.values():
-    if _operation.name != "open":  # a step only: `info` is its command
+    if _operation.name not in ("open", "select"):  # steps only: they store nothing, and feed later steps
         tnd.add_command(_command(_operation))
-
-
-@tnd.command(params=[*flags(ClusterOptions), printing.QUIET, printing.OVERWRITE, printing.JSON])
-@click.argument("pipeline")
-def run(pipeline: str, quiet: bool, overwrite: bool, as_json: bool, **_: Any) -> None:
-    """Run the steps of a pipeline file."""
-    from tnd.api.results import summarize
-    from tnd.pipeline import runner
-
-    with printing.progress(quiet):
-        results = runner.run(pipeline, overwrite=overwrite, **given(ClusterOptions))
-    summaries = {step: summarize(result) for step, result in results.items()}
-    if as_json:
-        printing.show(summaries, as_json)
-        return
-    for step, summary in summaries.items():
-        click.secho(f"[{step}]", bold=True)
-        printing.show(summary, as_json)
-        click.echo()
+for _pipeline_command in COMMANDS:
+    tnd.add_command(_pipeline_command)

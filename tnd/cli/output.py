@@ -1,11 +1,14 @@
 """Prints results on standard output, as text or as JSON."""
 
 import json
-import math
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
+
+from tnd.pipeline.figures import strict
 
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 QUIET = click.Option(["--quiet"], is_flag=True, help="Show no progress.")
@@ -13,24 +16,61 @@ OVERWRITE = click.Option(["--overwrite"], is_flag=True, help="Replace an earlier
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan, and read no data.")
 
 
-def progress(quiet: bool) -> AbstractContextManager[None]:
+@contextmanager
+def progress(quiet: bool) -> Iterator[None]:
     from tnd.engine.progress import show_progress
 
-    return nullcontext() if quiet else show_progress()
+    if quiet:
+        yield
+        return
+    log, handler = logging.getLogger("tnd"), logging.StreamHandler()
+    # On a terminal, a line takes the place of the progress display.
+    handler.setFormatter(
+        logging.Formatter("\r\x1b[K%(message)s" if handler.stream.isatty() else "%(message)s")
+    )
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with show_progress():
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def show(summary: dict[str, Any], as_json: bool) -> None:
-    from tnd.models.base import format_summary
-
+def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
+    """One result's figures, or rows of them."""
     if as_json:
-        click.echo(json.dumps(_strict(summary), default=str))
-    elif summary:
+        click.echo(json.dumps(strict(summary), default=str))
+    elif summary and isinstance(summary, list):
+        click.echo(_format_rows(summary))
+    elif summary and isinstance(summary, dict):
+        from tnd.models.base import format_summary
+
         click.echo(format_summary(summary))
+
+
+def _format_rows(rows: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        return (
+            ""
+            if value is None
+            else f"{value:.7g}"
+            if isinstance(value, float)
+            else " ".join(str(value).split())
+        )
+
+    cells = [[name.replace("_", " ") for name in rows[0]], *([*map(cell, row.values())] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def show_steps(summaries: Any, as_json: bool) -> None:
+    if as_json:
+        show(summaries, as_json)
+        return
+    for step, summary in summaries.items():
+        click.secho(f"[{step}]", bold=True)
+        show(summary, as_json)
+        click.echo()

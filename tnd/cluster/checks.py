@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
@@ -34,9 +35,7 @@ def check_installation(client: Any) -> None:
 
     def installed() -> str | None:  # nested, so that it travels by value to processes that lack tnd
         try:
-            import tnd
-
-            return str(tnd.__version__)
+            return str(import_module("tnd").__version__)
         except (ImportError, AttributeError):
             return None
 

@@ -1,4 +1,4 @@
-"""Arguments for dask-jobqueue: the user's own settings, safe defaults, and job scripts in which text stays text.
+"""Arguments for dask-jobqueue: the user's settings, safe defaults, and scripts in which text stays text.
 
 dask-jobqueue pastes names and paths into its scripts as they are. The prologue, the extra directives and
 the extra arguments are shell by their nature, and pass unchanged.
@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import sys
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -49,8 +50,14 @@ def shell_word(text: object) -> str:
     return "".join(f'"{part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part)
 
 
+def python_command(kind: Any, options: dict[str, Any]) -> str:
+    """Besides a path, the setting may be a command, such as one that enters a container."""
+    python = setting(kind, options, "python") or sys.executable
+    return shlex.quote(python) if Path(python).exists() else python
+
+
 def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
-    options = {name.replace("-", "_"): value for name, value in profile.options.items()}
+    options = dict(profile.options)
     for name in ("cores", "memory"):
         if setting(kind, options, name) is None:
             raise InputError(
@@ -69,17 +76,18 @@ def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
 
 def _careful(kind: Any) -> type:
     class Job(kind.job_cls):
+        job_header: str
+
         def __init__(self, scheduler: str, name: str, security: Any = None, **options: Any) -> None:
             extra = list(setting(kind, options, "worker_extra_args") or [])
             if not any("--dashboard-address" in str(argument) for argument in extra):
                 extra += ["--dashboard-address", _LOOPBACK]
             for role, path in (security.get_tls_config_for_role("worker") if security else {}).items():
                 extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)] if role != "ciphers" else []
-            python, scratch = setting(kind, options, "python"), setting(kind, options, "local_directory")
+            scratch = setting(kind, options, "local_directory")
             options |= {
                 "worker_extra_args": extra,
-                # Sites set python to a command, such as one that enters a container.
-                "python": shlex.quote(python or sys.executable) if os.path.exists(python or "/") else python,  # noqa: PTH110
+                "python": python_command(kind, options),
                 "local_directory": shell_word(scratch) if scratch else None,
             }
             odd = _odd_values(kind, options) if kind.job_cls.config_name in _CLASSES else {}

@@ -28,7 +28,9 @@ def submit(script: str, arguments: Sequence[str]) -> str:
 def states(jobs: Sequence[str]) -> list[str]:
     """The states of those of the jobs that Slurm still remembers."""
     try:
-        return _call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={','.join(jobs)}").split()
+        return _call(
+            "squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={','.join(jobs)}"
+        ).split()
     except ClusterError as error:
         if "Invalid job id" in str(error):
             return []

@@ -52,7 +52,7 @@ class Checkpoints:
 
 
 class Journal(Checkpoints):
-    """Checkpoints in a folder that belongs to one fit of one input. `arrays` names the input's dask arrays."""
+    """Checkpoints in the folder of one fit of one input. `arrays` names the input's dask arrays."""
 
     def __init__(self, folder: Location, arrays: Sequence[str]) -> None:
         self._folder, self._arrays = folder, list(arrays)

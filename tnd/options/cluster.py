@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.base import Count, Options
@@ -84,10 +84,17 @@ class Profile(Options):
     memory: int | str | None = Field(None, description="The driver's memory budget; for local, the run's.")
     options: dict[str, Any] = Field({}, description="A mapping of arguments for the cluster class.")
     driver: Annotated[Driver, _nested(Driver)] = Field(
-        default_factory=lambda: Driver.parse({}), description="The Slurm job that `tnd submit` runs the steps in."
+        default_factory=lambda: Driver.parse({}),
+        description="The Slurm job that `tnd submit` runs the steps in.",
     )
     tls: bool = Field(True, description="Whether connections between hosts must use TLS.")
     wait: float = Field(3600, gt=0, description="The seconds to wait for the first worker.")
+
+    @field_validator("options")
+    @classmethod
+    def _as_arguments(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """dask's configuration files spell them with hyphens."""
+        return {name.replace("-", "_"): value for name, value in options.items()}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

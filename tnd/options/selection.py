@@ -10,7 +10,8 @@ from tnd.options.base import Options
 
 class SelectOptions(Options):
     where: dict[str, Any] = Field(
-        min_length=1, description="For each dim: a label, a list of labels, or {from: A, to: B} with both ends."
+        min_length=1,
+        description="For each dim: a label, a list of labels, or {from: A, to: B} with both ends.",
     )
 
     @field_validator("where")
@@ -20,7 +21,13 @@ class SelectOptions(Options):
             if isinstance(wanted, dict):
                 for key in wanted.keys() - {"from", "to"}:
                     raise unknown_name("key", key, ["from", "to"])
-            labels = wanted.values() if isinstance(wanted, dict) else wanted if isinstance(wanted, list) else [wanted]
+            labels = (
+                wanted.values()
+                if isinstance(wanted, dict)
+                else wanted
+                if isinstance(wanted, list)
+                else [wanted]
+            )
             if not labels or not all(isinstance(label, str | int | float) for label in labels):
                 raise ValueError(f"give {dim} a label, a list of labels, or a range")
         return where

@@ -78,7 +78,9 @@ class _Loader(yaml.SafeLoader):
             # YAML keeps the last of two equal keys, which would drop a step without a word.
             keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             for key in (key for key, count in keys.items() if count > 1):
-                raise yaml.YAMLError(f"{key!r} appears twice in the mapping at line {node.start_mark.line + 1}")
+                raise yaml.YAMLError(
+                    f"{key!r} appears twice in the mapping at line {node.start_mark.line + 1}"
+                )
         sizes = [self._sizes[id(part)] for part in inner]
         values, levels = 1 + sum(size[0] for size in sizes), 1 + max((size[1] for size in sizes), default=0)
         self._require(values <= MOST_VALUES, f"expands to more than {MOST_VALUES:,} values")

@@ -1,126 +1,131 @@
 """Reads a pipeline file, and checks all of it before any step runs."""
 
 import graphlib
+import heapq
 import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tnd.api.catalog import OPERATIONS
-from tnd.api.operation import Operation
 from tnd.errors import InputError, unknown_name
 from tnd.options.cluster import ClusterOptions
+from tnd.options.yaml_file import parse_yaml
+from tnd.pipeline.parameters import Settings, apply_settings, parse_settings
+from tnd.pipeline.tasks import Step, Task, expand, in_step
+from tnd.storage.locations import Location, locate
 
-_LARGEST_FILE = 2**20
-
-
-@dataclass(frozen=True)
-class Step:
-    operation: Operation
-    #: For each input, the name of another step or a path.
-    inputs: dict[str, str | Path]
-    values: dict[str, Any]
+MOST_STEPS = 1000
+MOST_TASKS = 10_000
+_SETTABLE = ["output", *ClusterOptions.model_fields]
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    cluster: dict[str, Any]
-    output: Path
-    #: Each step comes after those that it needs.
-    steps: dict[str, Step]
+    path: Path
+    cluster: ClusterOptions
+    output: Location
+    #: Each step's tasks; a step comes after those that it needs.
+    steps: dict[str, list[Task]]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for tasks in self.steps.values() for task in tasks]
+
+    @property
+    def sources(self) -> list[Location]:
+        """What it reads besides its own results."""
+        references = (reference for task in self.tasks for reference in task.references.values())
+        return list(dict.fromkeys(reference for reference in references if not isinstance(reference, Task)))
+
+    def require_sources(self) -> None:
+        missing = [s for s in self.sources if getattr(s, "is_listable", True) and not s.exists()]
+        for task in self.tasks:
+            for key, source in task.references.items():
+                if source in missing:
+                    assert not isinstance(source, Task)
+                    others = [name for name in self.steps if name != task.step]
+                    is_name = key != "path" and source.parent == self.path.parent and not source.suffix
+                    hint = f", and it is an {unknown_name('step', source.name, others)}" if is_name else ""
+                    raise InputError(f"step {task.step!r}: {key}: {source} does not exist{hint}")
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # YAML keeps the last of two equal keys, which would drop a step without a word.
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
-            raise InputError(
-                f"{repeated[0]!r} appears twice in the mapping at line {node.start_mark.line + 1}"
-            )
-        return super().construct_mapping(node, deep)
-
-
-@contextmanager
-def in_step(name: object) -> Iterator[None]:
-    """Errors inside this block name the step."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"step {name!r}: {error}") from error
-
-
-def read_pipeline(path: Path) -> Pipeline:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path} is larger than a pipeline file may be (1 MiB)")
-        document = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"cannot read the pipeline {path}: {error}") from error
+def read_pipeline(path: Path, text: bytes, settings: Settings, cluster: Mapping[str, Any]) -> Pipeline:
+    """`text` is the content of the file at `path`. `cluster` replaces the file's own cluster options."""
+    document = parse_yaml(text, f"the pipeline {path}")
     if not isinstance(document, dict):
         raise InputError(f"{path} must be a mapping with the key 'steps'")
-    known = ["steps", "output", *ClusterOptions.model_fields]
+    known = ["steps", "params", *_SETTABLE]
     for key in document.keys() - known:
         raise unknown_name("pipeline key", key, known)
-    listed, output = document.get("steps"), document.get("output", f"runs/{path.stem}")
-    if not listed or not isinstance(listed, dict):
+    if not document.get("steps") or not isinstance(document["steps"], dict):
         raise InputError(f"{path} needs 'steps': a mapping from each step's name to what it does")
-    if not isinstance(output, str):
-        raise InputError("output must be the path of a folder")
-    folder, steps = path.absolute().parent, {}
-    for name, fields in listed.items():
+    if len(document["steps"]) > MOST_STEPS:
+        raise InputError(f"{path} has more steps than a pipeline may have ({MOST_STEPS})")
+    document = apply_settings(document, parse_settings(settings), _SETTABLE)
+    written = document.get("output", f"runs/{path.stem}")
+    if isinstance(written, bool) or not isinstance(written, str | int | float) or written == "":
+        raise InputError("output must be the path or the URL of a folder")
+    output, steps = locate(str(written), path.parent), {}
+    for name, fields in document["steps"].items():
         with in_step(name):
-            steps[name] = _read_step(name, fields, list(listed), folder)
-    cluster = {key: document[key] for key in ClusterOptions.model_fields if key in document}
-    return Pipeline(cluster, folder / Path(output).expanduser(), _in_order(steps))
+            steps[name] = _read_step(name, fields)
+    if len({name.lower() for name in steps}) < len(steps):
+        raise InputError(
+            "two steps' names differ only in case, and some file systems would take them for one"
+        )
+    tasks: dict[str, list[Task]] = {}
+    for name in _in_order(steps):
+        with in_step(name):
+            tasks[name] = expand(steps[name], steps.keys(), tasks, path.parent, output)
+        if sum(map(len, tasks.values())) > MOST_TASKS:
+            raise InputError(f"the sweeps of {path} come to more than {MOST_TASKS:,} results")
+    return Pipeline(path, _cluster(document, cluster, path.parent), output, tasks)
 
 
-def _read_step(name: object, fields: Any, names: list[str], folder: Path) -> Step:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name):
-        raise InputError("a step's name becomes a file name, so use only letters, digits, _ and -")
+def _cluster(document: dict[str, Any], given: Mapping[str, Any], folder: Path) -> ClusterOptions:
+    if "cluster" in given:  # another cluster has no use for the file's number of workers
+        return ClusterOptions.parse(given).anchored(Path.cwd())
+    written = {key: document[key] for key in ClusterOptions.model_fields if key in document}
+    return ClusterOptions.parse({**written, **given}).anchored(folder)
+
+
+def _read_step(name: object, fields: Any) -> Step:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,59}", name):
+        raise InputError(
+            "a step's name becomes a file name, so use a word of up to 60 letters, digits, _ and -"
+        )
     if not isinstance(fields, dict) or not isinstance(fields.get("do"), str):
         raise InputError(f"say what it does with 'do': one of {', '.join(OPERATIONS)}")
     values = dict(fields)
     if (do := values.pop("do")) not in OPERATIONS:
         raise unknown_name("operation", do, OPERATIONS)
-    operation = OPERATIONS[do]
-    inputs: dict[str, str | Path] = {}
-    for key in operation.inputs:
-        if not isinstance(reference := values.pop(key, None), str):
-            raise InputError(f"{do} needs {key!r}: the name of a step, or a path")
-        location = folder / Path(reference).expanduser()
-        if reference in names and key != "path":
-            inputs[key] = reference
-        elif location.exists():
-            inputs[key] = location
-        else:
-            raise InputError(
-                f"{key}: {location} does not exist, and it is an {unknown_name('step', reference, names)}"
-            )
-    operation.parse(values)
-    return Step(operation, inputs, values)
+    operation, sweep = OPERATIONS[do], values.pop("sweep", {})
+    if not isinstance(sweep, dict) or not all(isinstance(grid, list) and grid for grid in sweep.values()):
+        raise InputError("sweep must map options to lists of their values, as in {rank: [4, 8]}")
+    known = [*operation.inputs, *(key for options in operation.option_sets for key in options.model_fields)]
+    for key in (*values, *sweep):
+        if key not in known:
+            raise unknown_name("option", key, [*known, "sweep"])
+        if key in values and key in sweep:
+            raise InputError(f"{key} is both given and swept; keep one")
+    return Step(name, operation, values, sweep)
 
 
-def _in_order(steps: dict[str, Step]) -> dict[str, Step]:
+def _in_order(steps: dict[str, Step]) -> list[str]:
     """As written, except that a step waits for those that it needs."""
-    needs = {
-        name: [ref for ref in step.inputs.values() if isinstance(ref, str)] for name, step in steps.items()
-    }
-    sorter = graphlib.TopologicalSorter(needs)
+    names = list(steps)
+    sorter = graphlib.TopologicalSorter({name: step.needs(steps.keys()) for name, step in steps.items()})
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
         raise InputError(f"these steps need each other: {' -> '.join(error.args[1])}") from None
-    ordered: dict[str, Step] = {}
-    ready: list[str] = []
+    ordered: list[str] = []
+    ready: list[int] = []
     while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=list(steps).index)
-        name = ready.pop(0)
-        ordered[name] = steps[name]
-        sorter.done(name)
+        for name in sorter.get_ready():
+            heapq.heappush(ready, names.index(name))
+        ordered.append(names[heapq.heappop(ready)])
+        sorter.done(ordered[-1])
     return ordered

@@ -79,11 +79,11 @@ class Destination:
                 raise InputError(f"{self.location} exists; choose another path, or overwrite it")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[Location]:
         """Inside this block, another command that would write here is refused."""
-        with claims.claim(self.path.with_name(f".{self.path.name}.claims"), self.location):
+        with claims.claim(self.path.with_name(f".{self.path.name}.claims"), self.location) as note:
             replacement.clear_leftovers(self.path)
-            yield
+            yield note
 
     @contextmanager
     def staged_store(self) -> Iterator[Location]:

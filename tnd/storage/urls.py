@@ -36,7 +36,11 @@ class Patience:
         if isinstance(error, (*_ANSWERS, TndError)):
             raise error
         status = getattr(error, "status", None)
-        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__ or status in (401, 403):
+        if (
+            isinstance(error, PermissionError)
+            or "Credentials" in type(error).__name__
+            or status in (401, 403)
+        ):
             raise InputError(
                 f"no access to {self._url}: {error}; credentials come from the environment"
             ) from error

@@ -1,0 +1,181 @@
+"""Does the tasks of a pipeline that are not done, in order, on one cluster."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any
+
+from tnd.api.call import Call
+from tnd.api.reach import check_reach
+from tnd.api.results import summarize
+from tnd.cluster.connect import connect
+from tnd.cluster.resources import active_client, current_resources
+from tnd.engine import checkpoint, progress
+from tnd.errors import InputError, MemoryBudgetError
+from tnd.pipeline import side_by_side
+from tnd.pipeline.file import Pipeline
+from tnd.pipeline.ledger import STATE, Ledger
+from tnd.pipeline.table import sweep_rows, write_table
+from tnd.pipeline.tasks import Task, in_step
+from tnd.pipeline.values import Results, Values
+from tnd.storage import claims
+from tnd.storage.destination import Destination, require_writable
+from tnd.storage.locations import overlap
+
+log = logging.getLogger("tnd")
+
+
+class Execution:
+    def __init__(self, pipeline: Pipeline, overwrite: bool) -> None:
+        pipeline.require_sources()
+        for source in pipeline.sources:
+            if overlap(pipeline.output / STATE, source):
+                raise InputError(f"the output {pipeline.output} lies in the input {source}; choose another")
+        require_writable(pipeline.output / STATE)
+        self._pipeline, self._ledger, self._values = pipeline, Ledger(pipeline, overwrite), Values()
+        self._results = Results(pipeline.steps, self._values)
+        self._sources = {str(source): str(source) for source in pipeline.sources}
+
+    def _pending(self) -> list[Task]:
+        """The tasks to do, once it is sure that the results of all of them can be stored."""
+        pending = [task for task in self._pipeline.tasks if self._ledger.why(task)]
+        for task in pending:
+            with in_step(task.name):
+                self._destination(task)
+        return pending
+
+    def _destination(self, task: Task) -> Destination | None:
+        output = str(task.output) if task.output else None
+        return Call(task.operation, task.values, output, self._ledger.may_replace(task)).destination(
+            self._sources
+        )
+
+    def _can_open(self, task: Task) -> bool:
+        earlier = [source for source in task.references.values() if isinstance(source, Task)]
+        return all(not self._ledger.why(each) if each.output else self._can_open(each) for each in earlier)
+
+    def _plans(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
+        """Opening and planning find a slip such as a misspelt dim without reading the data."""
+        plans = {}
+        for task in filter(self._can_open, tasks):
+            with in_step(task.name):
+                inputs = self._values.inputs(task)
+                if task.output is None:
+                    self._values.of(task)
+                plans[task] = summarize(self._values.call(task).plan(inputs))
+        return plans
+
+    def preview(self) -> dict[str, Any]:
+        """Each task's state and plan. Nothing is written, and no cluster is started."""
+        cluster = self._pipeline.cluster
+        profile, pending = cluster.profile(), self._pending()
+        is_planned_here = profile is None or profile.type == "local"
+        with connect(cluster) if is_planned_here and pending else nullcontext():
+            plans = self._plans(pending) if is_planned_here else self._plans_elsewhere(pending)
+        report = {}
+        for task in self._pipeline.tasks:
+            why = self._ledger.why(task)
+            report[task.name] = {"do": task.operation.name, "state": "to do" if why else "done"}
+            report[task.name] |= {"why": why} if why else {}
+            report[task.name] |= {"output": str(task.output)} if task.output else {}
+            if why and task.operation.plan:
+                report[task.name] |= plans.get(task) or {"plan": "made once its input is there"}
+        return report
+
+    def _plans_elsewhere(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
+        """Made for this machine, since the cluster's workers are not there."""
+        try:
+            return {task: plan | {"planned_for": "this machine"} for task, plan in self._plans(tasks).items()}
+        except MemoryBudgetError:
+            return {task: {"plan": "made once the workers are there"} for task in tasks}
+
+    def run(self) -> Results:
+        output = self._pipeline.output
+        with claims.claim(output / STATE / "claims", output) as claim, ExitStack() as stack:
+            for task in self._pipeline.tasks:
+                self._ledger.tidy(task)
+            pending = self._pending()
+            if any(task.operation.heavy for task in pending):
+                if self._pipeline.cluster.profile():
+                    self._plans_elsewhere(pending)  # before a wait for workers
+                check_reach(
+                    stack.enter_context(connect(self._pipeline.cluster)),
+                    [*self._pipeline.sources, claim.parent],
+                )
+            self._plans(pending)
+            for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
+                self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
+        return self._results
+
+    def _run_step(self, step: str, tasks: list[Task], position: str) -> None:
+        pending = [task for task in tasks if self._ledger.why(task)]
+        state = f"running, since {self._ledger.why(pending[0])}" if pending else "already done"
+        log.info("%s (%s): %s", step, position, state, extra={"step": step})
+        if len(pending) > 1 and active_client() is not None:
+            self._run_small(pending)
+        errors = []
+        for task in filter(self._ledger.why, pending):
+            try:
+                self._run_task(task)
+            except InputError as error:  # one bad point does not cost a sweep the others
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        summaries = {task: self._ledger.summary(task) for task in tasks}
+        self._results.summaries[step] = sweep_rows(summaries) if tasks[0].choices else summaries[tasks[0]]
+        if tasks[0].choices and tasks[0].output:
+            with in_step(step):
+                write_table(self._results.summaries[step], self._pipeline.output / step)
+
+    def _begin(self, task: Task) -> Call:
+        if task.output is None:
+            return self._values.call(task)
+        claims.confirm()
+        seed, call = self._ledger.begin(task), self._values.call(task)
+        return self._values.call(task, seed=seed) if getattr(call.options, "seed", 0) is None else call
+
+    def _run_small(self, tasks: list[Task]) -> None:
+        """Those that fail here, as for want of memory, are left for the whole cluster."""
+        resources, work = current_resources(), {}
+        for task in tasks if resources.threads > 1 else ():
+            with in_step(task.name):
+                if side_by_side.is_small(task, inputs := self._values.inputs(task), resources):
+                    work[task] = (self._begin(task), inputs)
+        progress.current().begin("sweep", len(work) or 1, "fits")
+        with closing(side_by_side.compute(work, resources)) as values:  # type: ignore[type-var]
+            for task, value in values:
+                with in_step(task.name):
+                    self._finish(task, work[task][0], value)
+                progress.current().advance(1)
+
+    def _run_task(self, task: Task) -> None:
+        started = time.perf_counter()
+        with in_step(task.name):
+            call = self._begin(task)
+            if task.output is None:
+                self._finish(task, call, self._values.of(task))
+                return
+            inputs = self._values.inputs(task)
+            with self._checkpoints(task, inputs):
+                value = call.compute(inputs, None)
+            self._finish(task, call, value, started)
+
+    @contextmanager
+    def _checkpoints(self, task: Task, inputs: list[Any]) -> Iterator[None]:
+        arrays = [value.data.name for value in inputs if getattr(value, "chunks", None)]
+        journal = checkpoint.Journal(self._ledger.checkpoints(task), arrays)
+        with checkpoint.keeping(journal):
+            yield
+        if journal.replayed:
+            log.info("%s: went on from %d checkpoints", task.name, journal.replayed)
+
+    def _finish(self, task: Task, call: Call, value: Any, started: float | None = None) -> None:
+        summary = summarize(call.store(value, self._destination(task)))
+        if task.values.get("seed") is None and "seed" in call.options.model_fields_set:
+            summary = {**summary, "seed": call.options.seed}  # type: ignore[attr-defined]
+        self._ledger.finish(task, summary)
+        self._results.ran.append(task.name)
+        if task.output:
+            how = f"in {time.perf_counter() - started:.1f} s" if started else "on one worker"
+            log.info("%s: done %s", task.name, how)

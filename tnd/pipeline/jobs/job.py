@@ -1,0 +1,188 @@
+"""A submitted job, as anyone who can read its folder sees it."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from tnd.cluster import slurm
+from tnd.cluster.folders import private_folder
+from tnd.errors import ClusterError, InputError, TndError, unknown_name
+from tnd.storage.locations import Location, children, locate, read_json, write_whole
+from tnd.storage.presence import is_alive, lease_seconds
+
+#: The submitter writes the first three, the job's own process the next three, and anyone the last.
+REQUEST, SOURCE, LAUNCH = "request.json", "pipeline", "launch.json"
+STATUS, RESULTS, LOG = "status.json", "results.json", "log"
+CANCEL = "cancel"
+
+ENDED = ("done", "failed", "cancelled")
+_ID = re.compile(r"\d{6}-\d{6}-[0-9a-f]{4}")
+_CANCEL_SECONDS = 30
+
+
+def jobs_folder() -> Location:
+    return locate(os.environ["TND_JOBS"]) if os.environ.get("TND_JOBS") else private_folder("jobs")
+
+
+def local_log(folder: Location) -> Path:
+    """Where a job's process writes. It uploads the file if the job's folder is a URL."""
+    return folder / LOG if isinstance(folder, Path) else private_folder("logs") / folder.name
+
+
+def timestamp(seconds: float | None = None) -> str:
+    return datetime.fromtimestamp(seconds or time.time()).astimezone().isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    #: "queued", "running", "done", "failed" or "cancelled".
+    state: str
+    pipeline: str
+    cluster: str
+    submitted: str
+    step: str | None = None
+    progress: str | None = None
+    error: str | None = None
+    started: str | None = None
+    ended: str | None = None
+    #: The driver's machine and process id.
+    host: str | None = None
+    pid: int | None = None
+    slurm_job: str | None = None
+
+    def summary(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Job:
+    """A job that `submit` started, by its id."""
+
+    def __init__(self, id: str, jobs: Location | None = None) -> None:
+        jobs = jobs or jobs_folder()
+        self.id, self.folder = id, jobs / id
+        self.request = read_json(self.folder / REQUEST) if _ID.fullmatch(id) else {}
+        if not self.request:
+            raise unknown_name("job", id, [place.name for place in children(jobs)][-10:])
+
+    def __repr__(self) -> str:
+        return f"tnd.Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        launch, note = read_json(self.folder / LAUNCH), read_json(self.folder / STATUS)
+        if note.get("state") not in ENDED and (ending := self._ending(launch, note)):
+            note = read_json(self.folder / STATUS)  # it may have ended in good order meanwhile
+            if note.get("state") not in ENDED:
+                cancelled = (self.folder / CANCEL).exists()
+                error = None if cancelled else f"{ending}; see its log, and submit again to resume"
+                note |= {"state": "cancelled" if cancelled else "failed", "error": error}
+        process = note.get("process") or launch.get("process") or {}
+        return JobStatus(
+            self.id,
+            note.get("state", "queued"),
+            self.request["path"],
+            self.request["where"],
+            self.request["submitted"],
+            **{key: note.get(key) for key in ("step", "progress", "error", "started", "ended")},
+            host=process.get("host"),
+            pid=process.get("pid"),
+            slurm_job=launch.get("slurm"),
+        )
+
+    def _ending(self, launch: dict[str, Any], note: dict[str, Any]) -> str | None:
+        """How the job's process came to be gone, if it is."""
+        process = (
+            note.get("process") or launch.get("process") or (None if launch else self.request["submitter"])
+        )
+        alive = is_alive(process) if process else None
+        if "slurm" in launch and not alive:
+            with suppress(ClusterError):  # without Slurm at hand, its heartbeat tells
+                states = slurm.states([launch["slurm"]])
+                if not set(states) & set(slurm.ACTIVE):
+                    return f"its Slurm job {launch['slurm']} ended{f' as {states[0]}' if states else ''}"
+                if alive is None or states[0] in slurm.WAITING:
+                    return None
+        if alive is False:
+            return "its process died"
+        if alive is None and process and time.time() - process["heard"] > 2 * lease_seconds():
+            return f"its process on {process['host']} was last heard of at {timestamp(process['heard'])}"
+        return None
+
+    def logs(self) -> str:
+        """All that it has printed so far."""
+        return self._log_bytes().decode(errors="replace")
+
+    def _log_bytes(self) -> bytes:
+        try:
+            return (self.folder / LOG).read_bytes()
+        except FileNotFoundError:
+            return b""
+
+    def follow(self) -> Iterator[bytes]:
+        """Its log in pieces as it grows, until the job ends."""
+        shown = 0
+        for _ in self._polled(None):
+            piece = self._log_bytes()[shown:]
+            shown += len(piece)
+            yield piece
+
+    def results(self) -> dict[str, Any]:
+        """The figures of each step of a job that is done."""
+        if (state := self.status().state) != "done":
+            raise InputError(f"the job {self.id} has no results, since it is {state}")
+        return read_json(self.folder / RESULTS)
+
+    def _polled(self, timeout: float | None) -> Iterator[JobStatus]:
+        started = time.monotonic()
+        while True:
+            yield (status := self.status())
+            waited = time.monotonic() - started
+            if status.state in ENDED or (timeout is not None and waited >= timeout):
+                return
+            time.sleep(min(0.1 + waited / 20, 5 if timeout is None else min(5, timeout - waited)))
+
+    def wait(self, timeout: float | None = None, check: bool = True) -> JobStatus:
+        """Its status once it has ended, or after `timeout` seconds. With `check`, only done returns."""
+        for status in self._polled(timeout):  # noqa: B007
+            pass
+        if check and status.state not in ENDED:
+            raise TimeoutError(f"the job {self.id} is still {status.state} after {timeout:g} s")
+        if check and status.state != "done":
+            raise TndError(
+                f"the job {self.id} {f'failed: {status.error}' if status.error else 'was cancelled'}"
+            )
+        return status
+
+    def cancel(self) -> JobStatus:
+        """Stop it, keeping its finished steps and checkpoints. A job that has ended stays as it is."""
+        if (status := self.status()).state in ENDED:
+            return status
+        write_whole(self.folder / CANCEL, b"")  # its process looks for this, on whichever machine
+        if status.slurm_job:
+            slurm.cancel(status.slurm_job)
+        self._signal(signal.SIGTERM)
+        if self.wait(_CANCEL_SECONDS, check=False).state not in ENDED:
+            self._signal(signal.SIGKILL)
+        return self.wait(_CANCEL_SECONDS, check=False)
+
+    def _signal(self, number: int) -> None:
+        process = read_json(self.folder / LAUNCH).get("process")
+        if process and is_alive(process):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(process["pid"], number)
+
+
+def list_jobs() -> list[Job]:
+    """Every submitted job, oldest first."""
+    folder = jobs_folder()
+    places = [place for place in children(folder) if _ID.fullmatch(place.name) and (place / REQUEST).exists()]
+    return sorted(
+        (Job(place.name, folder) for place in places), key=lambda job: job.request["submitter"]["heard"]
+    )

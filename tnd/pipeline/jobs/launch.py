@@ -1,0 +1,125 @@
+"""Starts a job's process, the driver: here, beside a dask worker, or through sbatch."""
+
+import math
+import os
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tnd.cluster import jobqueue, slurm
+from tnd.cluster.checks import check_installation, wait_for_workers
+from tnd.cluster.resources import parse_memory
+from tnd.options.cluster import ClusterOptions, Profile
+from tnd.pipeline.jobs.job import ENDED, REQUEST, Job, local_log
+from tnd.storage.locations import Location
+from tnd.storage.presence import presence
+
+# -P keeps a stray module in the working directory from being imported.
+_DRIVER = ["-P", "-m", "tnd.pipeline.jobs.driver"]
+_WORKER_SECONDS = 10
+
+
+def launcher(cluster: ClusterOptions) -> Callable[[Job], dict[str, Any]]:
+    """The function that starts a job on this cluster, and returns how to find its process."""
+    profile = cluster.profile()
+    if cluster.is_address:
+        return partial(_on_scheduler, cluster.cluster)
+    if profile and profile.type != "local":
+        from tnd.cluster.managed import class_and_arguments
+
+        kind, _ = class_and_arguments(profile)
+        if profile.type == "slurm":
+            return partial(_through_sbatch, profile, kind)
+    return lambda job: _spawn(job.folder)
+
+
+def _spawn(folder: Location, *arguments: str, environment: dict[str, str] | None = None) -> dict[str, Any]:
+    """In a session of its own, which neither a closed terminal nor the death of this process ends."""
+    with local_log(folder).open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, *_DRIVER, str(folder), *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(environment or {})},
+            start_new_session=True,
+        )
+    started = {"process": presence(process.pid)}
+    threading.Thread(target=process.wait, daemon=True).start()
+    return started
+
+
+def _spawn_beside_worker(folder: Location, dask_worker: Any) -> dict[str, Any]:
+    """It reaches the scheduler as the worker does."""
+    tls = dask_worker.security.get_tls_config_for_role("worker")
+    names = {"ca_file": "CA_FILE", "cert": "CLIENT__CERT", "key": "CLIENT__KEY"}
+    environment = {
+        f"DASK_DISTRIBUTED__COMM__TLS__{name}": tls[key] for key, name in names.items() if tls[key]
+    }
+    return _spawn(folder, dask_worker.scheduler.address, environment=environment)
+
+
+def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
+    """Not as a task, which the scheduler may forget or run twice, and which dies with its worker."""
+    from tnd.api.reach import check_reach
+    from tnd.cluster.connect import join
+
+    with join(address, set_as_default=False) as client:
+        wait_for_workers(client, _WORKER_SECONDS)
+        check_installation(client)
+        check_reach(
+            client, [job.folder / REQUEST], "set TND_JOBS to a folder or a URL that all machines share"
+        )
+        worker = min(client.nthreads())
+        return client.run(_spawn_beside_worker, job.folder, workers=[worker])[worker]
+
+
+def _through_sbatch(profile: Profile, kind: type, job: Job) -> dict[str, Any]:
+    of_workers, driver = partial(jobqueue.setting, kind, profile.options), profile.driver
+    memory = parse_memory(driver.memory or of_workers("memory"))
+    values = {
+        "job-name": f"tnd-{Path(job.request['path']).stem}",
+        "ntasks": 1,
+        "cpus-per-task": driver.cores,
+        "mem": f"{math.ceil(memory / 2**20)}M",
+        "time": driver.walltime or of_workers("walltime"),
+        "partition": driver.queue or of_workers("queue"),
+        "account": of_workers("account"),
+        "output": os.devnull,  # its name would be read as a pattern; the script opens the log itself
+        **_schedule(job),
+    }
+    skipped = of_workers("job_directives_skip") or ()
+    flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    flags = [
+        flag for flag in flags if not any(skip.startswith("--") and flag.startswith(skip) for skip in skipped)
+    ]
+    # Later options win, and the workers' own must not rename or resize the driver.
+    inherited = of_workers("job_extra_directives") or () if driver.directives is None else ()
+    before, after = (
+        [word for line in lines for word in shlex.split(line)]
+        for lines in (inherited, driver.directives or ())
+    )
+    script = [
+        of_workers("shebang") or "#!/usr/bin/env bash",
+        f"exec >>{shlex.quote(str(local_log(job.folder)))} 2>&1",
+        *(of_workers("job_script_prologue") or ()),
+        f"exec {jobqueue.python_command(kind, profile.options)} {shlex.join([*_DRIVER, str(job.folder)])}",
+    ]
+    return {"slurm": slurm.submit("\n".join(script) + "\n", [*before, *flags, *after])}
+
+
+def _schedule(job: Job) -> dict[str, str]:
+    """The driver would wait by itself, but here Slurm does it without holding a node."""
+    flags = {}
+    if job.request["begin"]:
+        flags["begin"] = f"now+{max(0, math.ceil(job.request['begin'] - time.time()))}"
+    earlier = Job(job.request["after"]).status() if job.request["after"] else None
+    if earlier and earlier.slurm_job and earlier.state not in ENDED:
+        flags["dependency"] = f"afterany:{earlier.slurm_job}"  # the driver then tells how that one ended
+    return flags

@@ -1,0 +1,81 @@
+"""Opens what tasks read, and what they made.
+
+A task reads its inputs from storage also right after they were made, so a resumed run sees the same.
+"""
+
+from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from tnd.api.call import Call
+from tnd.api.catalog import OPERATIONS
+from tnd.pipeline.tasks import Task
+from tnd.storage.locations import Location
+
+
+class Values:
+    def __init__(self) -> None:
+        self._unstored: dict[Task, Any] = {}
+        self._opened: dict[Any, list[Any]] = {}
+
+    def _given(self, source: Task | Location) -> Any:
+        """A path, or the lazy value of a task that stores nothing."""
+        if not isinstance(source, Task):
+            return str(source)
+        return str(source.output) if source.output else self.of(source)
+
+    def call(self, task: Task, overwrite: bool = False, **values: Any) -> Call:
+        linked = {
+            key: self._given(s) for key, s in task.references.items() if key not in task.operation.inputs
+        }
+        output = str(task.output) if task.output else None
+        return Call(task.operation, {**task.values, **linked, **values}, output, overwrite)
+
+    def inputs(self, task: Task) -> list[Any]:
+        """The tasks of a sweep share them."""
+        sources = {key: task.references[key] for key in task.operation.inputs}
+        own = task.operation.options.model_fields
+        key = (task.step, *sources.values(), repr({k: v for k, v in task.values.items() if k not in own}))
+        if key not in self._opened:
+            given = {name: self._given(source) for name, source in sources.items()}
+            self._opened = {key: Call(task.operation, task.values).open(given)}
+        return self._opened[key]
+
+    def of(self, task: Task) -> Any:
+        """A finished task's result, or None if it is only figures."""
+        if task.operation.output is None:
+            if task not in self._unstored:
+                self._unstored[task] = self.call(task).compute(self.inputs(task), None)
+            return self._unstored[task]
+        kinds = (kind for operation in OPERATIONS.values() for kind in operation.inputs.values())
+        opener = next((kind.opener for kind in kinds if kind.name == task.operation.output.kind), None)
+        return resolve_name(opener)(str(task.output)) if opener else None
+
+
+class Results(Mapping[str, Any]):
+    """Each step's result by name, loaded when asked for. That of a sweep is a frame with a row a point."""
+
+    def __init__(self, steps: dict[str, list[Task]], values: Values) -> None:
+        self._steps, self._values = steps, values
+        #: Each step's figures; for a sweep, a list of rows.
+        self.summaries: dict[str, Any] = {}
+        #: The tasks that this run did, and did not find done.
+        self.ran: list[str] = []
+
+    def __getitem__(self, step: str) -> Any:
+        first = self._steps[step][0]
+        if first.choices:
+            import pandas as pd
+
+            return pd.DataFrame(self.summaries[step])
+        value = self._values.of(first)
+        return self.summaries[step] if value is None else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __repr__(self) -> str:
+        return f"<tnd results of {', '.join(self)}>"
