@@ -25,7 +25,11 @@ if TYPE_CHECKING:
     from tnd.models.svd import SvdModel as SvdModel
     from tnd.models.tt import TtModel as TtModel
     from tnd.models.tucker import TuckerModel as TuckerModel
+    from tnd.pipeline.jobs.job import Job as Job
+    from tnd.pipeline.jobs.job import list_jobs as list_jobs
+    from tnd.pipeline.jobs.submit import submit as submit
     from tnd.pipeline.runner import run as run
+    from tnd.pipeline.script import params as params
     from tnd.storage.tensors import open_tensor as open_tensor
 
 _EXPORTS = {
@@ -37,7 +41,10 @@ _EXPORTS = {
     "models.svd": ["SvdModel"],
     "models.tt": ["TtModel"],
     "models.tucker": ["TuckerModel"],
+    "pipeline.jobs.job": ["Job", "list_jobs"],
+    "pipeline.jobs.submit": ["submit"],
     "pipeline.runner": ["run"],
+    "pipeline.script": ["params"],
     "storage.tensors": ["open_tensor"],
 }
 _HOMES = {name: f"tnd.{module}" for module, names in _EXPORTS.items() for name in names}
