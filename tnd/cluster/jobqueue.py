@@ -75,8 +75,12 @@ def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
 
 
 def _careful(kind: Any) -> type:
+    from distributed.deploy.spec import ProcessInterface
+
     class Job(kind.job_cls):
         job_header: str
+        #: Why the job could not be submitted. dask would only log that, and wait for its worker.
+        refusal: str | None = None
 
         def __init__(self, scheduler: str, name: str, security: Any = None, **options: Any) -> None:
             extra = list(setting(kind, options, "worker_extra_args") or [])
@@ -95,7 +99,16 @@ def _careful(kind: Any) -> type:
             self.name = name
             if odd:
                 os.makedirs(options["log_directory"], exist_ok=True)  # noqa: PTH103
+                if kind.job_cls.config_name == "slurm" and "log_directory" in odd:
+                    odd["log_directory"] = _no_pattern(odd["log_directory"])
                 self._move_to_command({_STAND_INS[key]: value for key, value in odd.items()})
+
+        async def start(self) -> None:
+            try:
+                await super().start()
+            except (RuntimeError, OSError, ValueError) as error:
+                self.refusal = str(error).rpartition("stderr:")[2].strip()
+                await ProcessInterface.start(self)
 
         def _move_to_command(self, values: dict[str, str]) -> None:
             """A header has no quoting for every text, and the command that submits it needs none."""
@@ -110,6 +123,11 @@ def _careful(kind: Any) -> type:
 
     Job.__name__ = kind.job_cls.__name__
     return Job
+
+
+def _no_pattern(path: str) -> str:
+    """Slurm reads % in the name of a log as a pattern, unless the name has a backslash, which it drops."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def _odd_values(kind: Any, options: dict[str, Any]) -> dict[str, str]:

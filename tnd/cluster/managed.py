@@ -112,17 +112,13 @@ class _JobWatch:
         if time.monotonic() < self._next:
             return
         self._next = time.monotonic() + _POLL_SECONDS
-        try:
-            self._cluster.sync(self._submitted)
-        except (RuntimeError, OSError, ValueError) as error:
-            raise ClusterError(f"the workers' jobs cannot be submitted: {error}") from error
-        jobs = [job.job_id for job in self._cluster.workers.values()]
+        for job in list(self._cluster.workers.values()):
+            if job.refusal:
+                raise ClusterError(f"the workers' jobs cannot be submitted: {job.refusal}")
+        jobs = [job.job_id for job in list(self._cluster.workers.values())]
         is_slurm = self._cluster.job_cls.config_name == "slurm"
         if is_slurm and jobs and all(jobs) and not set(slurm.states(jobs)) & set(slurm.ACTIVE):
             raise ClusterError(
                 f"the workers' jobs ({', '.join(jobs)}) ended before any worker joined; see their logs in "
                 f"{self._logs}"
             )
-
-    async def _submitted(self) -> None:
-        await self._cluster

@@ -153,7 +153,7 @@ def _named(tasks: list[Task], output: Location) -> list[Task]:
     for task in tasks:
         label = ",".join(f"{headings[key]}={_spelled(value)}" for key, value in task.choices.items())
         if not re.fullmatch(r"[a-z0-9_.,=+-]{0,120}", label):
-            digest = hashlib.sha256(label.encode()).hexdigest()[:8]
+            digest = hashlib.sha256(ascii(label).encode()).hexdigest()[:8]
             label = f"{re.sub(r'[^A-Za-z0-9_.,=+-]+', '_', label)[:100]}-{digest}"
         name, stored = f"{task.step}/{label}" if label else task.step, task.operation.output
         if name in named:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import dask.config
 from tnd.errors import InputError, TndError
 
 _RETRY_SECONDS = 120
-_LONGEST_PAUSE = 5.0
+_FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
 #: What the server said about the place, and not a failure to ask it.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _LASTING = (ValueError, TypeError, NotImplementedError, ImportError)
@@ -29,7 +30,7 @@ class Patience:
     """The pauses between the tries of one request."""
 
     def __init__(self, url: object) -> None:
-        self._url, self._pause, self._started = url, 0.05, time.monotonic()
+        self._url, self._pause, self._started = url, _FIRST_PAUSE, time.monotonic()
 
     def after(self, error: Exception) -> float:
         """The seconds to wait before the next try. It raises where another try is of no use."""
@@ -48,6 +49,8 @@ class Patience:
         lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
         if lasting or time.monotonic() - self._started > limit:
             raise StorageError(f"a request to {self._url} failed: {error}") from error
+        if self._pause == _LOGGED_PAUSE:
+            logging.getLogger("tnd").info("a request to %s failed; trying again", self._url)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return self._pause
 

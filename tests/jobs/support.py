@@ -1,0 +1,140 @@
+"""Data, pipelines and real processes for the tests of jobs."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+import yaml
+
+import tnd
+
+ROOT = Path(__file__).parents[2]
+TND = [sys.executable, "-m", "tnd"]
+PATIENCE = 240
+#: A fit of exactly SWEEPS sweeps.
+SWEEPS = 12
+LONG = {"do": "cp", "rank": 7, "method": "als", "init": "random", "tol": 0, "max_iter": SWEEPS}
+#: Every pass is saved, however quick.
+EVERY_PASS = {"DASK_TND__CHECKPOINT_OVERHEAD": "inf"}
+
+
+def write_tensor(path, shape=(160, 128, 128), seed=0):
+    """Noise over a rank-3 tensor, by default of 20 MiB: too large to be gathered on a driver."""
+    rng = np.random.default_rng(seed)
+    values = np.einsum("ir,jr,kr->ijk", *(rng.standard_normal((size, 3)) for size in shape))
+    x = xr.DataArray(values + rng.standard_normal(shape), {"time": np.arange(shape[0])}, ("time", "y", "x"))
+    chunks = {"x_": {"chunks": (20, *shape[1:]), "compressors": None}}
+    x.to_dataset(name="x_").to_zarr(path, consolidated=False, encoding=chunks)
+    return path
+
+
+def write_yaml(path, **document):
+    path.write_text(yaml.safe_dump(json.loads(json.dumps(document, default=str)), sort_keys=False))
+    return path
+
+
+def until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.01)
+    return found
+
+
+def command(*arguments, code=0):
+    """Runs tnd in a process of its own, and returns what it printed."""
+    done = subprocess.run([*TND, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == code, done.stderr
+    return done.stdout if code == 0 else done.stderr
+
+
+def submitted(*arguments):
+    """A job whose submitter has exited."""
+    return tnd.Job(command("submit", *arguments).strip())
+
+
+def finished(job):
+    status = job.wait(PATIENCE, check=False)
+    assert status.state == "done", (status, job.logs())
+    return job
+
+
+def checkpoints(output, step="fit"):
+    return list((output / ".tnd/checkpoints" / step).glob("*.npz"))
+
+
+def while_running(job, condition, what):
+    def check():
+        assert job.status().state in ("queued", "running"), (job.status(), job.logs())
+        return condition()
+
+    return until(check, what)
+
+
+def assert_same_fit(found, expected, rtol=1e-8):
+    found, expected = (tnd.load_model(m) if isinstance(m, str | Path) else m for m in (found, expected))
+    np.testing.assert_allclose(found.info.history, expected.info.history, rtol=rtol)
+    np.testing.assert_allclose(found.weights, expected.weights, rtol=rtol)
+    for dim, factor in expected.factors.items():
+        np.testing.assert_allclose(found.factors[dim], factor, rtol=0, atol=rtol)
+
+
+def long_fit(data, **changes):
+    options = {**LONG, **changes}
+    del options["do"]
+    return tnd.cp(str(data), **options)
+
+
+@dataclass
+class Cluster:
+    address: str
+    folder: Path
+    processes: list
+
+    def add_worker(self, *arguments, **environment):
+        options = ["--nthreads=1", "--memory-limit=2GiB", "--no-nanny", "--host=127.0.0.1"]
+        return self.start("worker", self.address, *options, *arguments, **environment)
+
+    def start(self, *arguments, **environment):
+        quiet = ["--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+        with (self.folder / "log").open("a") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "dask", *arguments, *quiet],
+                stderr=log,
+                cwd=self.folder,
+                env={**os.environ, **EVERY_PASS, "OPENBLAS_NUM_THREADS": "1", **environment},
+            )
+        self.processes.append(process)
+        return process
+
+    def client(self, workers):
+        from distributed import Client
+
+        client = Client(self.address, set_as_default=False, timeout=PATIENCE)
+        until(lambda: len(client.nthreads()) == workers, f"the cluster has {workers} workers")
+        return client
+
+
+@contextmanager
+def dask_cluster(folder, workers):
+    """`dask scheduler` and `dask worker` as a user starts them."""
+    cluster, note = Cluster("", folder, []), folder / "scheduler.json"
+    try:
+        cluster.start("scheduler", "--host=127.0.0.1", "--port=0", f"--scheduler-file={note}")
+        until(lambda: note.exists() and note.read_text().rstrip().endswith("}"), "the scheduler listens")
+        cluster.address = json.loads(note.read_text())["address"]
+        for _ in range(workers):
+            cluster.add_worker()
+        cluster.client(workers).close()
+        yield cluster
+    finally:
+        for process in reversed(cluster.processes):
+            process.kill()
+            process.wait()
