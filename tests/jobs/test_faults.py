@@ -64,7 +64,7 @@ def stored(output):
 
 
 def assert_nothing_left_over(output):
-    assert sorted(os.listdir(output)) == [".tnd", "fit.zarr", "score.json", "smooth.zarr"]
+    assert sorted(path.name for path in output.iterdir()) == [".tnd", "fit.zarr", "score.json", "smooth.zarr"]
     assert not list(output.rglob("*.npz"))
 
 

@@ -61,8 +61,9 @@ def test_small_fits_run_side_by_side_as_one_task_each(pipeline, tmp_path, client
 
     with get_task_stream(client) as stream:
         tnd.run(pipeline({"fit": FIT}))
-    assert len(stream.data) == 4, [t["key"] for t in stream.data]
-    assert len({task["worker"] for task in stream.data}) == 2
+    fits = [task for task in stream.data if "alone" in str(task["key"])]
+    assert (len(fits), len({task["worker"] for task in fits})) == (4, 2)
+    assert not any("pass" in str(task["key"]) for task in stream.data)
     assert_same_fit(tmp_path / "out/fit/rank=3,seed=1.zarr", tnd.cp(tmp_path / "x.zarr", 3, seed=1), 1e-6)
 
 

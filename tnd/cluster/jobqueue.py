@@ -86,11 +86,16 @@ def _careful(kind: Any) -> type:
             extra = list(setting(kind, options, "worker_extra_args") or [])
             if not any("--dashboard-address" in str(argument) for argument in extra):
                 extra += ["--dashboard-address", _LOOPBACK]
-            for role, path in (security.get_tls_config_for_role("worker") if security else {}).items():
-                extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)] if role != "ciphers" else []
+            prologue = list(setting(kind, options, "job_script_prologue") or [])
+            for role, path in _key_files(security).items():
+                if "\n" in path:  # dask would take such a path for the key itself
+                    prologue.append(f"cd {shlex.quote(str(Path(path).parent))}")
+                    path = Path(path).name
+                extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)]
             scratch = setting(kind, options, "local_directory")
             options |= {
                 "worker_extra_args": extra,
+                "job_script_prologue": prologue,
                 "python": python_command(kind, options),
                 "local_directory": shell_word(scratch) if scratch else None,
             }
@@ -110,6 +115,10 @@ def _careful(kind: Any) -> type:
                 self.refusal = str(error).rpartition("stderr:")[2].strip()
                 await ProcessInterface.start(self)
 
+        async def close(self) -> None:
+            await super().close()
+            await ProcessInterface.close(self)  # the cluster insists that its jobs say they are closed
+
         def _move_to_command(self, values: dict[str, str]) -> None:
             """A header has no quoting for every text, and the command that submits it needs none."""
             pattern, kept = re.compile("|".join(map(re.escape, values))), []
@@ -123,6 +132,11 @@ def _careful(kind: Any) -> type:
 
     Job.__name__ = kind.job_cls.__name__
     return Job
+
+
+def _key_files(security: Any) -> dict[str, str]:
+    files = security.get_tls_config_for_role("worker") if security else {}
+    return {role: path for role, path in files.items() if role != "ciphers" and path}
 
 
 def _no_pattern(path: str) -> str:

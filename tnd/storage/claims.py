@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError, TndError
@@ -42,8 +41,7 @@ def claim(folder: Location, output: object) -> Iterator[Location]:
         _held.reset(token)
         with suppress(TndError, OSError):
             remove(own)
-            if isinstance(folder, Path):
-                folder.rmdir()
+            folder.rmdir()
 
 
 def confirm() -> None:

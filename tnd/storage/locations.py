@@ -16,8 +16,6 @@ from tnd.storage.urls import Url
 Location = Path | Url
 
 LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
-# The first of these that a server gives tells one version of a file from the next.
-_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
 
 
 def locate(place: str | os.PathLike[str] | Url, folder: Location | None = None) -> Location:
@@ -82,7 +80,7 @@ def remove(location: Location) -> None:
         with suppress(FileNotFoundError):
             # File by file, since a recursive removal reads * and [ in a name as patterns.
             location.each("rm_file", [str(location / name) for name in location.files()])
-            location.request(lambda fs, path: fs.async_impl or not fs.isdir(path) or fs.rm(path, True))
+            location.rmdir()
     elif location.is_dir() and not location.is_symlink():
         shutil.rmtree(location, ignore_errors=True)
     else:
@@ -103,16 +101,11 @@ def stamp(location: Location, strict: bool = True) -> Stamp:
     if isinstance(location, Path):
         files = _local_files(location, strict)
     elif location.is_listable:
-        files = [(name, info["size"], _version(info)) for name, info in location.files().items()]
+        files = [(name, *status) for name, status in location.files().items()]
     else:
-        files = [("", 0, _version({}))]
+        files = [("", 0, uuid.uuid4().hex)]  # it may have changed
     digest = hashlib.sha256(repr(sorted(files)).encode()).hexdigest() if files else None
     return Stamp(digest, sum(file[1] for file in files))
-
-
-def _version(info: dict[str, Any]) -> str:
-    """A file whose version cannot be told counts as changed."""
-    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), None) or uuid.uuid4().hex
 
 
 def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:

@@ -72,6 +72,7 @@ def _copy(new: Url, place: Url) -> None:
 
     for names in reversed(stages(list(place.files()))):
         place.each("rm_file", [str(place / name) for name in names])
+    place.rmdir()
     for names in stages(list(new.files())):
         for folder in {(place / name).parent for name in names}:
             folder.mkdir()

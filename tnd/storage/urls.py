@@ -5,10 +5,13 @@ import errno
 import logging
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, Self
+from pkgutil import resolve_name
+from typing import Any, BinaryIO, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import dask.config
@@ -19,6 +22,7 @@ _RETRY_SECONDS = 120
 _FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
 #: What the server said about the place, and not a failure to ask it.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
 _LASTING = (ValueError, TypeError, NotImplementedError, ImportError)
 
 
@@ -53,6 +57,17 @@ class Patience:
             logging.getLogger("tnd").info("a request to %s failed; trying again", self._url)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return self._pause
+
+
+class FileStatus(NamedTuple):
+    st_size: int
+    #: It differs between any two contents of the file, and is always new where the server does not tell.
+    version: str
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> Self:
+        told = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
+        return cls(info["size"] or 0, next(told, None) or uuid.uuid4().hex)
 
 
 @dataclass(frozen=True)
@@ -143,16 +158,19 @@ class Url:
         names = self.request(lambda fs, path: [n for n in fs.ls(path, detail=False) if n.rstrip("/") != path])
         return (self / name.rstrip("/").rpartition("/")[2] for name in names)
 
-    def files(self) -> dict[str, dict[str, Any]]:
+    def files(self) -> dict[str, FileStatus]:
         """What the server tells of each file at or under this place, by its relative path."""
 
-        def find(fs: Any, path: str) -> dict[str, dict[str, Any]]:
-            return {name[len(path) + 1 :]: info for name, info in fs.find(path, detail=True).items()}
+        def find(fs: Any, path: str) -> dict[str, FileStatus]:
+            return {name[len(path) + 1 :]: FileStatus.of(info) for name, info in fs.find(path, detail=True).items()}
 
         return self.request(find)
 
-    def open(self, mode: str = "rb") -> Any:
-        return self.request(lambda fs, path: fs.open(path, mode))
+    def stat(self) -> FileStatus:
+        return FileStatus.of(self.request(lambda fs, path: fs.info(path)))
+
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
+        return resolve_name("tnd.storage.url_files:UrlFile")(self)
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         return self.request(lambda fs, path: fs.cat_file(path, start=start, end=end))
@@ -164,6 +182,18 @@ class Url:
     def mkdir(self) -> None:
         # Object stores have no folders, and there this call would create a mistyped bucket.
         self.request(lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
+
+    def rmdir(self) -> None:
+        """Remove the empty folders at and under this place, where there is such a thing."""
+
+        def prune(fs: Any, path: str) -> None:
+            found = {} if fs.async_impl else fs.find(path, withdirs=True, detail=True)
+            if not fs.async_impl and all(info["type"] == "directory" for info in found.values()):
+                for folder in sorted({path, *found}, reverse=True):
+                    with suppress(OSError):
+                        fs.rmdir(folder)
+
+        self.request(prune)
 
     def each(self, method: str, *names: list[str]) -> None:
         """Call a method of the file system for many paths, side by side where it can."""
