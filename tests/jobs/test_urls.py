@@ -40,6 +40,26 @@ def test_tensors_and_models_round_trip(root, cli, refused):
     assert sorted(place.name for place in Url.parse(root).iterdir()) == ["a [b]*.zarr", "m.zarr"]
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(9, 8, 7), (3, 300, 200)])
+def test_a_npy_file_is_read_in_parts(root, tmp_path, shape, order):
+    values = np.asarray(np.random.default_rng(0).random(shape), ">f8", order)
+    np.save(tmp_path / "x.npy", values)
+    Url.parse(f"{root}/x.npy").write_bytes((tmp_path / "x.npy").read_bytes())
+    x = tnd.open_tensor(f"{root}/x.npy")
+    for part in (np.s_[:], np.s_[1:3, 2:5, 3:], np.s_[2, :, 1:3]):
+        np.testing.assert_array_equal(x[part], values[part])
+
+
+def test_a_netcdf_file_reads_as_it_does_on_disk(root, tmp_path):
+    packing = {"dtype": "int16", "scale_factor": 1e-3, "_FillValue": -99, "chunksizes": (2, 6, 5)}
+    X.where(X > 0.1).to_netcdf(tmp_path / "x.nc", encoding={"v": packing})
+    Url.parse(f"{root}/x.nc").write_bytes((tmp_path / "x.nc").read_bytes())
+    graph = cloudpickle.dumps(tnd.open_tensor(f"{root}/x.nc"))
+    assert os.environ.get("AWS_SECRET_ACCESS_KEY", "no secret").encode() not in graph
+    xr.testing.assert_identical(pickle.loads(graph).compute(), tnd.open_tensor(tmp_path / "x.nc").compute())
+
+
 def test_a_pipeline_notices_a_rewritten_chunk(root, tmp_path):
     tnd.ingest(X, f"{root}/x.zarr", chunks={"t": 4})
     steps = {

@@ -14,7 +14,7 @@ def _glance(place: Location) -> object:
     try:
         if isinstance(place, Path) and place.is_dir():
             return sum(not entry.name.startswith(".") for entry in place.iterdir())
-        return place.stat().st_size if isinstance(place, Path) else not place.is_listable or place.exists()
+        return place.stat().st_size if isinstance(place, Path) else place.exists()
     except (OSError, TndError) as error:
         return f"({getattr(error, 'strerror', None) or error})"
 

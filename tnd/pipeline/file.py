@@ -40,7 +40,7 @@ class Pipeline:
         return list(dict.fromkeys(reference for reference in references if not isinstance(reference, Task)))
 
     def require_sources(self) -> None:
-        missing = [s for s in self.sources if getattr(s, "is_listable", True) and not s.exists()]
+        missing = [s for s in self.sources if not s.exists()]
         for task in self.tasks:
             for key, source in task.references.items():
                 if source in missing:

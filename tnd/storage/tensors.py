@@ -13,7 +13,7 @@ from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location, locate
 from tnd.storage.readable import readables_behind
 from tnd.storage.replacement import whole
-from tnd.storage.urls import Url
+from tnd.storage.url_files import UrlNpyArray, netcdf_at
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
 
@@ -26,8 +26,6 @@ def open_tensor(path: str | os.PathLike[str] | Location | Store, variable: str |
     if isinstance(path, Store):
         return open_zarr_tensor(path, variable)
     location = whole(locate(path))
-    if isinstance(location, Url):
-        return _open_url(location, variable)
     if location.is_dir():
         return open_zarr_tensor(location, variable)
     if not location.exists():
@@ -44,27 +42,17 @@ def paths_behind(x: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(path) for path in paths if path))
 
 
-def _open_url(url: Url, variable: str | None) -> xr.DataArray:
-    if url.is_listable and not url.exists():
-        raise InputError(f"{url} does not exist")
-    if url.is_listable and url.is_file():
-        raise InputError(
-            f"{url} is a single file, and a tensor at a URL must be a zarr store; ingest it first"
-        )
-    return open_zarr_tensor(url, variable)
-
-
-def _open_npy(path: Path, variable: str | None) -> xr.DataArray:
+def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     if variable is not None:
         raise InputError(f"{path} holds one unnamed array, so leave out variable")
     try:
-        stored = NpyArray(str(path))
+        stored = NpyArray(str(path)) if isinstance(path, Path) else UrlNpyArray(path)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))
 
 
-def _open_netcdf(path: Path, variable: str | None) -> xr.DataArray:
+def _open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
     try:
         import netCDF4
     except ImportError:
@@ -72,8 +60,9 @@ def _open_netcdf(path: Path, variable: str | None) -> xr.DataArray:
             f"{path} is not a zarr store or a .npy file, and NetCDF needs: pip install netCDF4"
         ) from None
     group, _, name = (variable or "").rpartition("/")
+    source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
     try:
-        raw = xr.open_dataset(path, engine="netcdf4", group=group or None, decode_cf=False, cache=False)
+        raw = xr.open_dataset(source, engine=engine, group=group or None, decode_cf=False, cache=False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as zarr, NetCDF or .npy: {error}") from error
     name = only_variable(raw, name or None, path)

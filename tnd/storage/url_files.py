@@ -2,10 +2,12 @@
 
 import io
 import math
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
 from tnd.storage.readable import BLOCK_BYTES, RUN_BYTES, Readable, contiguous_unit
 from tnd.storage.urls import Url
@@ -44,11 +46,23 @@ class UrlFile(io.BufferedReader):
         return type(self), (self.url,)
 
 
+def netcdf_at(url: Url) -> tuple[Any, str]:
+    """What xarray opens it from, and with which engine. The netCDF4 library reads only file systems."""
+    if not (find_spec("h5netcdf") and find_spec("h5py")):
+        raise InputError(f"{url} is no zarr store, and NetCDF at a URL needs: pip install 'tnd[netcdf]'")
+    file = UrlFile(url)
+    if file.peek(3)[:3] == b"CDF":
+        raise InputError(f"{url} is NetCDF-3, which is read only from a file system; download it first")
+    return file, "h5netcdf"
+
+
 class UrlNpyArray(Readable):
     def __init__(self, url: Url) -> None:
         with UrlFile(url) as file:
             first = np.lib.format.read_magic(file) == (1, 0)
-            read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            read_header = (
+                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            )
             self.shape, fortran, self._stored = read_header(file)
             self._start = file.tell()
             if file.seek(0, io.SEEK_END) < self._start + math.prod(self.shape) * self._stored.itemsize:
@@ -59,7 +73,9 @@ class UrlNpyArray(Readable):
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)
-        self._fill(out.transpose(range(self.ndim)[self._flip]), box[self._flip], self.shape[self._flip], self._start)
+        self._fill(
+            out.transpose(range(self.ndim)[self._flip]), box[self._flip], self.shape[self._flip], self._start
+        )
         return out
 
     def _fill(self, out: np.ndarray, box: Box, shape: tuple[int, ...], start: int) -> None:

@@ -140,6 +140,8 @@ class Url:
                 time.sleep(patience.after(error))
 
     def _type(self) -> str | None:
+        if not self.is_listable and self.suffix in ("", ".zarr"):
+            return "directory"  # a web server does not tell
         try:
             return self.request(lambda fs, path: fs.info(path)["type"])
         except FileNotFoundError:
@@ -162,7 +164,10 @@ class Url:
         """What the server tells of each file at or under this place, by its relative path."""
 
         def find(fs: Any, path: str) -> dict[str, FileStatus]:
-            return {name[len(path) + 1 :]: FileStatus.of(info) for name, info in fs.find(path, detail=True).items()}
+            return {
+                name[len(path) + 1 :]: FileStatus.of(info)
+                for name, info in fs.find(path, detail=True).items()
+            }
 
         return self.request(find)
 
@@ -173,7 +178,10 @@ class Url:
         return resolve_name("tnd.storage.url_files:UrlFile")(self)
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
-        return self.request(lambda fs, path: fs.cat_file(path, start=start, end=end))
+        content = self.request(lambda fs, path: fs.cat_file(path, start=start, end=end))
+        if start is not None and end is not None and len(content) != end - start:
+            raise StorageError(f"{self} changed while it was read, or its server cannot send a part of it")
+        return content
 
     def write_bytes(self, content: bytes) -> None:
         self.parent.mkdir()
