@@ -87,11 +87,11 @@ def _careful(kind: Any) -> type:
             if not any("--dashboard-address" in str(argument) for argument in extra):
                 extra += ["--dashboard-address", _LOOPBACK]
             prologue = list(setting(kind, options, "job_script_prologue") or [])
-            for role, path in _key_files(security).items():
-                if "\n" in path:  # dask would take such a path for the key itself
-                    prologue.append(f"cd {shlex.quote(str(Path(path).parent))}")
-                    path = Path(path).name
-                extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)]
+            for role, path in key_files(security).items():
+                if "\n" in path:  # dask would take such a path for the key itself, so give it that
+                    prologue.append(f'export {tls_variable("worker", role)}="$(cat {shlex.quote(path)})"')
+                else:
+                    extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)]
             scratch = setting(kind, options, "local_directory")
             options |= {
                 "worker_extra_args": extra,
@@ -134,9 +134,14 @@ def _careful(kind: Any) -> type:
     return Job
 
 
-def _key_files(security: Any) -> dict[str, str]:
+def key_files(security: Any) -> dict[str, str]:
     files = security.get_tls_config_for_role("worker") if security else {}
     return {role: path for role, path in files.items() if role != "ciphers" and path}
+
+
+def tls_variable(process: str, role: str) -> str:
+    """The environment variable that gives a worker or a client its `ca_file`, `cert` or `key`."""
+    return f"dask_distributed__comm__tls__{role if role == 'ca_file' else f'{process}__{role}'}".upper()
 
 
 def _no_pattern(path: str) -> str:

@@ -57,11 +57,8 @@ def _spawn(folder: Location, *arguments: str, environment: dict[str, str] | None
 
 def _spawn_beside_worker(folder: Location, dask_worker: Any) -> dict[str, Any]:
     """It reaches the scheduler as the worker does."""
-    tls = dask_worker.security.get_tls_config_for_role("worker")
-    names = {"ca_file": "CA_FILE", "cert": "CLIENT__CERT", "key": "CLIENT__KEY"}
-    environment = {
-        f"DASK_DISTRIBUTED__COMM__TLS__{name}": tls[key] for key, name in names.items() if tls[key]
-    }
+    files = jobqueue.key_files(dask_worker.security)
+    environment = {jobqueue.tls_variable("client", role): path for role, path in files.items()}
     return _spawn(folder, dask_worker.scheduler.address, environment=environment)
 
 
