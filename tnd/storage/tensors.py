@@ -10,11 +10,14 @@ from zarr.abc.store import Store
 from tnd.errors import InputError
 from tnd.storage.file_arrays import NpyArray, VariableArray, unpack
 from tnd.storage.labelled import default_dims, labelled, only_variable
+from tnd.storage.locations import Location, locate
 from tnd.storage.readable import readables_behind
+from tnd.storage.replacement import whole
+from tnd.storage.url_files import UrlNpyArray, netcdf_at
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
 
-def open_tensor(path: str | os.PathLike[str] | Store, variable: str | None = None) -> xr.DataArray:
+def open_tensor(path: str | os.PathLike[str] | Location | Store, variable: str | None = None) -> xr.DataArray:
     """Open a zarr store, a NetCDF file or a .npy file as a lazy `xarray.DataArray`.
 
     Only metadata and coordinates are read. Fill values become NaN and packed integers are unpacked.
@@ -22,8 +25,7 @@ def open_tensor(path: str | os.PathLike[str] | Store, variable: str | None = Non
     """
     if isinstance(path, Store):
         return open_zarr_tensor(path, variable)
-    # Workers may have another working directory.
-    location = Path(path).expanduser().absolute()
+    location = whole(locate(path))
     if location.is_dir():
         return open_zarr_tensor(location, variable)
     if not location.exists():
@@ -40,17 +42,17 @@ def paths_behind(x: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(path) for path in paths if path))
 
 
-def _open_npy(path: Path, variable: str | None) -> xr.DataArray:
+def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     if variable is not None:
         raise InputError(f"{path} holds one unnamed array, so leave out variable")
     try:
-        stored = NpyArray(str(path))
+        stored = NpyArray(str(path)) if isinstance(path, Path) else UrlNpyArray(path)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))
 
 
-def _open_netcdf(path: Path, variable: str | None) -> xr.DataArray:
+def _open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
     try:
         import netCDF4
     except ImportError:
@@ -58,8 +60,9 @@ def _open_netcdf(path: Path, variable: str | None) -> xr.DataArray:
             f"{path} is not a zarr store or a .npy file, and NetCDF needs: pip install netCDF4"
         ) from None
     group, _, name = (variable or "").rpartition("/")
+    source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
     try:
-        raw = xr.open_dataset(path, engine="netcdf4", group=group or None, decode_cf=False, cache=False)
+        raw = xr.open_dataset(source, engine=engine, group=group or None, decode_cf=False, cache=False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as zarr, NetCDF or .npy: {error}") from error
     name = only_variable(raw, name or None, path)

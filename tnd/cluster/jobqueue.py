@@ -1,0 +1,154 @@
+"""Arguments for dask-jobqueue: the user's settings, safe defaults, and scripts in which text stays text.
+
+dask-jobqueue pastes names and paths into its scripts as they are. The prologue, the extra directives and
+the extra arguments are shell by their nature, and pass unchanged.
+"""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import dask
+
+from tnd.cluster.folders import private_folder
+from tnd.errors import InputError
+from tnd.options.cluster import Profile
+
+_CLASSES = {"slurm": "dask_jobqueue:SLURMCluster", "pbs": "dask_jobqueue:PBSCluster"}
+_LOOPBACK = "127.0.0.1:0"
+# What stands in a job's header for each value that cannot. The folder's must exist, or it would be made.
+_STAND_INS = {"log_directory": "/./././.", "job_name": "<name>", "queue": "<queue>", "account": "<account>"}
+_STAND_INS["walltime"] = "<walltime>"
+
+
+def cluster_class(profile: Profile) -> type:
+    try:
+        found = resolve_name(_CLASSES.get(profile.type, profile.type))
+    except (ImportError, AttributeError, ValueError) as error:
+        advice = "; pip install 'tnd[jobqueue]'" if profile.type in _CLASSES else ""
+        raise InputError(f"cannot load the cluster type {profile.type}: {error}{advice}") from error
+    if not (isinstance(found, type) and hasattr(found, "scale")):
+        raise InputError(f"{profile.type} is not a dask cluster class")
+    return found
+
+
+def setting(kind: Any, options: dict[str, Any], name: str) -> Any:
+    """The profile's value, or else the one in the user's dask configuration."""
+    if options.get(name) is not None:
+        return options[name]
+    section = options.get("config_name") or kind.job_cls.config_name
+    return dask.config.get(f"jobqueue.{section}.{'name' if name == 'job_name' else name}", None)
+
+
+def shell_word(text: object) -> str:
+    """`text` as one word. Only `$NAME` and `${NAME}` are expanded, as in the scratch folder `$TMPDIR`."""
+    parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", os.path.expanduser(str(text)))  # noqa: PTH111
+    return "".join(f'"{part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part)
+
+
+def python_command(kind: Any, options: dict[str, Any]) -> str:
+    """Besides a path, the setting may be a command, such as one that enters a container."""
+    python = setting(kind, options, "python") or sys.executable
+    return shlex.quote(python) if Path(python).exists() else python
+
+
+def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
+    options = dict(profile.options)
+    for name in ("cores", "memory"):
+        if setting(kind, options, name) is None:
+            raise InputError(
+                f"say what {name} each job of workers gets: under options in the profile, or as "
+                f"jobqueue.{kind.job_cls.config_name}.{name} in dask's configuration"
+            )
+    scheduler = setting(kind, options, "scheduler_options") or {}
+    options["scheduler_options"] = {"dashboard_address": _LOOPBACK, **scheduler}
+    options["log_directory"] = setting(kind, options, "log_directory") or str(private_folder("workers"))
+    options["log_directory"] = os.path.expandvars(os.path.expanduser(options["log_directory"]))  # noqa: PTH111
+    keys = setting(kind, options, "shared_temp_directory") or private_folder("keys")
+    options["shared_temp_directory"] = os.path.expandvars(os.path.expanduser(keys))  # noqa: PTH111
+    options["job_cls"] = _careful(kind)
+    return options
+
+
+def _careful(kind: Any) -> type:
+    from distributed.deploy.spec import ProcessInterface
+
+    class Job(kind.job_cls):
+        job_header: str
+        #: Why the job could not be submitted. dask would only log that, and wait for its worker.
+        refusal: str | None = None
+
+        def __init__(self, scheduler: str, name: str, security: Any = None, **options: Any) -> None:
+            extra = list(setting(kind, options, "worker_extra_args") or [])
+            if not any("--dashboard-address" in str(argument) for argument in extra):
+                extra += ["--dashboard-address", _LOOPBACK]
+            prologue = list(setting(kind, options, "job_script_prologue") or [])
+            for role, path in key_files(security).items():
+                if "\n" in path:  # dask would take such a path for the key itself, so give it that
+                    prologue.append(f'export {tls_variable("worker", role)}="$(cat {shlex.quote(path)})"')
+                else:
+                    extra += [f"--tls-{role.replace('_', '-')}", shlex.quote(path)]
+            scratch = setting(kind, options, "local_directory")
+            options |= {
+                "worker_extra_args": extra,
+                "job_script_prologue": prologue,
+                "python": python_command(kind, options),
+                "local_directory": shell_word(scratch) if scratch else None,
+            }
+            odd = _odd_values(kind, options) if kind.job_cls.config_name in _CLASSES else {}
+            super().__init__(scheduler, shlex.quote(str(name)), **options | {k: _STAND_INS[k] for k in odd})
+            self.name = name
+            if odd:
+                os.makedirs(options["log_directory"], exist_ok=True)  # noqa: PTH103
+                if kind.job_cls.config_name == "slurm" and "log_directory" in odd:
+                    odd["log_directory"] = _no_pattern(odd["log_directory"])
+                self._move_to_command({_STAND_INS[key]: value for key, value in odd.items()})
+
+        async def start(self) -> None:
+            try:
+                await super().start()
+            except (RuntimeError, OSError, ValueError) as error:
+                self.refusal = str(error).rpartition("stderr:")[2].strip()
+                await ProcessInterface.start(self)
+
+        async def close(self) -> None:
+            await super().close()
+            await ProcessInterface.close(self)  # the cluster insists that its jobs say they are closed
+
+        def _move_to_command(self, values: dict[str, str]) -> None:
+            """A header has no quoting for every text, and the command that submits it needs none."""
+            pattern, kept = re.compile("|".join(map(re.escape, values))), []
+            for line in self.job_header.splitlines():
+                if pattern.search(line):
+                    words = [pattern.sub(lambda found: values[found[0]], word) for word in line.split()[1:]]
+                    self.submit_command += f" {shlex.join(words)}"
+                else:
+                    kept.append(line)
+            self.job_header = "\n".join(kept)
+
+    Job.__name__ = kind.job_cls.__name__
+    return Job
+
+
+def key_files(security: Any) -> dict[str, str]:
+    files = security.get_tls_config_for_role("worker") if security else {}
+    return {role: path for role, path in files.items() if role != "ciphers" and path}
+
+
+def tls_variable(process: str, role: str) -> str:
+    """The environment variable that gives a worker or a client its `ca_file`, `cert` or `key`."""
+    return f"dask_distributed__comm__tls__{role if role == 'ca_file' else f'{process}__{role}'}".upper()
+
+
+def _no_pattern(path: str) -> str:
+    """Slurm reads % in the name of a log as a pattern, unless the name has a backslash, which it drops."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _odd_values(kind: Any, options: dict[str, Any]) -> dict[str, str]:
+    values = {name: str(setting(kind, options, name) or "plain") for name in _STAND_INS}
+    return {name: value for name, value in values.items() if shlex.quote(value) != value}
