@@ -1,0 +1,203 @@
+"""The differentiable walk along a chain, in JAX.
+
+`operators` has shape (categories of all columns, purification, real rank, real rank). Both ends of the
+chain are closed by vectors of ones.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tnd.kernels.chain.batches import Form, Pieces, Route, pages
+
+
+def real_operators(parts: Array) -> Array:
+    """One real part as it is; a real and an imaginary part as real matrices of twice the size."""
+    if len(parts) == 1:
+        return parts[0]
+    return jnp.block([[parts[0], parts[1]], [-parts[1], parts[0]]])
+
+
+def ends(form: Form) -> tuple[np.ndarray, np.ndarray]:
+    """The first vector of amplitudes, and the columns that read the last one's real and imaginary parts."""
+    last = np.kron(np.eye(1 + form.is_complex), np.ones((form.rank, 1)))
+    return last[:, 0], last
+
+
+def _rescaled_scan(step: Callable[[Array, Any], Array], states: Array, inputs: Any) -> tuple[Array, Array]:
+    """Apply `step` along `inputs` to (rows, …) states: the last states and the logs of their lost scales."""
+
+    def rescaled(states: Array, step_input: Any) -> tuple[Array, Array]:
+        states = step(states, step_input)
+        largest = jnp.abs(lax.stop_gradient(states)).max(axis=range(1, states.ndim), keepdims=True)
+        scale = jnp.where(largest > 0, largest, 1)
+        return states * (1 / scale), scale.ravel()
+
+    states, scales = lax.scan(rescaled, states, inputs)
+    return states, jnp.log(scales).sum(axis=0)
+
+
+def _log(mass: Array) -> Array:
+    # A rescaled mass below rounding is noise, and an exact zero would poison the whole gradient.
+    return jnp.log(jnp.abs(mass) + jnp.finfo(mass.dtype).eps ** 2)
+
+
+@jax.custom_vjp
+def _move(states: Array, sources: Array, targets: Array) -> Array:
+    """Reorder rows. Knowing the inverse order makes the gradient a gather too, not a slow scatter."""
+    return states.at[sources].get(mode="fill", fill_value=0)
+
+
+_move.defvjp(
+    lambda states, sources, targets: (_move(states, sources, targets), (sources, targets)),
+    lambda orders, cotangent: (_move(cotangent, orders[1], orders[0]), None, None),
+)
+
+
+def _doubled(operators: Array, form: Form) -> Array:
+    """The maps ρ ↦ Σ K† ρ K as real matrices: on Re ρ + Im ρ, or on the upper triangle of a real ρ."""
+    rank = form.rank
+    real, imaginary = operators[:, :, :rank, :rank], operators[:, :, :rank, rank:]
+
+    def outer(left: Array, right: Array) -> Array:
+        """Σ_k left[k, i, a] right[k, j, b], indexed by [category, i, a, j, b]."""
+        flat = (len(left), -1, rank**2)
+        return (left.reshape(flat).mT @ right.reshape(flat)).reshape(-1, rank, rank, rank, rank)
+
+    if form.is_complex:
+        both = jnp.concatenate([real, imaginary], axis=1)
+        crossed = outer(both, jnp.concatenate([imaginary, -real], axis=1))
+        maps = outer(both, both).transpose(0, 1, 3, 2, 4) + crossed.transpose(0, 3, 1, 2, 4)
+        return maps.reshape(-1, rank**2, rank**2)
+    i, j = np.triu_indices(rank)
+    basis = np.eye(rank**2, dtype=operators.dtype)
+    upper, lower = basis[i * rank + j], basis[j * rank + i]
+    maps = outer(real, real).transpose(0, 1, 3, 2, 4).reshape(-1, rank**2, rank**2)
+    return np.maximum(upper, lower) @ (maps @ upper.T)
+
+
+def _column_sums(maps: Array, form: Form) -> Array:
+    return jax.ops.segment_sum(maps, form.owners, len(form.sizes), indices_are_sorted=True)
+
+
+def _table(operators: Array, form: Form, route: Route) -> Array:
+    """What the walk looks up for each symbol."""
+    if route.states == "matrix":
+        return operators
+    maps = operators[:, 0] if route.states == "vector" else _doubled(operators, form)
+    if len(route.factors) == 1 and not route.gaps:
+        return maps
+    identity = jnp.eye(maps.shape[1], dtype=maps.dtype)[None]
+    maps = jnp.concatenate([maps, _column_sums(maps, form), identity])
+    table = maps[route.factors[0]]
+    for factor in route.factors[1:]:
+        table = table @ maps[factor]
+    return table
+
+
+def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
+    width = table.shape[1]
+
+    def step(states: Array, at: Pieces) -> Array:
+        maps = table.at[at.symbols].get(mode="promise_in_bounds")
+        if at.slot_rows is None:
+            return jnp.einsum("ri,rij->rj", states, maps)
+        tiles = _move(states, at.slot_rows, at.row_slots).reshape(len(maps), -1, width)
+        return _move((tiles @ maps).reshape(-1, width), at.row_slots, at.slot_rows)
+
+    first, last = ends(form)
+    if route.states == "doubled":
+        i, j = np.triu_indices(form.rank)
+        first, last = np.ones(width), np.ones((width, 1)) if form.is_complex else 2.0 - (i == j)[:, None]
+    states = jnp.broadcast_to(first.astype(table.dtype), (len(piece.weights), width))
+    states, logs = _rescaled_scan(step, states, piece._replace(weights=None))
+    values = states @ last.astype(table.dtype)
+    if form.squared and route.states == "vector":
+        return 2 * logs + _log((values**2).sum(axis=1))
+    return logs + _log(values[:, 0])
+
+
+def side_by_side(operators: Array) -> Array:
+    """Stacks of operators, (stacks, …, rank, rank), as (stacks, rank, operators × rank)."""
+    rank = operators.shape[-1]
+    return operators.reshape(len(operators), -1, rank, rank).swapaxes(1, 2).reshape(len(operators), rank, -1)
+
+
+def sandwich(rho: Array, operators: Array) -> Array:
+    """Σ Kᵀ ρ K over operators that stand side by side, as two plain products."""
+    rank = len(rho)
+    return operators.reshape(-1, rank).T @ (rho @ operators).reshape(-1, rank)
+
+
+def _matrix_walk(operators: Array, form: Form, piece: Pieces | None) -> Array:
+    """Walk on the matrices ρ, a page at a time. Without a piece, one row with every cell missing."""
+    slots, _, is_last = pages(form.sizes)
+    operators = jnp.concatenate([operators, jnp.zeros_like(operators[:1])])
+    by_category, paged = side_by_side(operators), not is_last.all()
+
+    def step(states: Array, at: tuple[Array, Array, Pieces | None]) -> Array:
+        page, ends_column, cells = at
+        rho = states[:, 0]
+        if cells is None:
+            added = sandwich(rho[0], page)[None]
+        else:
+            added = jax.vmap(sandwich)(rho, by_category[cells.symbols])
+            if cells.gap_rows is not None:
+                gaps = rho.at[cells.gap_rows].get(mode="fill", fill_value=0)
+                summed = jax.vmap(sandwich, in_axes=(0, None))(gaps, page)
+                added = added.at[cells.gap_rows].add(summed, mode="drop")
+        if not paged:
+            return added[:, None]
+        total = states[:, 1] + added
+        return jnp.stack([jnp.where(ends_column, total, rho), jnp.where(ends_column, 0, total)], axis=1)
+
+    first, last = (end.astype(operators.dtype) for end in ends(form))
+    start = np.stack([np.outer(first, first), 0 * np.outer(first, first)][: 1 + paged])
+    states = jnp.broadcast_to(start, (1 if piece is None else len(piece.weights), *start.shape))
+    cells = None if piece is None else piece._replace(weights=None)
+    states, logs = _rescaled_scan(step, states, (side_by_side(operators[slots]), is_last, cells))
+    return logs + _log((states[:, 0] * (last @ last.T)).sum(axis=(1, 2)))
+
+
+def log_partition(operators: Array, form: Form) -> Array:
+    if form.squared:
+        return _matrix_walk(operators, form, None)[0]
+    start = jnp.ones((1, form.rank), operators.dtype)
+    states, logs = _rescaled_scan(jnp.matmul, start, _column_sums(operators[:, 0], form))
+    return logs[0] + jnp.log(states.sum())
+
+
+def _piece_log_mass(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
+    if route.states == "matrix":
+        return piece.weights @ _matrix_walk(table, form, piece)
+    return piece.weights @ _vector_walk(table, form, route, piece)
+
+
+def _log_mass(table: Array, form: Form, route: Route, pieces: Pieces) -> Array:
+    return lax.map(lambda piece: _piece_log_mass(table, form, route, piece), pieces).sum()
+
+
+def _log_mass_with_gradient(table: Array, form: Form, route: Route, pieces: Pieces) -> tuple[Array, Array]:
+    def add(gradient: Array, piece: Pieces) -> tuple[Array, Array]:
+        value, own = jax.value_and_grad(_piece_log_mass)(table, form, route, piece)
+        return gradient + own, value
+
+    gradient, values = lax.scan(add, jnp.zeros_like(table), pieces)
+    return values.sum(), gradient
+
+
+def log_mass(operators: Array, form: Form, routes: Sequence[Route], groups: Sequence[Pieces]) -> Array:
+    """The weighted sum of log T over arranged rows."""
+    total = jnp.zeros((), operators.dtype)
+    for route, pieces in zip(routes, groups, strict=True):
+        total += _by_pieces(_table(operators, form, route), form, route, pieces)
+    return total
+
+
+# Differentiating each piece as soon as it is walked keeps one piece's states in memory, not the batch's.
+_by_pieces = jax.custom_vjp(_log_mass, nondiff_argnums=(1, 2))
+_by_pieces.defvjp(_log_mass_with_gradient, lambda form, route, gradient, scale: (scale * gradient, None))
