@@ -1,0 +1,47 @@
+"""What the density operations run. Only fitting loads JAX."""
+
+import os
+from typing import Any, TypeVar
+
+from tnd.api.loading import load_model
+from tnd.engine.table_results import RowResult
+from tnd.models.density import DensityModel, as_density
+from tnd.options.base import Options
+from tnd.options.density import ChainOptions, DensityOptions, ImputeOptions, PmfOptions, SampleOptions, ScoreOptions
+from tnd.storage.destination import Destination
+from tnd.storage.tables.base import Table
+
+Fitting = TypeVar("Fitting", bound=ChainOptions)
+
+
+def _with_init_loaded(options: Fitting) -> Fitting:
+    is_path = isinstance(options.init, str | os.PathLike)
+    return options.model_copy(update={"init": load_model(options.init)}) if is_path else options
+
+
+def fit_density(table: Any, options: DensityOptions) -> DensityModel:
+    from tnd.density import fit
+
+    return fit.fit_density(table, _with_init_loaded(options))
+
+
+def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
+    from tnd.density import pmf
+
+    return pmf.fit_pmf(x, _with_init_loaded(options))
+
+
+def score(model: Any, table: Any, options: ScoreOptions) -> RowResult:
+    return as_density(model).scoring(table, options)
+
+
+def sample(model: Any, options: SampleOptions) -> RowResult:
+    return as_density(model).sampling(options)
+
+
+def impute(model: Any, table: Any, options: ImputeOptions) -> RowResult:
+    return as_density(model).imputing(table, options)
+
+
+def write_rows(rows: RowResult, destination: Destination, options: Options) -> Table:
+    return rows.write(destination)

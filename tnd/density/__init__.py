@@ -1,0 +1,1 @@
+"""Fitting density models: to tables by gradients or Baum-Welch, and to tensors by L-BFGS."""

@@ -1,0 +1,129 @@
+"""Fits a density model to a table."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tnd.cluster.resources import current_resources
+from tnd.density.cores import Likelihood, T, form_of, starting_model
+from tnd.density.hmm import Markov
+from tnd.density.sources import held_out_table, training_sources
+from tnd.engine.table_census import take_census
+from tnd.engine.training import Schedule, State, first_state, train
+from tnd.engine.training_rows import Rows
+from tnd.engine.training_setup import Staged, Workload, staged
+from tnd.errors import InputError
+from tnd.kernels.chain.order import dependence_order
+from tnd.models.base import FitInfo
+from tnd.models.density import DensityModel
+from tnd.options.density import DensityOptions
+from tnd.storage.tables.encoder import code_type
+from tnd.storage.tables.opening import open_table
+
+_MINIBATCH_STEPS = 30_000
+
+
+def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """Of each category within its column, smoothed by half a row."""
+    prior = 0.5 * min(1, weights.mean())
+    totals = [np.bincount(line, weights, size + 1)[1:] + prior for line, size in zip(codes, sizes, strict=True)]
+    return np.concatenate([column / column.sum() for column in totals])
+
+
+def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> Schedule:
+    epoch, whole = stage.batching.steps, stage.batching.steps == 1
+    watches_batch = whole and stage.batching.watched == "training"
+    steps = options.epochs * epoch if options.epochs else T["steps"] if whole else _MINIBATCH_STEPS
+    interval = T.get("wi", 10) if whole else T.get("mi", 50)
+    if options.model == "hmm" and whole:
+        return Schedule("sgd", 1.0, steps, False, 1 if watches_batch else 5, 30 if watches_batch else 10, 0, options.tol, watches_batch)
+    if options.model == "hmm":
+        return Schedule("sgd", options.learning_rate or T.get("hrate", 0.7), steps, bool(options.epochs), interval, 3, 3, options.tol, False)
+    if options.optimizer == "sgd":
+        interval = interval if whole else max(interval, min(epoch, 1000))
+        return Schedule("sgd", options.learning_rate or 0.1, steps, False, interval, 10, 0, options.tol, watches_batch)
+    rate = T["mrate"] if not whole else T["vrate"] if "vrate" in T and not watches_batch else T["rate" if objective.form.squared else "prate"]
+    rate = options.learning_rate or rate * objective.calm
+    patience, cuts = (T.get("wp", 20), 3) if watches_batch else (T.get("pat", 3), 3)
+    return Schedule("adam", rate, steps, True, interval, patience, cuts, options.tol, watches_batch)
+
+
+def _train_starts(stage: Staged, objective: Likelihood, init: DensityModel | None, options: DensityOptions) -> State:
+    schedule = _schedule(options, stage, objective)
+    stage.team.begin(objective, stage.batching)
+
+    def run(start: int) -> State:
+        if init is not None and start == 0:
+            params = objective.start_from(init.chain)
+        else:
+            params = objective.random_start(np.random.default_rng([options.seed, start]))
+        label = f"start {start + 1} of {options.starts}" if options.starts > 1 else "training"
+        return deque(train(stage.team, first_state(params, schedule), schedule, label), maxlen=1)[0]
+
+    return min(map(run, range(options.starts)), key=lambda state: state.best_loss)
+
+
+def fit_density(source: Any, options: DensityOptions) -> DensityModel:
+    started = time.perf_counter()
+    table, init, resources = open_table(source), starting_model(options), current_resources()
+    held = held_out_table(table, options)
+    census = take_census(table, options, [options.split_by] if options.split_by else [], options.min_count)
+    names, categories = tuple(column.column for column in census.categories), census.categories
+    if init is not None:
+        if set(names) != set(init.columns):
+            raise InputError("init has other columns than the table; choose its columns")
+        categories = init.chain_categories
+    sizes = np.array([len(column) for column in categories])
+    form = form_of(options, sizes.tolist(), resources)
+    row_work = len(sizes) * max(64, form.width(form.states(gaps=False)) ** 2)
+    work = Workload(sum(census.lengths), len(sizes), len(sizes) * code_type(categories).itemsize, row_work)
+
+    sources = training_sources(table, held, categories, census.counts, options)
+    with staged(sources, work, options, options.seed, resources) as stage:
+        codes, weights = np.ascontiguousarray(stage.sample.cells.T), stage.sample.weights
+        assert weights is not None
+        reorder = options.column_order == "auto" and init is None
+        order = dependence_order(codes, weights, sizes.tolist()) if reorder else np.arange(len(sizes))
+        codes, form = codes[order], form_of(options, sizes[order].tolist(), resources)
+        frequencies = _frequencies(codes, weights, form.sizes)
+        if options.model == "hmm":
+            objective: Likelihood = Markov(form, frequencies, order, max(stage.weight, len(weights)))
+        else:
+            objective = Likelihood(form, frequencies, order)
+        state = _train_starts(stage, objective, init, options)
+
+    chain = objective.chain(state.best)
+    details = {
+        "validation_nll": state.best_loss if stage.held_out_weight else None,
+        "rows": round(stage.weight),
+        "held_out_rows": round(stage.held_out_weight),
+        "empty_columns": list(census.empty) or None,
+        "steps": state.step,
+        "epochs": state.step / stage.batching.steps,
+        "workers": len(stage.team) if stage.on_workers else None,
+    }
+    info = FitInfo(
+        method="baum-welch" if options.model == "hmm" else options.optimizer,
+        loss=float(-weights @ chain.log_prob(codes) / weights.sum()),
+        passes=census.passes + 1,
+        seconds=time.perf_counter() - started,
+        stop_reason=str(state.stop_reason),
+        history=state.history,
+        details={name: value for name, value in details.items() if value is not None},
+        options=options.record(),
+        inputs=(*table.paths, *(held.paths if held else ())),
+    )
+    return DensityModel(
+        model=options.model,
+        rank=options.rank,
+        chain=chain,
+        chain_categories=tuple(categories[column] for column in order),
+        columns=names,
+        missing=table.missing,
+        counts=census.counts,
+        info=info,
+    )

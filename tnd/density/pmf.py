@@ -1,0 +1,149 @@
+"""Fits a chain to a given non-negative tensor, by L-BFGS on KL(tensor ‖ model), in double precision."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.optimize import OptimizeResult, minimize
+
+from tnd.density.cores import Likelihood, form_of, operators, starting_model
+from tnd.engine import progress
+from tnd.engine.execution import single_threaded_blas
+from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.source import Source
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned
+from tnd.kernels.chain import dense, walk
+from tnd.kernels.chain.batches import Form
+from tnd.models.base import FitInfo
+from tnd.models.density import DensityModel
+from tnd.models.density_tensor import Totals, dim_categories, measure
+from tnd.models.labels import take_labels
+from tnd.options.density import PmfOptions
+from tnd.storage.tensors import paths_behind
+
+_IN_ONE_PIECE = 2**18
+_EXACT = 1e-13  # below this, KL is rounding
+_LOOK_BACK = 25
+
+Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+@contextmanager
+def _double_precision() -> Iterator[None]:
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):  # both hold for this thread only
+        yield
+
+
+@partial(jax.jit, static_argnums=2)
+@jax.value_and_grad
+def _cross_entropy(params: Array, scales: Array, form: Form, probabilities: Array) -> Array:
+    chain = operators(params, scales, form)
+    cores = jnp.split(chain, form.offsets[1:])
+    return walk.log_partition(chain, form) - dense.weighted_log_mass(cores, form, probabilities)
+
+
+_block_gradient = jax.jit(jax.value_and_grad(dense.weighted_log_mass), static_argnums=1)
+_operators = jax.jit(operators, static_argnums=2)
+
+
+def _block_kernel(form: Form, block: np.ndarray, *cores: np.ndarray) -> Sums:
+    with _double_precision():
+        value, slopes = _block_gradient(list(cores), form, block)
+        return [np.asarray(value), *map(np.asarray, slopes)]
+
+
+@partial(jax.jit, static_argnums=2)
+@jax.value_and_grad
+def _normaliser(params: Array, scales: Array, form: Form, slopes: Array) -> Array:
+    """log Z, with the gradient of the cross-entropy whose data term has these slopes."""
+    chain = operators(params, scales, form)
+    return walk.log_partition(chain, form) - (slopes * (chain - jax.lax.stop_gradient(chain))).sum()
+
+
+def _demand(form: Form) -> Demand:
+    core = (form.purification, form.real_rank, form.real_rank)
+    return Demand([Total(), *(Total((mode,), core) for mode in range(len(form.sizes)))])
+
+
+def _divergence(source: Source, totals: Totals, objective: Likelihood) -> Loss:
+    form, scales = objective.form, objective.scales
+    probabilities = jnp.asarray(source.dense() / totals.total) if source.size <= _IN_ONE_PIECE else None
+
+    def loss(params: np.ndarray) -> tuple[float, np.ndarray]:
+        if probabilities is not None:
+            value, gradient = _cross_entropy(params, scales, form, probabilities)
+            return float(value) - totals.entropy, np.asarray(gradient)
+        cores = np.split(np.asarray(_operators(params, scales, form)), form.offsets[1:])
+        operands = [Aligned(core, (mode,)) for mode, core in enumerate(cores)]
+        with progress.reporting_to(progress.Progress()):
+            log_mass, *slopes = source.run(Pass(partial(_block_kernel, form), operands, _demand(form)))
+        value, gradient = _normaliser(params, scales, form, np.concatenate(slopes) / totals.total)
+        return float(value) - float(log_mass) / totals.total - totals.entropy, np.asarray(gradient)
+
+    return loss
+
+
+def _descend(loss: Loss, start: np.ndarray, options: PmfOptions) -> tuple[OptimizeResult, list[float]]:
+    history: list[float] = []
+    report = progress.current()
+    report.begin("L-BFGS", options.max_iter, "iterations")
+
+    def flat_loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = loss(flat.reshape(start.shape))
+        return value, gradient.ravel()
+
+    def watch(intermediate_result: OptimizeResult) -> None:
+        history.append(kl := float(intermediate_result.fun))
+        report.note(f"KL {kl:.5g}")
+        report.advance(1)
+        if kl < _EXACT or (len(history) > _LOOK_BACK and history[-1 - _LOOK_BACK] - kl < options.tol * kl):
+            raise StopIteration
+
+    settings = {"maxiter": options.max_iter, "maxfun": 20 * options.max_iter + 40, "maxcor": 30, "ftol": 0, "gtol": 0}
+    return minimize(flat_loss, start.ravel(), jac=True, method="L-BFGS-B", callback=watch, options=settings), history
+
+
+def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
+    started = time.perf_counter()
+    init, (data, labels) = starting_model(options), take_labels(x)
+    categories, source = tuple(dim_categories(labels)), Source(data)
+    names = tuple(column.column for column in categories)
+    if init is not None and [(c.column, c.labels) for c in init.chain_categories] != [(c.column, c.labels) for c in categories]:
+        raise InputError("init has other dims or labels than the tensor, or has them in another order")
+    form = form_of(options, source.shape, source.resources)
+    source.keep_if_room(lambda: [_demand(form)])
+    totals = measure(source, labels)
+    frequencies = np.maximum(np.concatenate(totals.margins) / totals.total, 1e-12)
+    objective = Likelihood(form, frequencies, np.arange(source.order))
+    starts = [objective.random_start(np.random.default_rng([options.seed, start])) for start in range(options.starts)]
+    if init is not None:
+        starts[0] = objective.start_from(init.chain)
+
+    fits = []
+    with _double_precision(), single_threaded_blas:
+        loss = _divergence(source, totals, objective)
+        for start in starts:
+            fits.append(_descend(loss, start.astype(float), options))
+            if fits[-1][0].fun < _EXACT:
+                break
+    best, history = min(fits, key=lambda fit: fit[0].fun)
+    info = FitInfo(
+        method="l-bfgs",
+        loss=max(0.0, float(best.fun)),
+        passes=source.passes,
+        seconds=time.perf_counter() - started,
+        stop_reason="max_iter" if len(history) >= options.max_iter else "converged",
+        history=tuple(history),
+        details={"iterations": len(history)},
+        options=options.record(),
+        inputs=paths_behind(x),
+    )
+    chain = objective.chain(best.x.reshape(starts[0].shape))
+    return DensityModel(model=options.model, rank=options.rank, chain=chain, chain_categories=categories, columns=names, info=info)

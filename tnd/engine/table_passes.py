@@ -1,0 +1,66 @@
+"""Passes over a table: a function of one part, run on threads or on a cluster's workers."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import dask
+from dask.delayed import Delayed
+
+from tnd.cluster.resources import current_resources, thread_resources
+from tnd.engine import progress
+from tnd.engine.execution import single_threaded_blas
+from tnd.storage.tables.base import Table
+
+Result = TypeVar("Result")
+
+_PART_MEMORY = 192 * 2**20
+
+
+def _call(function: Callable[[Any, int], Result], part: Any, position: int) -> Result:
+    with single_threaded_blas:
+        return function(part, position)
+
+
+def _opaque(value: Any) -> Delayed:
+    """`value` as one task, which dask neither searches nor hashes."""
+    return value if isinstance(value, Delayed) else dask.delayed(value, f"tnd-{uuid.uuid4().hex}", traverse=False)
+
+
+def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> list[Delayed]:
+    """`function(part, position)` for each part, not yet run."""
+    shared = _opaque(function)
+    return [dask.delayed(_call, pure=False)(shared, _opaque(part), at) for at, part in enumerate(parts)]
+
+
+def map_parts(
+    function: Callable[[Any, int], Result], parts: Sequence[Any], label: str, local: bool = False
+) -> Iterator[Result]:
+    """`function(part, position)` for each part, in order. `local` keeps the work off any cluster."""
+    resources = thread_resources() if local else current_resources()
+    report = progress.current()
+    report.begin(label, len(parts), "parts")
+    if resources.client is not None:
+        futures = resources.client.compute(part_tasks(function, parts))[::-1]
+        while futures:
+            yield futures.pop().result()
+            report.advance(1)
+        return
+    threads = max(1, min(resources.threads, resources.driver_memory // _PART_MEMORY))
+    with single_threaded_blas:
+        if any(isinstance(part, Delayed) for part in parts):
+            yield from dask.compute(*part_tasks(function, parts), num_workers=threads)
+            return
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for result in pool.map(function, parts, range(len(parts))):
+                report.advance(1)
+                yield result
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def map_table(function: Callable[[Any, int], Result], table: Table, label: str) -> Iterator[Result]:
+    """A table in memory is not worth sending to a cluster."""
+    return map_parts(function, table.parts, label, local=table.index is not None)

@@ -1,0 +1,123 @@
+"""The training loop: synchronous steps on a team's merged gradient, until the watched loss stops falling."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from tnd.engine import progress
+from tnd.engine.training_rows import Params
+from tnd.engine.training_team import Team
+from tnd.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    optimizer: str  # "adam" or "sgd"
+    rate: float
+    steps: int
+    #: Whether the rate falls to zero over `steps`, along a cosine.
+    anneal: bool
+    #: The steps between two looks at the loss.
+    interval: int
+    #: After so many looks without a gain of `tol`, the rate is cut; after `cuts` cuts, training stops.
+    patience: int
+    cuts: int
+    tol: float
+    #: Whether each batch is all the rows that are watched, so that its own loss serves.
+    watches_batch: bool
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a run needs to go on: batches follow from the seed and `step` alone."""
+
+    params: Params
+    moments: Any
+    best: Params
+    step: int = 0
+    best_loss: float = math.inf
+    #: The loss at the last gain, the looks since then, and the cuts so far.
+    mark: float = math.inf
+    stale: int = 0
+    cuts: int = 0
+    history: tuple[float, ...] = ()
+    stop_reason: str | None = None
+
+
+_CUT = 0.3
+_WARM_UP_STEPS = 10
+
+
+@cache
+def _optimizer(name: str) -> tuple[Any, Any]:
+    # A row that the model nearly rules out has a huge gradient, which would stall Adam for long after.
+    steadied = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99))
+    transform = steadied if name == "adam" else optax.identity()
+
+    def update(params: Params, moments: Any, gradients: list[Params], weight: float, rate: float) -> Any:
+        mean = jax.tree.map(lambda *parts: sum(parts) / weight, *gradients)
+        direction, moments = transform.update(mean, moments)
+        return jax.tree.map(lambda value, change: value - rate * change, params, direction), moments
+
+    return jax.jit(transform.init), jax.jit(update)
+
+
+def first_state(params: Params, schedule: Schedule) -> State:
+    return State(params, _optimizer(schedule.optimizer)[0](params), params)
+
+
+def _rate(schedule: Schedule, step: int, cuts: int) -> float:
+    rate = schedule.rate * _CUT**cuts
+    if schedule.anneal:
+        rate *= min(1, (step + 1) / min(_WARM_UP_STEPS, schedule.steps / 4))
+        rate *= (1 + math.cos(math.pi * step / schedule.steps)) / 2
+    return rate
+
+
+def _judge(state: State, params: Params, loss: float, schedule: Schedule) -> State:
+    """Note the loss of `params`, and decide whether to cut the rate or to stop."""
+    if not math.isfinite(loss):
+        raise InputError(f"training diverged by step {state.step}; lower learning_rate")
+    state = replace(state, history=(*state.history, loss))
+    if loss < state.best_loss:
+        state = replace(state, best=params, best_loss=loss)
+    if loss + schedule.tol * abs(loss) < state.mark:
+        state = replace(state, mark=loss, stale=0)
+    elif state.stale + 1 < schedule.patience:
+        state = replace(state, stale=state.stale + 1)
+    elif state.cuts < schedule.cuts:
+        state = replace(state, stale=0, cuts=state.cuts + 1)
+    else:
+        return replace(state, stop_reason="converged")
+    return replace(state, stop_reason="epochs") if state.step >= schedule.steps else state
+
+
+def train(team: Team, state: State, schedule: Schedule, label: str = "training") -> Iterator[State]:
+    """Yield the state after each look at the loss. The last has a `stop_reason`; `best` is the result."""
+    update = _optimizer(schedule.optimizer)[1]
+    report = progress.current()
+    report.begin(label, schedule.steps, "steps")
+    while state.stop_reason is None:
+        params, moments, loss = state.params, state.moments, math.nan
+        stop = min(state.step + schedule.interval, schedule.steps)
+        for step in range(state.step, stop):
+            judged = params
+            if answers := list(filter(None, team.ask("gradient", params, step))):
+                weights, losses, gradients = zip(*answers, strict=True)
+                loss = sum(losses) / sum(weights)
+                rate = _rate(schedule, step, state.cuts)
+                params, moments = update(params, moments, list(gradients), float(sum(weights)), rate)
+                params = jax.tree.map(np.asarray, params)
+            report.advance(1)
+        if not schedule.watches_batch:
+            weights, losses = zip(*filter(None, team.ask("watched_loss", params)), strict=True)
+            judged, loss = params, sum(losses) / sum(weights)
+        state = _judge(replace(state, params=params, moments=moments, step=stop), judged, loss, schedule)
+        report.note(f"loss {loss:.5g}")
+        yield state

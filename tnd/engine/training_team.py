@@ -1,0 +1,138 @@
+"""The shares of a training run, on this process's threads or on a cluster's workers."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from tnd.cluster.resources import Resources
+from tnd.engine.training_rows import Batching, Objective, Share, Source
+from tnd.errors import ClusterError
+
+_FEW_PARTS = 8
+_LOSSES_IN_A_ROW = 3
+_RESTART_SECONDS = 15
+
+
+def _deal(sources: Sequence[Source], members: int, seed: int, memory: int) -> list[partial[Share]]:
+    """A maker of each member's share. Few parts cannot be dealt evenly, so all members then read them all."""
+    numbered = list(enumerate(sources))
+    if len(sources) <= _FEW_PARTS:
+        return [partial(Share, dict(numbered), seed, memory, lane, members) for lane in range(members)]
+    members = min(members, len(sources))
+    return [partial(Share, dict(numbered[member::members]), seed, memory) for member in range(members)]
+
+
+class Team:
+    """Shares in this process, one a thread."""
+
+    def __init__(self, sources: Sequence[Source], seed: int, threads: int, memory: int) -> None:
+        self._shares = [make() for make in _deal(sources, threads, seed, memory // (2 * threads))]
+        self._pool = ThreadPoolExecutor(len(self._shares))
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every share at once. The answers come in a fixed order."""
+        run = self._pool.map if len(self) > 1 else map
+        return list(run(lambda share: getattr(share, method)(*arguments), self._shares))
+
+    def begin(self, objective: Objective, batching: Batching) -> None:
+        self.ask("begin", objective, batching)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for share in self._shares:
+            share.close()
+
+
+def _share_on_worker(make: partial[Share]) -> Share:
+    from distributed import get_worker
+
+    # Left alone, JAX starts a thread for every core in each worker, and takes most of a GPU's memory.
+    os.environ.setdefault("PJRT_NPROC", str(get_worker().state.nthreads))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return make()
+
+
+class _Lost(Exception):
+    """The worker of a share is gone."""
+
+
+class WorkerTeam(Team):
+    """One share a worker, held by a dask actor. The share of a lost worker is read again on another."""
+
+    def __init__(self, sources: Sequence[Source], seed: int, resources: Resources) -> None:
+        self._client = resources.client
+        self._makers = _deal(sources, resources.workers, seed, resources.worker_memory // 4)
+        self._homes: list[str | None] = [None] * len(self._makers)
+        self._futures: list[Any] = [None] * len(self._makers)
+        self._shares = [None] * len(self._makers)  # type: ignore[list-item]
+        self._setup: list[tuple[str, tuple[Any, ...]]] = []
+        self._pool = ThreadPoolExecutor(len(self._makers))
+        for member in range(len(self)):
+            self._place(member)
+
+    def _place(self, member: int) -> None:
+        self._homes[member] = None
+        workers = sorted(self._client.scheduler_info(n_workers=-1)["workers"])
+        if not workers:
+            raise ClusterError("the cluster has no workers left")
+        self._homes[member] = home = min(workers, key=self._homes.count)
+        self._shares[member] = None  # type: ignore[call-overload]
+        self._futures[member] = self._client.submit(
+            partial(_share_on_worker, self._makers[member]),
+            actor=True,
+            workers=[home],
+            allow_other_workers=True,
+            pure=False,
+        )
+
+    def _call(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        future = self._futures[member]
+        with self._client.as_current():
+            self._shares[member] = self._shares[member] or future.result()
+            try:
+                answer = getattr(self._shares[member], method)(*arguments)
+            except RuntimeError:
+                raise _Lost from None
+        # dask never resolves some calls to a dead actor, so keep an eye on the actor itself.
+        while future.status == "finished":
+            try:
+                return answer.result(timeout=1)
+            except OSError as error:
+                if answer.done() and not isinstance(error, TimeoutError):
+                    break
+        raise _Lost
+
+    def _call_until_answered(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        calls = [(method, arguments)]
+        for _ in range(_LOSSES_IN_A_ROW):
+            try:
+                return [self._call(member, *call) for call in calls][-1]
+            except _Lost:
+                with suppress(TimeoutError):
+                    self._client.wait_for_workers(len(self), timeout=_RESTART_SECONDS)
+                self._place(member)
+                calls = [*self._setup, (method, arguments)]
+        raise ClusterError(
+            f"{_LOSSES_IN_A_ROW} workers in a row died on the same rows; "
+            "give them more memory, or lower rank or batch_size"
+        )
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        ask = partial(self._call_until_answered, method=method, arguments=arguments)
+        answers = list(self._pool.map(ask, range(len(self))))
+        if method in ("stage", "begin"):
+            self._setup.append((method, arguments))
+        return answers
+
+    def __exit__(self, *failure: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._client.cancel(self._futures)  # dropping a share closes its file

@@ -1,0 +1,75 @@
+"""An order of columns that puts those that depend on each other side by side."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_LEVELS = 16
+_ONE_HOT_CELLS = 2**23
+_MOST_ONE_HOT_COLUMNS = 8192
+_OPTIMAL_LEAVES_UP_TO = 600  # the optimal leaf order takes cubic time
+
+
+def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """For each pair of columns, over the rows that hold both, less what chance alone would give.
+
+    A column's rarer categories count as one.
+    """
+    most = max(2, min(_LEVELS, _MOST_ONE_HOT_COLUMNS // len(sizes)))
+    levels = np.minimum(sizes, most)
+    starts, total = np.cumsum(levels) - levels, int(levels.sum())
+    slots = np.empty(codes.shape, np.min_scalar_type(total))
+    for column, size in enumerate(sizes):
+        by_frequency = np.argsort(-np.bincount(codes[column], weights, size + 1)[1:], kind="stable")
+        slots[column] = np.r_[total, starts[column] + np.minimum(np.argsort(by_frequency), most - 1)][codes[column]]
+
+    joint = np.zeros((total, total), np.float32)
+    roots, step = np.sqrt(weights / weights.sum()), max(1, _ONE_HOT_CELLS // total)
+    for start in range(0, len(weights), step):
+        part = slots[:, start : start + step]
+        one_hot = np.zeros((total + 1, part.shape[1]), np.float32)
+        one_hot[part, np.arange(part.shape[1])] = roots[start : start + step]
+        joint += one_hot[:-1] @ one_hot[:-1].T
+
+    def x_log_x(values: np.ndarray) -> np.ndarray:
+        return values * np.log(np.maximum(values, 1e-30))
+
+    margins = np.add.reduceat(joint, starts, axis=1)
+    shared = np.add.reduceat(margins, starts, axis=0)
+    own = np.add.reduceat(x_log_x(margins), starts, axis=0)
+    together = np.add.reduceat(np.add.reduceat(x_log_x(joint), starts, axis=1), starts, axis=0)
+    information = together + x_log_x(shared) - own - own.T
+    chance = np.outer(levels - 1, levels - 1) / (2 * max(weights.sum(), len(weights)))
+    return np.maximum(information - chance, 0).astype(float)
+
+
+def _untangled(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    """Reverse stretches of the order while that raises the summed gain between neighbours (2-opt)."""
+    gain = np.pad(gain, (0, 1))
+    path = np.r_[len(order), order, len(order)]
+    for _ in range(20):
+        before = path.copy()
+        for first in range(1, len(path) - 2):
+            inner, outer = path[first:-1], path[first + 1 :]
+            change = gain[path[first - 1], inner] + gain[path[first], outer] - gain[inner, outer]
+            length = int(change.argmax())
+            if change[length] > gain[path[first - 1], path[first]] + 1e-9:
+                path[first : first + length + 1] = path[first : first + length + 1][::-1]
+        if np.array_equal(path, before):
+            break
+    return path[1:-1]
+
+
+def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """The leaves of a clustering by mutual information, untangled; the given order where it is as good."""
+    given = np.arange(len(sizes))
+    if len(sizes) < 3:
+        return given
+    from scipy.cluster import hierarchy
+
+    information = mutual_information(codes, weights, sizes)
+    pairs = information[np.triu_indices(len(sizes), 1)]
+    tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=len(sizes) <= _OPTIMAL_LEAVES_UP_TO)
+    found = _untangled(hierarchy.leaves_list(tree), information)
+    found_gain, given_gain = (information[order[:-1], order[1:]].sum() for order in (found, given))
+    return found if found_gain > given_gain + 1e-6 else given

@@ -1,0 +1,60 @@
+"""Options of the density models."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tnd.options.base import Count, Options, Seed
+from tnd.options.tables import ColumnOptions, Counts, Keep
+from tnd.options.training import TrainingOptions
+
+GradientModel = Literal["positive", "born", "complex-born", "lps", "complex-lps"]
+DrawSeed = Annotated[
+    Annotated[int, Field(ge=0)] | None, Field(description="Seed of the random numbers. Default: a fresh one.")
+]
+
+
+class ChainOptions(Options):
+    model: Any = None
+    rank: Count = Field(8, le=256, description="The size of the matrices, from 1 to 256.")
+    purification: Count | None = Field(None, le=64, description="For lps and complex-lps. Default: 2.")
+    starts: Count = Field(1, description="How many random starts to try; the best is kept.")
+    init: Any = Field(None, description="A model of the same kind and rank, or its path, for the first start.")
+    seed: Seed = 0
+
+
+class DensityOptions(TrainingOptions, ColumnOptions, ChainOptions):
+    model: Literal[GradientModel, "hmm"] = Field("born", description="The kind of chain.")
+    column_order: Literal["auto", "given"] = Field(
+        "auto", description="Put columns that depend on each other side by side, or keep the given order."
+    )
+    min_count: float = Field(0, ge=0, description="Pool a column's categories seen fewer times as (other).")
+
+
+class PmfOptions(ChainOptions):
+    model: GradientModel = Field("born", description="The kind of chain.")
+    max_iter: Count = Field(5000, description="The most L-BFGS iterations a start.")
+    tol: float = Field(1e-5, ge=0, lt=1, description="Stop when 25 iterations lower KL by less than this share.")
+
+
+class ScoreOptions(Options):
+    keep: Keep = ()
+    unknown: Literal["impossible", "missing", "error"] = Field(
+        "impossible", description="A category not seen in training scores -inf, is summed out, or is an error."
+    )
+    counts: Counts = None
+
+
+class ImputeOptions(Options):
+    keep: Keep = ()
+    unknown: Literal["error", "missing"] = Field(
+        "error", description="A category not seen in training is an error, or is replaced like a missing cell."
+    )
+    draw: bool = Field(False, description="Draw a row's missing cells jointly instead of taking the likeliest.")
+    seed: DrawSeed = None
+
+
+class SampleOptions(Options):
+    rows: Count = Field(description="The number of rows to draw, 1 or more.")
+    given: dict[str | int, Any] = Field({}, description="Labels that every row has, by column.")
+    seed: DrawSeed = None

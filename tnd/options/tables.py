@@ -1,0 +1,43 @@
+"""Options for opening tables and for choosing their columns."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from tnd.options.base import Count, Options
+
+
+def _as_texts(value: Any) -> Any:
+    single = isinstance(value, str) or not hasattr(value, "__iter__")
+    return tuple(map(str, [value] if single else value))
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+Counts = Annotated[str | None, Field(description="A column that says how many times each row occurs.")]
+Keep = Annotated[Names, Field(description="Columns, such as an id, to carry into the result as they are.")]
+
+
+class TableOptions(Options):
+    missing: Names = Field((), description="Labels that stand for a missing cell, besides the empty one.")
+    delimiter: str | None = Field(
+        None, pattern=r"^[\t !#-~]$", description="The character between a CSV's cells. Default: sniffed."
+    )
+    skip_rows: int | None = Field(None, ge=0, description="Lines above a CSV's header. Default: sniffed.")
+    header: bool | None = Field(None, description="Whether a CSV's first row names the columns. Default: it does.")
+    encoding: str = Field("utf-8", description="A CSV's text encoding.")
+
+
+class ColumnOptions(Options):
+    columns: Names | None = Field(None, description="The categorical columns to use. Default: all.")
+    exclude: Names = Field((), description="Columns to leave out, such as an id.")
+    counts: Counts = None
+    max_categories: Count | None = Field(
+        None,
+        le=60_000,
+        description="The most categories a column may have. Default: 1000, and no column that looks like an "
+        "id or a measurement.",
+    )
+
+
+class TableIngestOptions(ColumnOptions):
+    keep: Keep = ()

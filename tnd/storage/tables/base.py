@@ -1,0 +1,90 @@
+"""A table is a list of parts that any worker can read by itself."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from tnd.errors import InputError, unknown_name
+
+_PART_CELLS = 2**24
+_PART_ROWS = 2**20
+
+
+def rows_per_part(columns: int, cell_bytes: int = 1) -> int:
+    return max(256, min(_PART_ROWS, _PART_CELLS // (max(columns, 1) * cell_bytes)))
+
+
+class Part(ABC):
+    #: Where it is known without reading.
+    rows: int | None = None
+
+    @abstractmethod
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
+        """The named columns, in that order."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Table:
+    """A lazy table. `open_table` makes one from a path."""
+
+    columns: tuple[str, ...]
+    #: Each is a `Part`, or a dask `Delayed` that gives one.
+    parts: Sequence[Any]
+    format: str
+    paths: tuple[str, ...] = ()
+    #: Labels that stand for a missing cell, besides the empty one.
+    missing: tuple[str, ...] = ()
+    #: The options that a text file was opened with.
+    dialect: dict[str, Any] = field(default_factory=dict)
+    #: The index of a table that is in memory; results for such a table are eager.
+    index: Any = None
+    #: An ingested table knows its categories, its column of counts, and so which columns only ride along.
+    categories: tuple[Any, ...] = ()
+    counts: str | None = None
+    #: Figures about how it was made, for its summary.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if repeated := [name for name, times in Counter(self.columns).items() if times > 1]:
+            advice = "; if the first row holds data, set header to false" if self.header_assumed else ""
+            raise InputError(f"{self.name} has more than one column named {repeated[0]!r}{advice}")
+        if not self.columns:
+            raise InputError(f"{self.name} has no columns")
+
+    @property
+    def name(self) -> str:
+        return self.paths[0] if self.paths else "the table"
+
+    @property
+    def is_text(self) -> bool:
+        """Whether numbers arrive as text."""
+        return self.format == "csv"
+
+    @property
+    def header_assumed(self) -> bool:
+        return self.is_text and self.dialect.get("header") is None
+
+    @property
+    def rows(self) -> int | None:
+        """The number of rows, where it is known without reading them."""
+        known: list[Any] = [part.rows if isinstance(part, Part) else None for part in self.parts]
+        return None if None in known else sum(known)
+
+    def require(self, names: Sequence[str]) -> None:
+        present = set(self.columns)
+        for name in names:
+            if name not in present:
+                raise InputError(f"{self.name}: {unknown_name('column', name, self.columns[:50])}")
+
+    def summary(self) -> dict[str, Any]:
+        figures = {"format": self.format, "rows": self.rows, "columns": list(self.columns), "counts": self.counts}
+        figures["categories"] = [len(column) for column in self.categories] or None
+        return {name: value for name, value in figures.items() if value is not None} | self.notes
+
+    def __repr__(self) -> str:
+        rows = "" if self.rows is None else f"{self.rows:,} rows × "
+        return f"<tnd.Table: {self.format}, {rows}{len(self.columns)} columns>"

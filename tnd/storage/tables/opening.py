@@ -1,0 +1,99 @@
+"""Opens a table in any supported format."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tnd.errors import InputError
+from tnd.options.tables import TableOptions
+from tnd.storage import saved
+from tnd.storage.tables import text
+from tnd.storage.tables.base import Table
+from tnd.storage.tables.coded import open_coded
+from tnd.storage.tables.frames import frame_table
+from tnd.storage.tensors import open_tensor
+
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+
+
+def open_table(source: Any, **options: Any) -> Table:
+    """Open CSV, TSV or Parquet (a file or a folder of them) or zarr as a lazy table. No rows are kept.
+
+    A pandas or dask frame and a 2-D array work too. Options: `missing` names labels that stand for a
+    missing cell; `delimiter`, `skip_rows` and `header` overrule what is sniffed; `encoding` is UTF-8.
+    """
+    parsed = TableOptions.parse(options)
+    if isinstance(source, str | os.PathLike):
+        table = _open_path(Path(source).expanduser().absolute(), parsed)
+    else:
+        table = source if isinstance(source, Table) else frame_table(source)
+    if not table.is_text and (unused := parsed.model_fields_set - {"missing"}):
+        raise InputError(f"{min(unused)} applies only to CSV and TSV files")
+    return replace(table, missing=(*table.missing, *parsed.missing)) if parsed.missing else table
+
+
+def holds_table(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a table rather than a tensor or a model."""
+    location = Path(path).expanduser()
+    if _is_zarr(location):
+        return (saved.marker(location) or {}).get("kind") == "table"
+    return any(file.suffix.lower() in _TEXT_SUFFIXES or _is_parquet(file) for file in _files(location)[:1])
+
+
+def _is_zarr(path: Path) -> bool:
+    return any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def _is_parquet(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return file.suffix.lower() in _PARQUET_SUFFIXES or stream.read(5) == b"PAR1\x15"
+
+
+def _files(path: Path) -> list[Path]:
+    """The file itself, or a folder's visible files with part.2 before part.10."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    files = [file for file in path.rglob("*") if file.is_file()]
+    visible = [file for file in files if not any(name[0] in "._" for name in file.relative_to(path).parts)]
+    return sorted(visible, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _open_path(path: Path, options: TableOptions) -> Table:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if _is_zarr(path) or path.suffix.lower() == ".npy":
+        kind = (saved.marker(path) or {}).get("kind", "tensor")
+        return frame_table(open_tensor(path)) if kind == "tensor" else open_coded(path)
+    try:
+        files = _files(path)
+        if parquet := [file for file in files if _is_parquet(file)]:
+            from tnd.storage.tables.parquet import open_parquet
+
+            if any(file.suffix.lower() in (".csv", ".tsv") for file in set(files) - set(parquet)):
+                raise InputError(f"{path} holds both Parquet and CSV files; keep one kind in the folder")
+            columns, parts = open_parquet(parquet, path if path.is_dir() else None)
+            return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))
+        if path.is_dir():
+            files = [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
+        return _open_text(path, files, options)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _open_text(path: Path, files: list[Path], options: TableOptions) -> Table:
+    if not files:
+        raise InputError(f"{path} holds no CSV, TSV or Parquet file")
+    dialects = [text.sniff(file, options) for file in files]
+    for dialect in dialects:
+        if sorted(dialect.columns) != sorted(dialects[0].columns):
+            raise InputError(f"{dialect.path} and {dialects[0].path} have different columns")
+    return Table(
+        columns=dialects[0].columns,
+        parts=[part for dialect in dialects for part in text.split(dialect)],
+        format="csv",
+        paths=(str(path),),
+        dialect=options.model_dump(exclude_unset=True, exclude={"missing"}),
+    )

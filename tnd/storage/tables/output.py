@@ -1,0 +1,91 @@
+"""Writes rows as CSV or Parquet: one file a part, gathered at the end."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from tnd.errors import InputError
+from tnd.storage import saved
+from tnd.storage.tables.encoder import plain
+from tnd.storage.tables.text import FORMULA
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_MARK = {saved.MARKER.encode(): b"rows"}
+
+
+def check_suffix(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix not in (*DELIMITERS, ".parquet"):
+        raise InputError(f"{path} must end in .csv, .tsv or .parquet")
+    return suffix
+
+
+def _receipt(path: Path) -> Path:
+    """CSV has no place for a marker, so one lies beside it."""
+    return path.with_name(f".{path.name}.tnd")
+
+
+def _stamp(path: Path) -> str:
+    return json.dumps({"bytes": path.stat().st_size, "modified": path.stat().st_mtime_ns})
+
+
+def leave_receipt(path: Path) -> None:
+    if path.suffix.lower() in DELIMITERS:
+        _receipt(path).write_text(_stamp(path))
+
+
+def is_own_rows(path: Path, kind: str) -> bool:
+    """Whether tnd wrote the rows at `path`, and nobody has changed or added to them."""
+    try:
+        if path.suffix.lower() in DELIMITERS:
+            return _receipt(path).read_text() == _stamp(path)
+        files = path.iterdir() if path.is_dir() else [path]
+        return all(_MARK.items() <= (pq.read_schema(file).metadata or {}).items() for file in files)
+    except (OSError, pa.ArrowException):
+        return False
+
+
+def _as_plain_text(cells: pa.Array) -> pa.Array:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    cells = plain(cells)
+    if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+        return cells
+    runs = pc.match_substring_regex(cells, f"(?s)^{FORMULA}.")
+    if not pc.any(runs).as_py():
+        return cells
+    runs = pc.and_not(runs, pc.match_substring_regex(cells, r"^-[0-9.]+$"))
+    return pc.if_else(runs, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def write_part(rows: pa.Table, folder: Path, position: int, suffix: str) -> None:
+    file = folder / f"part-{position:06d}{suffix}"
+    if suffix == ".parquet":
+        repetitive = [field.name for field in rows.schema if field.name not in ("row", "log_prob")]
+        pq.write_table(rows.replace_schema_metadata(_MARK), file, use_dictionary=repetitive)
+        return
+    names = _as_plain_text(pa.array(rows.column_names)).to_pylist()
+    safe = pa.table([_as_plain_text(column.combine_chunks()) for column in rows.columns], names)
+    options = pyarrow.csv.WriteOptions(include_header=position == 0, delimiter=DELIMITERS[suffix])
+    pyarrow.csv.write_csv(safe, file, options)
+
+
+def gather(folder: Path, parts: int, suffix: str) -> None:
+    """Put one file in the folder's place, unless it holds several Parquet files."""
+    files = sorted(folder.iterdir())
+    if len(files) != parts:
+        raise InputError(f"the workers cannot write to {folder.parent}: the output must be on a shared file system")
+    if suffix == ".parquet" and parts > 1:
+        return
+    with files[0].open("ab") as whole:
+        for file in files[1:]:
+            with file.open("rb") as part:
+                shutil.copyfileobj(part, whole, 2**22)
+            file.unlink()
+    aside = files[0].rename(folder.with_name(f"{folder.name}.whole"))
+    folder.rmdir()
+    aside.rename(folder)
