@@ -12,6 +12,8 @@ from tnd.errors import MemoryBudgetError as MemoryBudgetError
 from tnd.errors import TndError as TndError
 
 if TYPE_CHECKING:
+    from tnd.api.density import fit_density as fit_density
+    from tnd.api.density import fit_pmf as fit_pmf
     from tnd.api.ingest import ingest as ingest
     from tnd.api.loading import load_model as load_model
     from tnd.api.tensors import cp as cp
@@ -22,22 +24,29 @@ if TYPE_CHECKING:
     from tnd.api.tensors import tucker as tucker
     from tnd.engine.progress import show_progress as show_progress
     from tnd.models.cp import CpModel as CpModel
+    from tnd.models.density import DensityModel as DensityModel
     from tnd.models.svd import SvdModel as SvdModel
     from tnd.models.tt import TtModel as TtModel
     from tnd.models.tucker import TuckerModel as TuckerModel
     from tnd.pipeline.runner import run as run
+    from tnd.storage.tables.base import Table as Table
+    from tnd.storage.tables.opening import open_table as open_table
     from tnd.storage.tensors import open_tensor as open_tensor
 
 _EXPORTS = {
+    "api.density": ["fit_density", "fit_pmf"],
     "api.ingest": ["ingest"],
     "api.loading": ["load_model"],
     "api.tensors": ["cp", "evaluate", "generate", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
     "models.cp": ["CpModel"],
+    "models.density": ["DensityModel"],
     "models.svd": ["SvdModel"],
     "models.tt": ["TtModel"],
     "models.tucker": ["TuckerModel"],
     "pipeline.runner": ["run"],
+    "storage.tables.base": ["Table"],
+    "storage.tables.opening": ["open_table"],
     "storage.tensors": ["open_tensor"],
 }
 _HOMES = {name: f"tnd.{module}" for module, names in _EXPORTS.items() for name in names}

@@ -1,10 +1,12 @@
 """Every operation. Each is a command and a pipeline step; adding one needs no change to either."""
 
+from tnd.api.density import DENSITY, IMPUTE, PMF, SAMPLE, SCORE
 from tnd.api.ingest import INFO, INGEST
 from tnd.api.operation import Operation
 from tnd.api.tensors import CP, EVALUATE, GENERATE, OPEN, RECONSTRUCT, SVD, TT, TUCKER
 
-OPERATIONS: dict[str, Operation] = {
-    operation.name: operation
-    for operation in (SVD, TUCKER, TT, CP, INGEST, INFO, EVALUATE, RECONSTRUCT, GENERATE, OPEN)
-}
+_FITS = (SVD, TUCKER, TT, CP, DENSITY, PMF)
+_USES = (EVALUATE, RECONSTRUCT, SCORE, SAMPLE, IMPUTE)
+_DATA = (INGEST, INFO, GENERATE, OPEN)
+
+OPERATIONS: dict[str, Operation] = {operation.name: operation for operation in (*_FITS, *_USES, *_DATA)}

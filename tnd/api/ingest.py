@@ -1,28 +1,26 @@
 """The operations that take any stored thing: `ingest` and `info`."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tnd.api.operation import TENSOR, TENSOR_OUTPUT, Kind, Operation
+from tnd.api.operation import Kind, Operation, Output
 from tnd.options.base import Options
-from tnd.options.data import OpenOptions, WriteOptions
+from tnd.options.tables import IngestOptions, OpenDataOptions
 
-if TYPE_CHECKING:
-    import xarray as xr
-
-_ANYTHING = Kind("tensor or model", "tnd.api.loading:open_anything", OpenOptions)
+_DATA = Kind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions)
+_ANYTHING = Kind("tensor, table or model", "tnd.api.loading:open_anything", OpenDataOptions)
 
 INGEST = Operation(
     "ingest",
-    "Copy a tensor to a well-chunked zarr store.",
-    {"input": TENSOR},
-    WriteOptions,
+    "Copy a tensor to a well-chunked zarr store, or a table to integer codes in zarr.",
+    {"input": _DATA},
+    IngestOptions,
     "tnd.api.results:unchanged",
-    TENSOR_OUTPUT,
+    Output(_DATA.name, ".zarr", "tnd.api.ingest_steps:write", replaceable="tnd.api.ingest_steps:is_own_data"),
 )
 INFO = Operation(
     "info",
-    "Describe a tensor or a saved model.",
+    "Describe a tensor, a table or a saved model.",
     {"input": _ANYTHING},
     Options,
     "tnd.api.results:unchanged",
@@ -30,12 +28,12 @@ INFO = Operation(
 )
 
 
-def ingest(
-    source: Any, output: str | os.PathLike[str], *, overwrite: bool = False, **options: Any
-) -> "xr.DataArray":
-    """Copy a tensor (a path or an array) to a well-chunked zarr store in bounded memory, and open that.
+def ingest(source: Any, output: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Any:
+    """Copy a tensor or a table (a path, an array or a frame) to zarr in bounded memory, and open that.
 
-    Options: `variable` chooses among a file's variables, and `chunks` sets the chunk sizes.
+    For a tensor, `variable` chooses among a file's variables, and `chunks` sets the chunk sizes. A table
+    becomes integer codes: `columns`, `exclude` and `counts` choose columns as for `fit_density`, and `keep`
+    names those, such as an id, that ride along as they are.
     """
     from tnd.api.call import Call
 

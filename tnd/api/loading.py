@@ -1,4 +1,4 @@
-"""Opens saved models."""
+"""Opens saved models, and paths that may hold a model, a tensor or a table."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 from tnd.errors import InputError
 from tnd.models.base import FitInfo
 from tnd.storage import saved
+from tnd.storage.tables.formats import holds_table
 from tnd.storage.tensors import open_tensor
 
 _MODEL_TYPES = {
@@ -15,6 +16,7 @@ _MODEL_TYPES = {
     "tucker": "tnd.models.tucker:TuckerModel",
     "tt": "tnd.models.tt:TtModel",
     "cp": "tnd.models.cp:CpModel",
+    "density": "tnd.models.density:DensityModel",
 }
 
 
@@ -29,8 +31,19 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     return model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 
 
-def open_anything(path: str | os.PathLike[str], variable: str | None = None) -> Any:
-    marker = saved.marker(Path(path).expanduser())
-    if marker is not None and marker["kind"] == "model" and variable is None:
-        return load_model(path)
+def open_data(path: str | os.PathLike[str], variable: str | None = None, **table_options: Any) -> Any:
+    """A table or a tensor. An option that only one of them takes settles which."""
+    if variable is not None and table_options:
+        raise InputError(f"variable is for tensors and {min(table_options)} for tables; give one of them")
+    if table_options or (variable is None and holds_table(path)):
+        from tnd.storage.tables.opening import open_table
+
+        return open_table(path, **table_options)
     return open_tensor(path, variable)
+
+
+def open_anything(path: str | os.PathLike[str], **options: Any) -> Any:
+    marker = saved.marker(Path(path).expanduser())
+    if marker is not None and marker["kind"] == "model" and not options:
+        return load_model(path)
+    return open_data(path, **options)

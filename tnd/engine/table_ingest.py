@@ -17,7 +17,7 @@ from tnd.engine.table_census import take_census
 from tnd.engine.table_passes import map_parts
 from tnd.engine.table_results import survey
 from tnd.errors import InputError
-from tnd.options.tables import TableIngestOptions
+from tnd.options.tables import IngestOptions
 from tnd.storage import saved
 from tnd.storage.destination import Destination
 from tnd.storage.tables.base import Part, Table, rows_per_part
@@ -76,7 +76,7 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
     return runs
 
 
-def ingest_table(table: Table, destination: Destination, options: TableIngestOptions) -> Table:
+def ingest_table(table: Table, destination: Destination, options: IngestOptions) -> Table:
     census = take_census(table, options, aside=options.keep)
     modelled = [column.column for column in census.categories]
     keep = [name for name in dict.fromkeys(options.keep) if name not in (*modelled, census.counts)]
@@ -90,6 +90,8 @@ def ingest_table(table: Table, destination: Destination, options: TableIngestOpt
     variables = {"codes": unwritten(("column",), (len(modelled),), code_type(census.categories))}
     if census.counts:
         variables["counts"] = unwritten((), (), np.float64)
+    if keep:
+        variables["kept"] = unwritten(("kept_column",), (len(keep),), np.uint8)  # made text in `fill`
     chunks = {name: (*variable.shape[:-1], size) for name, variable in variables.items()}
     record = {"categories": categories_record(census.categories), "counts": census.counts, "kept": list(kept.items())}
     encoder = Encoder(census.categories, table.missing, census.counts)
@@ -99,9 +101,9 @@ def ingest_table(table: Table, destination: Destination, options: TableIngestOpt
         def fill(group: zarr.Group) -> None:
             if keep:
                 names = ("kept_column", "row")
-                group.create_array("kept", shape=(len(keep), rows), dtype=str, chunks=(1, size), dimension_names=names)
+                group.create_array("kept", shape=(len(keep), rows), dtype=str, chunks=(1, size), dimension_names=names, overwrite=True)
             write = partial(_write_run, encoder, keep, staging)
             list(map_parts(write, _runs(table, census.lengths, size), "writing codes", table.index is not None))
 
-        saved.write(staging, xr.Dataset(variables, {"column": modelled}), "table", record, chunks, fill)
+        saved.write(staging, xr.Dataset(variables, {"column": modelled, **({"kept_column": keep} if keep else {})}), "table", record, chunks, fill)
     return open_table(destination.path)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from tnd.options.base import Count, Options
+from tnd.options.data import OpenOptions, WriteOptions
 
 
 def _as_texts(value: Any) -> Any:
@@ -39,5 +40,9 @@ class ColumnOptions(Options):
     )
 
 
-class TableIngestOptions(ColumnOptions):
+class OpenDataOptions(TableOptions, OpenOptions):
+    """For a path that may hold a table or a tensor."""
+
+
+class IngestOptions(ColumnOptions, WriteOptions):
     keep: Keep = ()

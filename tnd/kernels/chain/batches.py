@@ -85,7 +85,9 @@ class Route:
 
     states: States
     gaps: bool
-    factors: np.ndarray  # (depth, symbols): each symbol's maps, among [categories, column sums, identity]
+    #: The table grows by one column a level. Each level lists, for each of its entries, the entry of the
+    #: level before and the map that multiplies it, among [categories, column sums, identity].
+    levels: tuple[np.ndarray, ...]
     columns: np.ndarray  # (depth, steps)
     strides: np.ndarray  # (depth, steps): what a column's code adds to its step's symbol
     starts: np.ndarray  # (steps + 1,): each step's first symbol
@@ -101,15 +103,35 @@ class Route:
 def _route(form: Form, gaps: bool, runs: tuple[range, ...]) -> Route:
     total, depth, offsets = sum(form.sizes), max(map(len, runs)), form.offsets
     columns, strides = np.zeros((2, depth, len(runs)), np.intp)
-    factors = []
+    levels: list[list[np.ndarray]] = [[] for _ in range(depth)]
+    filled = [0] * depth
     for step, run in enumerate(runs):
-        maps = [np.r_[[total + c] * gaps, offsets[c] + np.arange(form.sizes[c])].astype(np.int32) for c in run]
-        maps += [np.array([total + len(form.sizes)], np.int32)] * (depth - len(run))
-        factors.append(np.stack(np.meshgrid(*maps, indexing="ij")).reshape(depth, -1))
+        maps = [np.r_[[total + c] * gaps, offsets[c] + np.arange(form.sizes[c])] for c in run]
         columns[: len(run), step] = run
         strides[: len(run), step] = [math.prod(map(len, maps[at + 1 :])) for at in range(len(run))]
-    starts = np.cumsum([0, *(block.shape[1] for block in factors)], dtype=np.int32)
-    return Route(form.states(gaps), gaps, np.hstack(factors), columns, strides, starts)
+        entries = np.zeros(1)
+        for level, factors in enumerate([np.array([total + len(form.sizes)])] * (depth - len(run)) + maps):
+            pairs = np.stack(np.meshgrid(entries, factors, indexing="ij")).reshape(2, -1).astype(np.int32)
+            levels[level].append(pairs)
+            entries = filled[level] + np.arange(pairs.shape[1])
+            filled[level] += len(entries)
+    starts = np.cumsum([0, *(pairs.shape[1] for pairs in levels[-1])], dtype=np.int32)
+    return Route(form.states(gaps), gaps, tuple(map(np.hstack, levels)), columns, strides, starts)
+
+
+@lru_cache(maxsize=256)
+def _cheapest_route(form: Form, gaps: bool, rows: int, most: int) -> Route:
+    """Merging saves a step for every row, and costs a matrix product for every merged symbol."""
+    width, sizes = form.width(form.states(gaps)), [size + gaps for size in form.sizes]
+    row_cost = 12 + width**2 / 3 if width <= _GATHER_UP_TO else 40 + width**2 / 12  # nanoseconds, roughly
+    product_cost = 300 + 2 * width**2 + width**3 / 10
+
+    def cost(runs: list[range]) -> float:
+        symbols = sum(math.prod(sizes[run.start : run.stop]) for run in runs)
+        return len(runs) * (rows + 200) * row_cost + (len(runs) < len(sizes)) * 1.5 * symbols * product_cost
+
+    limits = [0, *(2**power for power in range(2, 9) if 2**power <= most)]
+    return _route(form, gaps, tuple(min((runs_within(sizes, limit) for limit in limits), key=cost)))
 
 
 class Pieces(NamedTuple):
@@ -175,9 +197,8 @@ class Arranger:
         count = -(-capacity // min(4096 if by_tiles else 1024, max(256, _PIECE_CELLS // kept_a_row)))
         rows = -(-capacity // count)
 
-        most = min(rows // 64 if by_tiles else 256, capacity // (2 * width))
-        most = 0 if states == "matrix" else min(most, _TABLE_CELLS // (width**2 * len(form.sizes)))
-        route = _route(form, gaps, tuple(runs_within([size + gaps for size in form.sizes], most)))
+        most = min(rows // 96 if by_tiles else 256, _TABLE_CELLS // (width**2 * len(form.sizes)))
+        route = _cheapest_route(form, gaps, capacity, 0 if states == "matrix" else most)
 
         padding = count * rows - len(weights)
         weights = np.concatenate([weights, np.zeros(padding, weights.dtype)]).reshape(count, rows)

@@ -61,7 +61,7 @@ def _untangled(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
 
 
 def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """The leaves of a clustering by mutual information, untangled; the given order where it is as good."""
+    """The best of the given order, the leaves of a clustering by mutual information, and those untangled."""
     given = np.arange(len(sizes))
     if len(sizes) < 3:
         return given
@@ -70,6 +70,8 @@ def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int
     information = mutual_information(codes, weights, sizes)
     pairs = information[np.triu_indices(len(sizes), 1)]
     tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=len(sizes) <= _OPTIMAL_LEAVES_UP_TO)
-    found = _untangled(hierarchy.leaves_list(tree), information)
-    found_gain, given_gain = (information[order[:-1], order[1:]].sum() for order in (found, given))
-    return found if found_gain > given_gain + 1e-6 else given
+    leaves = hierarchy.leaves_list(tree)
+    # A dependence has to pass through every bond between its two columns.
+    spans = np.log1p(np.abs(given[:, None] - given))
+    orders = (given, leaves, _untangled(leaves, information))
+    return min(orders, key=lambda order: (information[np.ix_(order, order)] * spans).sum())

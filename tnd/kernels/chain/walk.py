@@ -89,13 +89,13 @@ def _table(operators: Array, form: Form, route: Route) -> Array:
     if route.states == "matrix":
         return operators
     maps = operators[:, 0] if route.states == "vector" else _doubled(operators, form)
-    if len(route.factors) == 1 and not route.gaps:
+    if len(route.levels) == 1 and not route.gaps:
         return maps
     identity = jnp.eye(maps.shape[1], dtype=maps.dtype)[None]
     maps = jnp.concatenate([maps, _column_sums(maps, form), identity])
-    table = maps[route.factors[0]]
-    for factor in route.factors[1:]:
-        table = table @ maps[factor]
+    table = maps[route.levels[0][1]]
+    for entries, factors in route.levels[1:]:
+        table = table[entries] @ maps[factors]
     return table
 
 

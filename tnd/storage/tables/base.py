@@ -60,6 +60,11 @@ class Table:
         return self.paths[0] if self.paths else "the table"
 
     @property
+    def encoding(self) -> dict[str, str]:
+        """Its source, where xarray's objects have theirs, so that no output replaces it."""
+        return {"source": self.paths[0]} if self.paths else {}
+
+    @property
     def is_text(self) -> bool:
         """Whether numbers arrive as text."""
         return self.format == "csv"

@@ -62,6 +62,11 @@ def _array_table(array: Any) -> Table:
     return Table(columns=columns, parts=parts, format="array", paths=paths_behind(array))
 
 
+def is_frame(data: Any) -> bool:
+    lazy = hasattr(type(data), "npartitions") and hasattr(data, "columns")
+    return lazy or isinstance(data, pd.DataFrame | pa.Table)
+
+
 def frame_table(data: Any) -> Table:
     if isinstance(data, pa.Table):
         data = data.to_pandas()
@@ -69,7 +74,7 @@ def frame_table(data: Any) -> Table:
         size = rows_per_part(data.shape[1])
         parts = [FramePart(data.iloc[start : start + size]) for start in range(0, max(len(data), 1), size)]
         return Table(columns=_names(data.columns), parts=parts, format="frame", index=data.index)
-    if dask.is_dask_collection(data) and hasattr(data, "npartitions") and hasattr(data, "columns"):
+    if is_frame(data):
         lazy = [dask.delayed(FramePart)(partition) for partition in data.to_delayed()]
         return Table(columns=_names(data.columns), parts=lazy, format="dask frame")
     if hasattr(data, "ndim") and hasattr(data, "dtype"):

@@ -1,7 +1,6 @@
 """Opens a table in any supported format."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,9 @@ from tnd.storage import saved
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
+from tnd.storage.tables.formats import files_in, is_parquet, is_zarr
 from tnd.storage.tables.frames import frame_table
 from tnd.storage.tensors import open_tensor
-
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
-_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 def open_table(source: Any, **options: Any) -> Table:
@@ -35,41 +32,15 @@ def open_table(source: Any, **options: Any) -> Table:
     return replace(table, missing=(*table.missing, *parsed.missing)) if parsed.missing else table
 
 
-def holds_table(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is a table rather than a tensor or a model."""
-    location = Path(path).expanduser()
-    if _is_zarr(location):
-        return (saved.marker(location) or {}).get("kind") == "table"
-    return any(file.suffix.lower() in _TEXT_SUFFIXES or _is_parquet(file) for file in _files(location)[:1])
-
-
-def _is_zarr(path: Path) -> bool:
-    return any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
-
-
-def _is_parquet(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return file.suffix.lower() in _PARQUET_SUFFIXES or stream.read(5) == b"PAR1\x15"
-
-
-def _files(path: Path) -> list[Path]:
-    """The file itself, or a folder's visible files with part.2 before part.10."""
-    if not path.is_dir():
-        return [path] if path.is_file() else []
-    files = [file for file in path.rglob("*") if file.is_file()]
-    visible = [file for file in files if not any(name[0] in "._" for name in file.relative_to(path).parts)]
-    return sorted(visible, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
-
-
 def _open_path(path: Path, options: TableOptions) -> Table:
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if _is_zarr(path) or path.suffix.lower() == ".npy":
+    if is_zarr(path) or path.suffix.lower() == ".npy":
         kind = (saved.marker(path) or {}).get("kind", "tensor")
         return frame_table(open_tensor(path)) if kind == "tensor" else open_coded(path)
     try:
-        files = _files(path)
-        if parquet := [file for file in files if _is_parquet(file)]:
+        files = files_in(path)
+        if parquet := [file for file in files if is_parquet(file)]:
             from tnd.storage.tables.parquet import open_parquet
 
             if any(file.suffix.lower() in (".csv", ".tsv") for file in set(files) - set(parquet)):
