@@ -19,7 +19,7 @@ from tnd.models.density import DensityModel, as_density
 from tnd.options.density import ChainOptions
 
 _COPIES_OF_PARAMETERS = 24  # moments, gradients, the best so far, and the walk's own tables
-T = dict(noise=0.3, rate=0.05, pnoise=0.3, prate=0.05, steps=1500, power=0.5, alpha=0.1, stick=0.5, mrate=0.03)
+_START_NOISE = 0.3
 
 Batch = tuple[tuple[Route, ...], tuple[Pieces, ...]]
 
@@ -52,17 +52,19 @@ def starting_model(options: ChainOptions) -> DensityModel | None:
 
 
 def closed(cores: np.ndarray, form: Form) -> Chain:
-    """The chain that square cores make between two vectors of ones."""
+    """The chain that square cores make between their end vectors."""
     columns = np.split(cores, form.offsets[1:])
-    columns[0] = columns[0].sum(axis=2, keepdims=True)
-    columns[-1] = columns[-1].sum(axis=3, keepdims=True)
+    columns[0] = form.end[None] @ columns[0]
+    columns[-1] = columns[-1] @ form.end[:, None]
     return Chain(columns, form.squared)
 
 
-def opened(chain: Chain, rank: int) -> np.ndarray:
+def opened(chain: Chain, form: Form) -> np.ndarray:
     """Square cores that `closed` turns back into the chain."""
-    spread = (core * (core.shape[2] * core.shape[3] / rank**2) for core in chain.cores)
-    return np.concatenate([np.broadcast_to(core, (*core.shape[:2], rank, rank)) for core in spread])
+    columns, end = list(chain.cores), form.end / form.end.sum()
+    columns[0] = end[:, None] @ columns[0]
+    columns[-1] = columns[-1] @ end[None]
+    return np.concatenate(columns)
 
 
 def operators(params: Array, scales: Array, form: Form) -> Array:
@@ -99,17 +101,17 @@ class Likelihood:
     @property
     def calm(self) -> float:
         """Changes to all cores compound along the chain, so a long one starts closer and steps shorter."""
-        return min(1, 16 / len(self.form.sizes)) ** T["power"]
+        return min(1, 32 / len(self.form.sizes)) ** 0.25
 
     def random_start(self, rng: np.random.Generator) -> Params:
         form = self.form
         shape = (1 + form.is_complex, sum(form.sizes), form.purification, form.rank, form.rank)
-        params = rng.normal(scale=T["noise" if form.squared else "pnoise"] * self.calm / np.sqrt(form.rank * shape[0]), size=shape)
+        params = rng.normal(scale=_START_NOISE * self.calm / np.sqrt(form.rank * shape[0]), size=shape)
         params[0] += np.eye(form.rank)
         return params.astype(np.float32)
 
     def start_from(self, chain: Chain) -> Params:
-        cores = opened(chain, self.form.rank)
+        cores = opened(chain, self.form)
         parts = [cores.real, cores.imag][: 1 + self.form.is_complex] if self.form.squared else [np.sqrt(cores)]
         return np.stack(parts) / self.scales
 

@@ -1,15 +1,15 @@
 """Fits a density model to a table."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tnd.cluster.resources import current_resources
-from tnd.density.cores import Likelihood, T, form_of, starting_model
+from tnd.density.cores import Likelihood, form_of, starting_model
 from tnd.density.hmm import Markov
 from tnd.density.sources import held_out_table, training_sources
 from tnd.engine.table_census import take_census
@@ -24,7 +24,7 @@ from tnd.options.density import DensityOptions
 from tnd.storage.tables.encoder import code_type
 from tnd.storage.tables.opening import open_table
 
-_MINIBATCH_STEPS = 30_000
+_WHOLE_BATCH_STEPS, _MINIBATCH_STEPS = 1200, 30_000
 
 
 def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
@@ -35,21 +35,24 @@ def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -
 
 
 def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> Schedule:
-    epoch, whole = stage.batching.steps, stage.batching.steps == 1
+    epoch = stage.batching.steps
+    whole = epoch == 1
     watches_batch = whole and stage.batching.watched == "training"
-    steps = options.epochs * epoch if options.epochs else T["steps"] if whole else _MINIBATCH_STEPS
-    interval = T.get("wi", 10) if whole else T.get("mi", 50)
+    steps = options.epochs * epoch if options.epochs else _WHOLE_BATCH_STEPS if whole else _MINIBATCH_STEPS
+    base = Schedule(steps=steps, interval=min(50, max(10, 2 * epoch)), tol=options.tol, watches_batch=watches_batch)
     if options.model == "hmm" and whole:
-        return Schedule("sgd", 1.0, steps, False, 1 if watches_batch else 5, 30 if watches_batch else 10, 0, options.tol, watches_batch)
+        interval, patience = (1, 30) if watches_batch else (5, 10)
+        return replace(base, optimizer="sgd", rate=1.0, anneal=False, interval=interval, patience=patience, cuts=0)
     if options.model == "hmm":
-        return Schedule("sgd", options.learning_rate or T.get("hrate", 0.7), steps, bool(options.epochs), interval, 3, 3, options.tol, False)
+        return replace(base, optimizer="sgd", rate=options.learning_rate or 1.0, anneal=bool(options.epochs))
     if options.optimizer == "sgd":
-        interval = interval if whole else max(interval, min(epoch, 1000))
-        return Schedule("sgd", options.learning_rate or 0.1, steps, False, interval, 10, 0, options.tol, watches_batch)
-    rate = T["mrate"] if not whole else T["vrate"] if "vrate" in T and not watches_batch else T["rate" if objective.form.squared else "prate"]
-    rate = options.learning_rate or rate * objective.calm
-    patience, cuts = (T.get("wp", 20), 3) if watches_batch else (T.get("pat", 3), 3)
-    return Schedule("adam", rate, steps, True, interval, patience, cuts, options.tol, watches_batch)
+        interval = max(base.interval, min(epoch, 1000))
+        rate = options.learning_rate or 0.1
+        return replace(base, optimizer="sgd", rate=rate, anneal=False, interval=interval, patience=10, cuts=0)
+    # With nothing held out, the aim is the deepest minimum, which bolder and longer searching finds.
+    rate, patience = (0.1, 20) if watches_batch else (0.05, 5) if whole else (0.05, 3)
+    rate *= objective.calm * min(1, 8 / options.rank) ** 0.5
+    return replace(base, rate=options.learning_rate or rate, patience=patience)
 
 
 def _train_starts(stage: Staged, objective: Likelihood, init: DensityModel | None, options: DensityOptions) -> State:

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tnd.density.cores import Batch, Likelihood, T, closed, opened
+from tnd.density.cores import Batch, Likelihood, closed, opened
 from tnd.engine.training_rows import Params
 from tnd.kernels.chain import walk
 from tnd.kernels.chain.batches import Form, Pieces, Route
 from tnd.kernels.chain.exact import Chain
+
+_PSEUDO_ROWS = 0.05  # for each state, spread over its transitions and again over its emissions
+_LEAK = 0.1
 
 Pair = tuple[Any, Any]  # transitions (columns, from, to) and emissions (categories, state)
 
@@ -62,7 +65,7 @@ class Markov(Likelihood):
     def __init__(self, form: Form, frequencies: np.ndarray, order: np.ndarray, rows: float) -> None:
         super().__init__(form, frequencies, order)
         self._rows = rows
-        each = max(T["alpha"] / rows, 1e-7 / form.rank)
+        each = max(_PSEUDO_ROWS / rows, 1e-7 / form.rank)
         self._prior = (np.float32(each / form.rank), (each * frequencies[:, None]).astype(np.float32))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -76,12 +79,12 @@ class Markov(Likelihood):
     def random_start(self, rng: np.random.Generator) -> Params:
         """Sticky transitions, so that states carry information far along the chain from the start."""
         rank = self.form.rank
-        transitions = rng.dirichlet(np.ones(rank), (len(self.form.sizes), rank)) * T["stick"] + np.eye(rank)
-        emissions = self.frequencies[:, None] * rng.gamma(T.get("g", 2), size=(len(self.frequencies), rank))
+        transitions = rng.dirichlet(np.ones(rank), (len(self.form.sizes), rank)) * _LEAK + np.eye(rank)
+        emissions = self.frequencies[:, None] * rng.gamma(2, size=(len(self.frequencies), rank))
         return self._counts(transitions, emissions)
 
     def start_from(self, chain: Chain) -> Params:
-        cores = opened(chain, self.form.rank)[:, 0] + 1e-30
+        cores = opened(chain, self.form)[:, 0] + 1e-30
         transitions, emissions = np.add.reduceat(cores, self.form.offsets), cores.sum(axis=1)
         if len(chain.cores) > 1:  # the last core has its states summed out, so let each state stay
             last = slice(self.form.offsets[-1], None)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -16,18 +16,18 @@ from tnd.engine.training_team import Team
 from tnd.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schedule:
-    optimizer: str  # "adam" or "sgd"
-    rate: float
+    optimizer: Literal["adam", "sgd"] = "adam"
+    rate: float = 0.01
     steps: int
     #: Whether the rate falls to zero over `steps`, along a cosine.
-    anneal: bool
+    anneal: bool = True
     #: The steps between two looks at the loss.
     interval: int
     #: After so many looks without a gain of `tol`, the rate is cut; after `cuts` cuts, training stops.
-    patience: int
-    cuts: int
+    patience: int = 3
+    cuts: int = 3
     tol: float
     #: Whether each batch is all the rows that are watched, so that its own loss serves.
     watches_batch: bool

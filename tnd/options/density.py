@@ -1,8 +1,8 @@
 """Options of the density models."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tnd.options.base import Count, Options, Seed
 from tnd.options.tables import ColumnOptions, Counts, Keep
@@ -22,17 +22,29 @@ class ChainOptions(Options):
     init: Any = Field(None, description="A model of the same kind and rank, or its path, for the first start.")
     seed: Seed = 0
 
+    @model_validator(mode="after")
+    def _purification_applies(self) -> Self:
+        if self.purification is not None and not self.model.endswith("lps"):
+            raise ValueError(f"purification applies to lps and complex-lps, not to {self.model}")
+        return self
+
 
 class DensityOptions(TrainingOptions, ColumnOptions, ChainOptions):
-    model: Literal[GradientModel, "hmm"] = Field("born", description="The kind of chain.")
+    model: Literal[GradientModel, "hmm"] = Field("complex-born", description="The kind of chain.")
     column_order: Literal["auto", "given"] = Field(
         "auto", description="Put columns that depend on each other side by side, or keep the given order."
     )
     min_count: float = Field(0, ge=0, description="Pool a column's categories seen fewer times as (other).")
 
+    @model_validator(mode="after")
+    def _baum_welch(self) -> Self:
+        if self.model == "hmm" and ("optimizer" in self.model_fields_set or (self.learning_rate or 0) > 1):
+            raise ValueError("hmm is trained by Baum-Welch: leave out optimizer, and keep learning_rate within 1")
+        return self
+
 
 class PmfOptions(ChainOptions):
-    model: GradientModel = Field("born", description="The kind of chain.")
+    model: GradientModel = Field("complex-born", description="The kind of chain.")
     max_iter: Count = Field(5000, description="The most L-BFGS iterations a start.")
     tol: float = Field(1e-5, ge=0, lt=1, description="Stop when 25 iterations lower KL by less than this share.")
 

@@ -40,6 +40,15 @@ class Form:
         """The column of each category."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
+    @property
+    def end(self) -> np.ndarray:
+        """The vector that closes both ends.
+
+        Ones make a positive chain start as a mixture. With amplitudes they would let all entries of a core
+        push the same way, which flips signs that then stay wrong.
+        """
+        return np.eye(self.rank)[0] if self.squared else np.ones(self.rank)
+
     def width(self, states: States) -> int:
         if states == "doubled":
             return self.rank**2 if self.is_complex else self.rank * (self.rank + 1) // 2

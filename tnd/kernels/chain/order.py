@@ -39,7 +39,7 @@ def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[i
     own = np.add.reduceat(x_log_x(margins), starts, axis=0)
     together = np.add.reduceat(np.add.reduceat(x_log_x(joint), starts, axis=1), starts, axis=0)
     information = together + x_log_x(shared) - own - own.T
-    chance = np.outer(levels - 1, levels - 1) / (2 * max(weights.sum(), len(weights)))
+    chance = np.outer(levels - 1, levels - 1) / (2 * max(weights.sum(), np.count_nonzero(weights)))
     return np.maximum(information - chance, 0).astype(float)
 
 
@@ -60,18 +60,31 @@ def _untangled(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
     return path[1:-1]
 
 
-def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """The best of the given order, the leaves of a clustering by mutual information, and those untangled."""
-    given = np.arange(len(sizes))
-    if len(sizes) < 3:
-        return given
+def _strain(order: np.ndarray, information: np.ndarray) -> float:
+    """A dependence has to pass through every bond between its two columns, so distance costs."""
+    places = np.argsort(order)
+    return float((information * np.log1p(np.abs(places[:, None] - places))).sum())
+
+
+def _clustered(information: np.ndarray) -> np.ndarray:
     from scipy.cluster import hierarchy
 
-    information = mutual_information(codes, weights, sizes)
-    pairs = information[np.triu_indices(len(sizes), 1)]
-    tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=len(sizes) <= _OPTIMAL_LEAVES_UP_TO)
+    pairs = information[np.triu_indices(len(information), 1)]
+    tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=len(information) <= _OPTIMAL_LEAVES_UP_TO)
     leaves = hierarchy.leaves_list(tree)
-    # A dependence has to pass through every bond between its two columns.
-    spans = np.log1p(np.abs(given[:, None] - given))
-    orders = (given, leaves, _untangled(leaves, information))
-    return min(orders, key=lambda order: (information[np.ix_(order, order)] * spans).sum())
+    return min(leaves, _untangled(leaves, information), key=lambda order: _strain(order, information))
+
+
+def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """The leaf order of a clustering by mutual information, or the given order where that is as good.
+
+    An order fitted to noise always looks better on its own rows, so it is judged on other rows.
+    """
+    given = np.arange(len(sizes))
+    if len(sizes) < 3 or len(weights) < 2:
+        return given
+    shares = np.where(weights > 1, 0.5, np.random.default_rng(0).permutation(len(weights)) % 2)
+    halves = [mutual_information(codes, weights * share, sizes) for share in (shares, 1 - shares)]
+    if _strain(_clustered(halves[0]), halves[1]) >= _strain(given, halves[1]):
+        return given
+    return _clustered(mutual_information(codes, weights, sizes))

@@ -1,7 +1,6 @@
 """The differentiable walk along a chain, in JAX.
 
-`operators` has shape (categories of all columns, purification, real rank, real rank). Both ends of the
-chain are closed by vectors of ones.
+`operators` has shape (categories of all columns, purification, real rank, real rank).
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ def real_operators(parts: Array) -> Array:
 
 def ends(form: Form) -> tuple[np.ndarray, np.ndarray]:
     """The first vector of amplitudes, and the columns that read the last one's real and imaginary parts."""
-    last = np.kron(np.eye(1 + form.is_complex), np.ones((form.rank, 1)))
+    last = np.kron(np.eye(1 + form.is_complex), form.end[:, None])
     return last[:, 0], last
 
 
@@ -111,8 +110,8 @@ def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array
 
     first, last = ends(form)
     if route.states == "doubled":
-        i, j = np.triu_indices(form.rank)
-        first, last = np.ones(width), np.ones((width, 1)) if form.is_complex else 2.0 - (i == j)[:, None]
+        last = np.eye(width, 1)  # the end vector's own outer product, in either basis
+        first = last[:, 0]
     states = jnp.broadcast_to(first.astype(table.dtype), (len(piece.weights), width))
     states, logs = _rescaled_scan(step, states, piece._replace(weights=None))
     values = states @ last.astype(table.dtype)
