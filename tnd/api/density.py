@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 _STEPS = "tnd.api.density_steps"
 
 TABLE = Kind("table", "tnd.storage.tables.opening:open_table", TableOptions)
-ROWS_OUTPUT = Output("table", ".parquet", f"{_STEPS}:write_rows", replaceable="tnd.storage.tables.output:is_own_rows")
+ROWS_OUTPUT = Output(
+    "table", ".parquet", f"{_STEPS}:write_rows", replaceable="tnd.storage.tables.output:is_own_rows"
+)
 
 DENSITY = Operation(
     "density",
@@ -40,7 +42,12 @@ SCORE = Operation(
     ROWS_OUTPUT,
 )
 SAMPLE = Operation(
-    "sample", "Write rows drawn from a density model.", {"model": MODEL}, SampleOptions, f"{_STEPS}:sample", ROWS_OUTPUT
+    "sample",
+    "Write rows drawn from a density model.",
+    {"model": MODEL},
+    SampleOptions,
+    f"{_STEPS}:sample",
+    ROWS_OUTPUT,
 )
 IMPUTE = Operation(
     "impute",

@@ -7,7 +7,14 @@ from tnd.api.loading import load_model
 from tnd.engine.table_results import RowResult
 from tnd.models.density import DensityModel, as_density
 from tnd.options.base import Options
-from tnd.options.density import ChainOptions, DensityOptions, ImputeOptions, PmfOptions, SampleOptions, ScoreOptions
+from tnd.options.density import (
+    ChainOptions,
+    DensityOptions,
+    ImputeOptions,
+    PmfOptions,
+    SampleOptions,
+    ScoreOptions,
+)
 from tnd.storage.destination import Destination
 from tnd.storage.tables.base import Table
 

@@ -46,7 +46,11 @@ def starting_model(options: ChainOptions) -> DensityModel | None:
         return None
     init = as_density(options.init)
     purification = init.chain.cores[0].shape[1]
-    if (init.model, init.rank, options.purification or purification) != (options.model, options.rank, purification):
+    if (init.model, init.rank, options.purification or purification) != (
+        options.model,
+        options.rank,
+        purification,
+    ):
         raise InputError(f"init is a {init.model} model of rank {init.rank}; ask for the same model and rank")
     return init
 
@@ -72,7 +76,9 @@ def operators(params: Array, scales: Array, form: Form) -> Array:
     return scaled if form.squared else scaled**2
 
 
-def _loss(params: Array, scales: Array, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]) -> Array:
+def _loss(
+    params: Array, scales: Array, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]
+) -> Array:
     with jax.default_matmul_precision("highest"):
         chain = operators(params, scales, form)
         weight = sum(pieces.weights.sum() for pieces in groups)
@@ -112,7 +118,9 @@ class Likelihood:
 
     def start_from(self, chain: Chain) -> Params:
         cores = opened(chain, self.form)
-        parts = [cores.real, cores.imag][: 1 + self.form.is_complex] if self.form.squared else [np.sqrt(cores)]
+        parts = (
+            [cores.real, cores.imag][: 1 + self.form.is_complex] if self.form.squared else [np.sqrt(cores)]
+        )
         return np.stack(parts) / self.scales
 
     def chain(self, params: Params) -> Chain:
@@ -121,7 +129,9 @@ class Likelihood:
         return closed(cores if self.form.squared else cores**2, self.form)
 
     def prepare(self, rows: Rows) -> Batch:
-        weights = np.ones(len(rows.cells), np.float32) if rows.weights is None else rows.weights.astype(np.float32)
+        weights = (
+            np.ones(len(rows.cells), np.float32) if rows.weights is None else rows.weights.astype(np.float32)
+        )
         return self._arrange(np.ascontiguousarray(rows.cells.T)[self._order], weights)
 
     def loss(self, params: Params, batch: Batch) -> float:

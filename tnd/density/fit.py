@@ -30,7 +30,9 @@ _WHOLE_BATCH_STEPS, _MINIBATCH_STEPS = 1200, 30_000
 def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     """Of each category within its column, smoothed by half a row."""
     prior = 0.5 * min(1, weights.mean())
-    totals = [np.bincount(line, weights, size + 1)[1:] + prior for line, size in zip(codes, sizes, strict=True)]
+    totals = [
+        np.bincount(line, weights, size + 1)[1:] + prior for line, size in zip(codes, sizes, strict=True)
+    ]
     return np.concatenate([column / column.sum() for column in totals])
 
 
@@ -39,10 +41,14 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
     whole = epoch == 1
     watches_batch = whole and stage.batching.watched == "training"
     steps = options.epochs * epoch if options.epochs else _WHOLE_BATCH_STEPS if whole else _MINIBATCH_STEPS
-    base = Schedule(steps=steps, interval=min(50, max(10, 2 * epoch)), tol=options.tol, watches_batch=watches_batch)
+    base = Schedule(
+        steps=steps, interval=min(50, max(10, 2 * epoch)), tol=options.tol, watches_batch=watches_batch
+    )
     if options.model == "hmm" and whole:
         interval, patience = (1, 30) if watches_batch else (5, 10)
-        return replace(base, optimizer="sgd", rate=1.0, anneal=False, interval=interval, patience=patience, cuts=0)
+        return replace(
+            base, optimizer="sgd", rate=1.0, anneal=False, interval=interval, patience=patience, cuts=0
+        )
     if options.model == "hmm":
         return replace(base, optimizer="sgd", rate=options.learning_rate or 1.0, anneal=bool(options.epochs))
     if options.optimizer == "sgd":
@@ -55,7 +61,9 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
     return replace(base, rate=options.learning_rate or rate, patience=patience)
 
 
-def _train_starts(stage: Staged, objective: Likelihood, init: DensityModel | None, options: DensityOptions) -> State:
+def _train_starts(
+    stage: Staged, objective: Likelihood, init: DensityModel | None, options: DensityOptions
+) -> State:
     schedule = _schedule(options, stage, objective)
     stage.team.begin(objective, stage.batching)
 

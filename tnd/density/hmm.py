@@ -36,14 +36,18 @@ def _cores(probabilities: Pair, form: Form) -> Any:
     return (transitions[form.owners] * emissions[:, None, :])[:, None]
 
 
-def _log_likelihood(probabilities: Pair, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]) -> Array:
+def _log_likelihood(
+    probabilities: Pair, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]
+) -> Array:
     with jax.default_matmul_precision("highest"):
         start = sum(pieces.weights.sum() for pieces in groups) * np.log(form.rank).item()
         return walk.log_mass(_cores(probabilities, form), form, routes, groups) - start
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _loss(counts: Pair, prior: Pair, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]) -> Array:
+def _loss(
+    counts: Pair, prior: Pair, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]
+) -> Array:
     return -_log_likelihood(_probabilities(counts, prior, form), form, routes, groups)
 
 

@@ -106,8 +106,16 @@ def _descend(loss: Loss, start: np.ndarray, options: PmfOptions) -> tuple[Optimi
         if kl < _EXACT or (len(history) > _LOOK_BACK and history[-1 - _LOOK_BACK] - kl < options.tol * kl):
             raise StopIteration
 
-    settings = {"maxiter": options.max_iter, "maxfun": 20 * options.max_iter + 40, "maxcor": 30, "ftol": 0, "gtol": 0}
-    return minimize(flat_loss, start.ravel(), jac=True, method="L-BFGS-B", callback=watch, options=settings), history
+    settings = {
+        "maxiter": options.max_iter,
+        "maxfun": 20 * options.max_iter + 40,
+        "maxcor": 30,
+        "ftol": 0,
+        "gtol": 0,
+    }
+    return minimize(
+        flat_loss, start.ravel(), jac=True, method="L-BFGS-B", callback=watch, options=settings
+    ), history
 
 
 def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
@@ -115,14 +123,19 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     init, (data, labels) = starting_model(options), take_labels(x)
     categories, source = tuple(dim_categories(labels)), Source(data)
     names = tuple(column.column for column in categories)
-    if init is not None and [(c.column, c.labels) for c in init.chain_categories] != [(c.column, c.labels) for c in categories]:
+    if init is not None and [(c.column, c.labels) for c in init.chain_categories] != [
+        (c.column, c.labels) for c in categories
+    ]:
         raise InputError("init has other dims or labels than the tensor, or has them in another order")
     form = form_of(options, source.shape, source.resources)
     source.keep_if_room(lambda: [_demand(form)])
     totals = measure(source, labels)
     frequencies = np.maximum(np.concatenate(totals.margins) / totals.total, 1e-12)
     objective = Likelihood(form, frequencies, np.arange(source.order))
-    starts = [objective.random_start(np.random.default_rng([options.seed, start])) for start in range(options.starts)]
+    starts = [
+        objective.random_start(np.random.default_rng([options.seed, start]))
+        for start in range(options.starts)
+    ]
     if init is not None:
         starts[0] = objective.start_from(init.chain)
 
@@ -146,4 +159,11 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
         inputs=paths_behind(x),
     )
     chain = objective.chain(best.x.reshape(starts[0].shape))
-    return DensityModel(model=options.model, rank=options.rank, chain=chain, chain_categories=categories, columns=names, info=info)
+    return DensityModel(
+        model=options.model,
+        rank=options.rank,
+        chain=chain,
+        chain_categories=categories,
+        columns=names,
+        info=info,
+    )

@@ -63,10 +63,16 @@ def held_out_table(table: Table, options: DensityOptions) -> Table | None:
 
 
 def training_sources(
-    table: Table, held: Table | None, categories: Sequence[Categories], counts: str | None, options: DensityOptions
+    table: Table,
+    held: Table | None,
+    categories: Sequence[Categories],
+    counts: str | None,
+    options: DensityOptions,
 ) -> list[Source]:
     share = options.validation if isinstance(options.validation, float) else 0.0
-    load = _Load(Encoder(categories, table.missing, counts), options.init is not None, options.split_by, options.seed)
+    load = _Load(
+        Encoder(categories, table.missing, counts), options.init is not None, options.split_by, options.seed
+    )
     sources = [Source(part, load, share) for part in table.parts]
     if held is None:
         return sources

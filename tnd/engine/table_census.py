@@ -66,14 +66,20 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
 def _check(column: Categories, most: int | None, min_count: float) -> Categories:
     seen, rows = len(column), sum(column.totals)
     if most is None and rows >= 20 and seen > 0.9 * rows and min(column.totals) >= 1:
-        raise _not_categorical(column.column, "has another value in nearly every row, like an id or a measurement")
+        raise _not_categorical(
+            column.column, "has another value in nearly every row, like an id or a measurement"
+        )
     if most is None and column.type in ("float", "double") and seen > _MOST_FRACTIONS:
         fractions = sum("." in (key(label) or "") for label in column.labels)
         if fractions > seen // 2:
-            raise _not_categorical(column.column, f"has {seen:,} different decimal numbers, like a measurement")
+            raise _not_categorical(
+                column.column, f"has {seen:,} different decimal numbers, like a measurement"
+            )
     column = column.pooling(min_count)
     if len(column) > (most or _MOST_CATEGORIES):
-        raise _not_categorical(column.column, f"has {len(column):,} different values, over {most or _MOST_CATEGORIES:,}")
+        raise _not_categorical(
+            column.column, f"has {len(column):,} different values, over {most or _MOST_CATEGORIES:,}"
+        )
     return column
 
 
@@ -89,7 +95,9 @@ def _chosen(table: Table, options: ColumnOptions, counts: str | None, aside: Seq
     return names
 
 
-def _count(table: Table, names: Sequence[str], counts: str | None, most: int) -> tuple[list[Categories], list[int]]:
+def _count(
+    table: Table, names: Sequence[str], counts: str | None, most: int
+) -> tuple[list[Categories], list[int]]:
     totals: list[Counter[str]] = [Counter() for _ in names]
     types, lengths = {}, []
     for part in map_table(partial(_tally, names, counts, most), table, "finding categories"):
@@ -107,12 +115,16 @@ def _count(table: Table, names: Sequence[str], counts: str | None, most: int) ->
             "Remove the repeats, or set header to false (or to true, if the file is right)"
         )
     return [
-        Categories.from_tally(name, total, None if table.is_text else types.get(name, "string"), table.missing)
+        Categories.from_tally(
+            name, total, None if table.is_text else types.get(name, "string"), table.missing
+        )
         for name, total in zip(names, totals, strict=True)
     ], lengths
 
 
-def take_census(table: Table, options: ColumnOptions, aside: Sequence[str] = (), min_count: float = 0) -> Census:
+def take_census(
+    table: Table, options: ColumnOptions, aside: Sequence[str] = (), min_count: float = 0
+) -> Census:
     """The categories of the chosen columns. Those in `aside` are used only if `columns` names them."""
     counts = options.counts or table.counts
     names = _chosen(table, options, counts, aside)
@@ -120,10 +132,14 @@ def take_census(table: Table, options: ColumnOptions, aside: Sequence[str] = (),
     most = options.max_categories
     if ingested := counts == table.counts and known.keys() >= set(names):
         absent = keys(table.missing)
-        found = [known[name].keeping(key(label) not in absent for label in known[name].labels) for name in names]
+        found = [
+            known[name].keeping(key(label) not in absent for label in known[name].labels) for name in names
+        ]
         lengths, most = [part.rows for part in table.parts], most or _MOST_BEFORE_POOLING
     else:
-        found, lengths = _count(table, names, counts, _MOST_BEFORE_POOLING if min_count else most or _MOST_CATEGORIES)
+        found, lengths = _count(
+            table, names, counts, _MOST_BEFORE_POOLING if min_count else most or _MOST_CATEGORIES
+        )
     empty = tuple(column.column for column in found if not len(column))
     if len(empty) == len(found):
         raise InputError(f"{table.name} has no rows with anything in them")

@@ -54,7 +54,9 @@ def _write_run(encoder: Encoder, keep: Sequence[str], path: Path, run: _Run, pos
         ready = run.stop if read >= run.stop else max(written, read - read % size)
         for name, pieces in waiting.items() if ready > written else ():
             values = np.concatenate(pieces, axis=-1)
-            arrays[name].with_config({"write_empty_chunks": True})[..., written:ready] = values[..., : ready - written]
+            arrays[name].with_config({"write_empty_chunks": True})[..., written:ready] = values[
+                ..., : ready - written
+            ]
             pieces[:] = [values[..., ready - written :]]
         written = ready
     if written != run.stop:
@@ -65,7 +67,11 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
     starts = np.cumsum([0, *lengths])
     rows = int(starts[-1])
     # A part on the border of two runs is read twice, so runs are long where parts need not be held at once.
-    step = size * (1 if table.rows is None and not table.is_text else -(-rows // (size * 4 * current_resources().threads)))
+    step = size * (
+        1
+        if table.rows is None and not table.is_text
+        else -(-rows // (size * 4 * current_resources().threads))
+    )
     runs = []
     for start in range(0, rows, step):
         stop = min(start + step, rows)
@@ -93,7 +99,11 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
     if keep:
         variables["kept"] = unwritten(("kept_column",), (len(keep),), np.uint8)  # made text in `fill`
     chunks = {name: (*variable.shape[:-1], size) for name, variable in variables.items()}
-    record = {"categories": categories_record(census.categories), "counts": census.counts, "kept": list(kept.items())}
+    record = {
+        "categories": categories_record(census.categories),
+        "counts": census.counts,
+        "kept": list(kept.items()),
+    }
     encoder = Encoder(census.categories, table.missing, census.counts)
 
     with destination.staged() as staging:
@@ -101,9 +111,25 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
         def fill(group: zarr.Group) -> None:
             if keep:
                 names = ("kept_column", "row")
-                group.create_array("kept", shape=(len(keep), rows), dtype=str, chunks=(1, size), dimension_names=names, overwrite=True)
+                group.create_array(
+                    "kept",
+                    shape=(len(keep), rows),
+                    dtype=str,
+                    chunks=(1, size),
+                    dimension_names=names,
+                    overwrite=True,
+                )
             write = partial(_write_run, encoder, keep, staging)
-            list(map_parts(write, _runs(table, census.lengths, size), "writing codes", table.index is not None))
+            list(
+                map_parts(write, _runs(table, census.lengths, size), "writing codes", table.index is not None)
+            )
 
-        saved.write(staging, xr.Dataset(variables, {"column": modelled, **({"kept_column": keep} if keep else {})}), "table", record, chunks, fill)
+        saved.write(
+            staging,
+            xr.Dataset(variables, {"column": modelled, **({"kept_column": keep} if keep else {})}),
+            "table",
+            record,
+            chunks,
+            fill,
+        )
     return open_table(destination.path)

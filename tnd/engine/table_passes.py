@@ -25,7 +25,11 @@ def _call(function: Callable[[Any, int], Result], part: Any, position: int) -> R
 
 def _opaque(value: Any) -> Delayed:
     """`value` as one task, which dask neither searches nor hashes."""
-    return value if isinstance(value, Delayed) else dask.delayed(value, f"tnd-{uuid.uuid4().hex}", traverse=False)
+    return (
+        value
+        if isinstance(value, Delayed)
+        else dask.delayed(value, f"tnd-{uuid.uuid4().hex}", traverse=False)
+    )
 
 
 def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> list[Delayed]:

@@ -56,7 +56,9 @@ def survey(table: Table, keep: Sequence[str]) -> Survey:
         types = measure(table.parts[0], 0)[1] if keep else []
         return Survey([part.rows for part in table.parts], dict(zip(keep, types, strict=True)), False)
     lengths, found = zip(*map_table(measure, table, "counting rows"), strict=True)
-    types = [max(kinds, key=_WIDER.index) if table.is_text else kinds[0] for kinds in zip(*found, strict=True)]
+    types = [
+        max(kinds, key=_WIDER.index) if table.is_text else kinds[0] for kinds in zip(*found, strict=True)
+    ]
     return Survey(lengths, dict(zip(keep, types, strict=False)), table.is_text)
 
 
@@ -133,7 +135,9 @@ class RowResult:
             return self._computed()[name].to_numpy().copy()
         tasks = part_tasks(partial(_part_array, self._portable, name), self.parts)
         dtype, lengths = self.schema.field(name).type.to_pandas_dtype(), np.diff(self.starts).tolist()
-        return da.concatenate([da.from_delayed(task, (n,), dtype) for task, n in zip(tasks, lengths, strict=True)])
+        return da.concatenate(
+            [da.from_delayed(task, (n,), dtype) for task, n in zip(tasks, lengths, strict=True)]
+        )
 
     def write(self, destination: Destination) -> Table:
         suffix = output.check_suffix(destination.path)
@@ -145,6 +149,10 @@ class RowResult:
                 figures.update(part_figures)
             output.gather(folder, len(self.parts), suffix)
         output.leave_receipt(destination.path)
-        dialect = {} if suffix == ".parquet" else {"delimiter": output.DELIMITERS[suffix], "skip_rows": 0, "header": True}
+        dialect = (
+            {}
+            if suffix == ".parquet"
+            else {"delimiter": output.DELIMITERS[suffix], "skip_rows": 0, "header": True}
+        )
         notes = {"rows": self.starts[-1], **self.conclude(figures), **self.notes}
         return replace(open_table(destination.path, **dialect), notes=notes)

@@ -47,7 +47,9 @@ def join(groups: Sequence[Rows]) -> Rows:
     cells = np.concatenate([rows.cells for rows in groups])
     if all(rows.weights is None for rows in groups):
         return Rows(cells)
-    return Rows(cells, np.concatenate([np.ones(len(c)) if weights is None else weights for c, weights in groups]))
+    return Rows(
+        cells, np.concatenate([np.ones(len(c)) if weights is None else weights for c, weights in groups])
+    )
 
 
 class Objective(Protocol):
@@ -89,7 +91,9 @@ class Batching:
 
 def _split(source: Source, rng: np.random.Generator) -> tuple[Rows, Rows]:
     """A part's training and held-out rows, each in random order."""
-    part = source.part.compute(scheduler=_scheduler_here()) if isinstance(source.part, Delayed) else source.part
+    part = (
+        source.part.compute(scheduler=_scheduler_here()) if isinstance(source.part, Delayed) else source.part
+    )
     rows, groups = source.load(part)
     if source.whole:
         return (rows.cut(slice(0)), rows) if source.held_out else (rows, rows.cut(slice(0)))
@@ -140,7 +144,9 @@ class _Stored(NamedTuple):
 class Share:
     """Holds `sources`, by their number in the whole table, and works on every `lanes`-th of their rows."""
 
-    def __init__(self, sources: dict[int, Source], seed: int, memory: int, lane: int = 0, lanes: int = 1) -> None:
+    def __init__(
+        self, sources: dict[int, Source], seed: int, memory: int, lane: int = 0, lanes: int = 1
+    ) -> None:
         self._sources, self._seed, self._memory = sources, seed, memory
         self._lane = slice(lane, None, lanes)
         self._stored: dict[Split, dict[int, _Stored]] = {"training": {}, "held out": {}}
@@ -157,7 +163,9 @@ class Share:
             splits = _split(source, np.random.default_rng([self._seed, _SPLIT, number]))
             for split, rows in zip(self._stored, splits, strict=True):
                 self._empty = rows.cells[:0].copy()
-                self._stored[split][number] = _Stored(self._file.tell(), len(rows.cells), rows.weights is not None)
+                self._stored[split][number] = _Stored(
+                    self._file.tell(), len(rows.cells), rows.weights is not None
+                )
                 try:
                     for values in (rows.cells, rows.weights) if len(rows.cells) else ():
                         self._file.write(b"" if values is None else np.ascontiguousarray(values).data)
@@ -187,7 +195,9 @@ class Share:
     def sample(self, split: Split, fraction: float) -> Rows:
         """A random `fraction` of each part's rows."""
         parts = self._stored[split].values()
-        return join([self._read(p, 0, int(np.ceil(min(fraction, 1) * p.rows))).cut(self._lane) for p in parts])
+        return join(
+            [self._read(p, 0, int(np.ceil(min(fraction, 1) * p.rows))).cut(self._lane) for p in parts]
+        )
 
     def distinct(self, most: int) -> Rows | None:
         """The training rows with repeats merged, or None if that leaves more than `most`."""
@@ -241,6 +251,8 @@ class Share:
 
     def watched_loss(self, params: Params) -> tuple[float, float] | None:
         if self._watched is None:
-            self._watched = self._prepared(self.sample(self._batching.watched, self._batching.watched_fraction).distinct())
+            self._watched = self._prepared(
+                self.sample(self._batching.watched, self._batching.watched_fraction).distinct()
+            )
         weight, batch = self._watched
         return None if batch is None else (weight, self._objective.loss(params, batch))

@@ -57,13 +57,24 @@ def _as_loaded(rows: Rows) -> tuple[Rows, None]:
     return rows, None
 
 
-def _team(sources: Sequence[Source], work: Workload, batch: int, options: TrainingOptions, seed: int, resources: Resources) -> Team:
+def _team(
+    sources: Sequence[Source],
+    work: Workload,
+    batch: int,
+    options: TrainingOptions,
+    seed: int,
+    resources: Resources,
+) -> Team:
     step_work = min(batch, work.rows) * work.row_work
     too_large = work.rows * work.row_bytes > resources.driver_memory // 2
     pays = too_large or (resources.workers > 1 and step_work > _WORKERS_PAY)
     if options.train_on == "workers" and resources.client is None:
-        raise InputError("train_on is workers, but there is no cluster: start a dask Client, or use --cluster local")
-    if resources.client is not None and (options.train_on == "workers" or (options.train_on == "auto" and pays)):
+        raise InputError(
+            "train_on is workers, but there is no cluster: start a dask Client, or use --cluster local"
+        )
+    if resources.client is not None and (
+        options.train_on == "workers" or (options.train_on == "auto" and pays)
+    ):
         return WorkerTeam(sources, seed, resources)
     here = thread_resources()
     threads = min(here.threads, int(step_work // _THREADS_PAY) + 1, max(1, batch // 256))
@@ -73,7 +84,9 @@ def _team(sources: Sequence[Source], work: Workload, batch: int, options: Traini
 def _stage(team: Team) -> dict[Split, tuple[int, float]]:
     progress.current().begin("shuffling", 1, "tables")
     answers = team.ask("stage")
-    return {split: (sum(a[split][0] for a in answers), sum(a[split][1] for a in answers)) for split in answers[0]}
+    return {
+        split: (sum(a[split][0] for a in answers), sum(a[split][1] for a in answers)) for split in answers[0]
+    }
 
 
 @contextmanager

@@ -69,7 +69,9 @@ class DensityModel(Model):
 
     def _reader(self, table: Table, unknown: str, counts: str | None = None) -> Reader:
         table.require([*self.columns, *filter(None, [counts])])
-        return Reader(self.chain, Encoder(self.chain_categories, (*self.missing, *table.missing), counts), unknown)
+        return Reader(
+            self.chain, Encoder(self.chain_categories, (*self.missing, *table.missing), counts), unknown
+        )
 
     def _counts(self, table: Table, options: ScoreOptions) -> str | None:
         return options.counts or table.counts or (self.counts if self.counts in table.columns else None)
@@ -79,7 +81,9 @@ class DensityModel(Model):
         for name, label in given.items():
             column = self.chain_categories[position := self._position(name)]
             if (code := column.code(text_of(label, column.column))) <= 0:
-                raise InputError(f"the label given for column {name!r} is not one of its {len(column)} categories")
+                raise InputError(
+                    f"the label given for column {name!r} is not one of its {len(column)} categories"
+                )
             codes[position] = code
         if given and self.chain.log_prob(codes[:, None])[0] == -np.inf:
             raise InputError("the labels given have probability zero together")
@@ -92,7 +96,9 @@ class DensityModel(Model):
             raise InputError(f"keep cannot name {min(taken)!r}, which is a column of the result")
         found = survey(table, options.keep)
         compute = replace(reader, survey=found).score
-        return RowResult.of_table(table, compute, found, SCORES, numbered=not options.keep, conclude=conclude_scores)
+        return RowResult.of_table(
+            table, compute, found, SCORES, numbered=not options.keep, conclude=conclude_scores
+        )
 
     def score(self, table: Any, keep: Sequence[str] | str = (), unknown: str = "impossible") -> Any:
         """A frame of the `keep` columns, `log_prob`, `n_missing` and `n_unknown`, indexed like the table's rows.
@@ -123,7 +129,9 @@ class DensityModel(Model):
         found = survey(table, [name for name in options.keep if name not in self.columns])
         seed = _or_fresh(options.seed) if options.draw else None
         compute = partial(replace(reader, survey=found).impute, self.columns, seed)
-        return RowResult.of_table(table, compute, found, self._schema, notes={"seed": seed} if options.draw else {})
+        return RowResult.of_table(
+            table, compute, found, self._schema, notes={"seed": seed} if options.draw else {}
+        )
 
     def impute(self, table: Any, keep: Sequence[str] | str = (), **options: Any) -> Any:
         """The `keep` columns and the model's, with each missing cell set to its likeliest category.
@@ -178,11 +186,18 @@ class DensityModel(Model):
 
     def summary(self) -> dict[str, Any]:
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
-        figures = {"model": self.model, "rank": self.rank, "columns": len(self.columns), "parameters": parameters}
+        figures = {
+            "model": self.model,
+            "rank": self.rank,
+            "columns": len(self.columns),
+            "parameters": parameters,
+        }
         return figures | self.info.summary()
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
-        gaps = [[(0, 0), (0, 0), *((0, self.rank - size) for size in core.shape[2:])] for core in self.chain.cores]
+        gaps = [
+            [(0, 0), (0, 0), *((0, self.rank - size) for size in core.shape[2:])] for core in self.chain.cores
+        ]
         cores = np.concatenate([np.pad(core, gap) for core, gap in zip(self.chain.cores, gaps, strict=True)])
         pairs = [(column.column, label) for column in self.chain_categories for label in column.labels]
         owners, labels = (np.array(texts, object) for texts in zip(*pairs, strict=True))
@@ -196,7 +211,9 @@ class DensityModel(Model):
     @classmethod
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self:
         categories = categories_from(structure["categories"])
-        cores = np.split(dataset["cores"].values, np.cumsum([len(column) for column in categories[:-1]]).astype(int))
+        cores = np.split(
+            dataset["cores"].values, np.cumsum([len(column) for column in categories[:-1]]).astype(int)
+        )
         cores[0] = cores[0][:, :, :1]
         cores[-1] = cores[-1][:, :, :, :1]
         return cls(

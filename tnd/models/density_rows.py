@@ -31,7 +31,9 @@ class Reader:
     unknown: str
     survey: Survey | None = None
 
-    def read(self, part: Part, position: int, extra: Sequence[str] = ()) -> tuple[Encoded, dict[str, pa.Array]]:
+    def read(
+        self, part: Part, position: int, extra: Sequence[str] = ()
+    ) -> tuple[Encoded, dict[str, pa.Array]]:
         """The codes, with the `extra` columns, and the kept columns."""
         keep = list(self.survey.types) if self.survey else []
         encoded = self.encoder(part, [*extra, *keep])
@@ -56,7 +58,9 @@ class Reader:
         if self.unknown == "impossible":
             logs[unknown > 0] = -np.inf
         counts = np.ones(len(logs)) if encoded.counts is None else encoded.counts
-        figures: Any = Counter(rows_with_missing=int((missing > 0).sum()), rows_with_unknown=int((unknown > 0).sum()))
+        figures: Any = Counter(
+            rows_with_missing=int((missing > 0).sum()), rows_with_unknown=int((unknown > 0).sum())
+        )
         figures.update(weight=float(counts.sum()), log_prob=float(counts[counts > 0] @ logs[counts > 0]))
         return pa.table({**kept, **dict(zip(SCORES.names, (logs, missing, unknown), strict=True))}), figures
 
@@ -66,12 +70,20 @@ class Reader:
         encoded, kept = self.read(part, position, pooled)
         rng = None if seed is None else np.random.default_rng([seed, position])
         filled = draws.fill(self.chain, encoded.codes, rng)
-        cells = {column.column: column.decode(codes) for column, codes in zip(categories, filled, strict=True)}
-        observed = {column.column: codes > 0 for column, codes in zip(categories, encoded.codes, strict=True) if pooled}
+        cells = {
+            column.column: column.decode(codes) for column, codes in zip(categories, filled, strict=True)
+        }
+        observed = {
+            column.column: codes > 0
+            for column, codes in zip(categories, encoded.codes, strict=True)
+            if pooled
+        }
         for name, own in zip(pooled, encoded.extra, strict=False):  # a rare label stays what it was
             cells[name] = pc.if_else(observed[name], as_text(plain(own), name), cells[name])
         left = filled.size - int(np.count_nonzero(filled))
-        figures = Counter(cells_filled=filled.size - left - int(np.count_nonzero(encoded.codes)), cells_left_empty=left)
+        figures = Counter(
+            cells_filled=filled.size - left - int(np.count_nonzero(encoded.codes)), cells_left_empty=left
+        )
         return pa.table({**kept, **{name: cells[name] for name in names}}), figures
 
 
@@ -82,7 +94,13 @@ def conclude_scores(figures: Counter[str]) -> dict[str, Any]:
 
 
 def sample_part(
-    chain: Chain, categories: Sequence[Categories], names: Sequence[str], given: np.ndarray, seed: int, rows: int, position: int
+    chain: Chain,
+    categories: Sequence[Categories],
+    names: Sequence[str],
+    given: np.ndarray,
+    seed: int,
+    rows: int,
+    position: int,
 ) -> Rows:
     codes = draws.sample(chain, given, rows, np.random.default_rng([seed, position]))
     cells = {column.column: column.decode(line) for column, line in zip(categories, codes, strict=True)}

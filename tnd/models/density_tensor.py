@@ -44,7 +44,9 @@ def measure(source: Source, labels: Labels, further: Sequence[Pass] = ()) -> Tot
     except BadCellError as error:
         raise labels.explain(error) from None
     if negative:
-        raise InputError(f"{int(negative):,} of the tensor's cells are negative; probabilities or counts are needed")
+        raise InputError(
+            f"{int(negative):,} of the tensor's cells are negative; probabilities or counts are needed"
+        )
     if not (total := float(sums[0].sum())):
         raise InputError("the tensor is zero everywhere")
     return Totals(total, float(np.log(total) - x_log_x / total), sums[: source.order], sums[source.order :])
@@ -58,7 +60,9 @@ def dim_categories(labels: Labels) -> list[Categories]:
         values = pa.array(index if plain else [str(label) for label in index])
         texts = tuple(as_text(values, dim).to_pylist())
         if len({*map(key, texts)} - {None}) < size:
-            raise InputError(f"dim {dim!r} has empty or repeated labels; drop its coordinate or make them distinct")
+            raise InputError(
+                f"dim {dim!r} has empty or repeated labels; drop its coordinate or make them distinct"
+            )
         categories.append(Categories(str(dim), texts, type_name(values.type)))
     return categories
 
@@ -70,9 +74,13 @@ def _log_likelihood(chain: Chain, modes: list[int], block: np.ndarray, box: Box)
     return [np.array(block[cells] @ chain.log_prob(codes))]
 
 
-def divergence(chain: Chain, categories: Mapping[str, pd.Index], order: Sequence[str], counts: object) -> float:
+def divergence(
+    chain: Chain, categories: Mapping[str, pd.Index], order: Sequence[str], counts: object
+) -> float:
     dims = tuple(categories)
     labels = Labels(dims, tuple(map(len, categories.values())), xr.Coordinates(dict(categories)))
     kernel = partial(_log_likelihood, chain, [dims.index(name) for name in order])
-    totals = measure(Source(labels.match(counts)), labels, [Pass(kernel, [position(len(dims))], Demand([Total()]))])
+    totals = measure(
+        Source(labels.match(counts)), labels, [Pass(kernel, [position(len(dims))], Demand([Total()]))]
+    )
     return max(0.0, float(-totals.further[0] / totals.total - totals.entropy))

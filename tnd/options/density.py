@@ -19,7 +19,9 @@ class ChainOptions(Options):
     rank: Count = Field(8, le=256, description="The size of the matrices, from 1 to 256.")
     purification: Count | None = Field(None, le=64, description="For lps and complex-lps. Default: 2.")
     starts: Count = Field(1, description="How many random starts to try; the best is kept.")
-    init: Any = Field(None, description="A model of the same kind and rank, or its path, for the first start.")
+    init: Any = Field(
+        None, description="A model of the same kind and rank, or its path, for the first start."
+    )
     seed: Seed = 0
 
     @model_validator(mode="after")
@@ -39,20 +41,25 @@ class DensityOptions(TrainingOptions, ColumnOptions, ChainOptions):
     @model_validator(mode="after")
     def _baum_welch(self) -> Self:
         if self.model == "hmm" and ("optimizer" in self.model_fields_set or (self.learning_rate or 0) > 1):
-            raise ValueError("hmm is trained by Baum-Welch: leave out optimizer, and keep learning_rate within 1")
+            raise ValueError(
+                "hmm is trained by Baum-Welch: leave out optimizer, and keep learning_rate within 1"
+            )
         return self
 
 
 class PmfOptions(ChainOptions):
     model: GradientModel = Field("complex-born", description="The kind of chain.")
     max_iter: Count = Field(5000, description="The most L-BFGS iterations a start.")
-    tol: float = Field(1e-5, ge=0, lt=1, description="Stop when 25 iterations lower KL by less than this share.")
+    tol: float = Field(
+        1e-5, ge=0, lt=1, description="Stop when 25 iterations lower KL by less than this share."
+    )
 
 
 class ScoreOptions(Options):
     keep: Keep = ()
     unknown: Literal["impossible", "missing", "error"] = Field(
-        "impossible", description="A category not seen in training scores -inf, is summed out, or is an error."
+        "impossible",
+        description="A category not seen in training scores -inf, is summed out, or is an error.",
     )
     counts: Counts = None
 
@@ -60,9 +67,12 @@ class ScoreOptions(Options):
 class ImputeOptions(Options):
     keep: Keep = ()
     unknown: Literal["error", "missing"] = Field(
-        "error", description="A category not seen in training is an error, or is replaced like a missing cell."
+        "error",
+        description="A category not seen in training is an error, or is replaced like a missing cell.",
     )
-    draw: bool = Field(False, description="Draw a row's missing cells jointly instead of taking the likeliest.")
+    draw: bool = Field(
+        False, description="Draw a row's missing cells jointly instead of taking the likeliest."
+    )
     seed: DrawSeed = None
 
 

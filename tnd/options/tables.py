@@ -24,7 +24,9 @@ class TableOptions(Options):
         None, pattern=r"^[\t !#-~]$", description="The character between a CSV's cells. Default: sniffed."
     )
     skip_rows: int | None = Field(None, ge=0, description="Lines above a CSV's header. Default: sniffed.")
-    header: bool | None = Field(None, description="Whether a CSV's first row names the columns. Default: it does.")
+    header: bool | None = Field(
+        None, description="Whether a CSV's first row names the columns. Default: it does."
+    )
     encoding: str = Field("utf-8", description="A CSV's text encoding.")
 
 

@@ -12,10 +12,14 @@ class TrainingOptions(Options):
         0.1, description="The share of rows held out to stop early, or held-out data, or none (or 0)."
     )
     split_by: str | None = Field(None, description="A column whose groups of rows are held out whole.")
-    optimizer: Literal["adam", "sgd"] = Field("adam", description="Adam on a schedule, or SGD at a fixed rate.")
+    optimizer: Literal["adam", "sgd"] = Field(
+        "adam", description="Adam on a schedule, or SGD at a fixed rate."
+    )
     batch_size: Count | None = Field(None, description="Rows a step. Default: from the table's size.")
     learning_rate: float | None = Field(None, gt=0, description="The largest step size. Default: by model.")
-    epochs: Count | None = Field(None, description="The most passes over the rows. Default: until it converges.")
+    epochs: Count | None = Field(
+        None, description="The most passes over the rows. Default: until it converges."
+    )
     tol: float = Field(1e-4, ge=0, lt=1, description="A gain below this share of the loss counts as none.")
     train_on: Literal["auto", "workers", "driver"] = Field(
         "auto", description="Where gradients are computed. Default: on a cluster's workers where that pays."

@@ -59,7 +59,9 @@ class Form:
         if not self.squared or (self.purification == 1 and not gaps):
             return "vector"
         width = self.width("doubled")
-        return "doubled" if width <= _WIDEST_DOUBLED and sum(self.sizes) * width**2 <= _TABLE_CELLS else "matrix"
+        return (
+            "doubled" if width <= _WIDEST_DOUBLED and sum(self.sizes) * width**2 <= _TABLE_CELLS else "matrix"
+        )
 
 
 def runs_within(sizes: Sequence[int], most: int) -> list[range]:
@@ -180,10 +182,14 @@ class Arranger:
         self.form = form
         self._capacities: dict[object, list[int]] = {}
 
-    def __call__(self, codes: np.ndarray, weights: np.ndarray) -> tuple[tuple[Route, ...], tuple[Pieces, ...]]:
+    def __call__(
+        self, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[tuple[Route, ...], tuple[Pieces, ...]]:
         complete = codes.all(axis=0)
         if self.form.states(True) != self.form.states(False) and 0 < complete.sum() < len(complete):
-            groups = [(codes[:, rows], weights[rows], gaps) for rows, gaps in ((complete, False), (~complete, True))]
+            groups = [
+                (codes[:, rows], weights[rows], gaps) for rows, gaps in ((complete, False), (~complete, True))
+            ]
         else:
             groups = [(codes, weights, not complete.all())]
         routes, pieces = zip(*(self._arrange(*group) for group in groups), strict=True)
@@ -219,7 +225,9 @@ class Arranger:
         tile = min(64, 2 ** (rows // symbols).bit_length() // 2)
         if not by_tiles or tile < 4:
             return route, Pieces(weights, local + route.starts[:-1, None])
-        tiled = (part.reshape(*local.shape[:2], -1) for part in _tiles(local.reshape(-1, rows), symbols, tile))
+        tiled = (
+            part.reshape(*local.shape[:2], -1) for part in _tiles(local.reshape(-1, rows), symbols, tile)
+        )
         tile_symbols, slot_rows, row_slots = tiled
         tile_symbols = np.minimum(tile_symbols + route.starts[:-1, None], route.starts[1:, None] - 1)
         return route, Pieces(weights, tile_symbols, slot_rows, row_slots)

@@ -30,11 +30,15 @@ def sample(chain: Chain, given: np.ndarray, rows: int, rng: np.random.Generator)
     """
     codes = np.empty((len(given), rows), given.dtype)
     columns = []
-    for core, code, right in zip(chain.cores, given.tolist(), _right_states(chain, given[:, None]), strict=True):
+    for core, code, right in zip(
+        chain.cores, given.tolist(), _right_states(chain, given[:, None]), strict=True
+    ):
         operators = (core[code - 1 : code] if code else core).reshape(-1, *core.shape[2:])
         right = right.T
         if chain.squared:
-            values, vectors = np.linalg.eigh(hermitian(right.reshape(core.shape[3], -1), np.iscomplexobj(core)))
+            values, vectors = np.linalg.eigh(
+                hermitian(right.reshape(core.shape[3], -1), np.iscomplexobj(core))
+            )
             right = vectors * np.sqrt(np.maximum(values, 0))
         columns.append((Matrices(operators), np.hstack(list(operators @ right)), code or 1))
 

@@ -21,7 +21,9 @@ def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[i
     slots = np.empty(codes.shape, np.min_scalar_type(total))
     for column, size in enumerate(sizes):
         by_frequency = np.argsort(-np.bincount(codes[column], weights, size + 1)[1:], kind="stable")
-        slots[column] = np.r_[total, starts[column] + np.minimum(np.argsort(by_frequency), most - 1)][codes[column]]
+        slots[column] = np.r_[total, starts[column] + np.minimum(np.argsort(by_frequency), most - 1)][
+            codes[column]
+        ]
 
     joint = np.zeros((total, total), np.float32)
     roots, step = np.sqrt(weights / weights.sum()), max(1, _ONE_HOT_CELLS // total)
@@ -70,7 +72,9 @@ def _clustered(information: np.ndarray) -> np.ndarray:
     from scipy.cluster import hierarchy
 
     pairs = information[np.triu_indices(len(information), 1)]
-    tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=len(information) <= _OPTIMAL_LEAVES_UP_TO)
+    tree = hierarchy.linkage(
+        pairs.max() - pairs, "average", optimal_ordering=len(information) <= _OPTIMAL_LEAVES_UP_TO
+    )
     leaves = hierarchy.leaves_list(tree)
     return min(leaves, _untangled(leaves, information), key=lambda order: _strain(order, information))
 

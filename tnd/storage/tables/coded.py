@@ -62,7 +62,9 @@ class CodedPart(Part):
                 yield pa.array(store.read("counts", rows))
             else:
                 texts = kept[list(store.kept).index(name)]
-                yield from_text(pa.array(texts.astype(object), pa.string(), mask=texts == ""), store.kept[name])
+                yield from_text(
+                    pa.array(texts.astype(object), pa.string(), mask=texts == ""), store.kept[name]
+                )
 
 
 def open_coded(path: Path) -> Table:

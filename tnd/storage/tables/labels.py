@@ -32,7 +32,9 @@ def key(label: str | None) -> str | None:
         return format(_EXACT.plus(Decimal(label)).normalize(_EXACT), "f")
     if moment := _IDLE_TIME.fullmatch(label):
         return moment[1] + (moment[2] or "")
-    return label.lower() if label.lower() in ("true", "false") else unicodedata.normalize("NFC", label) or None
+    return (
+        label.lower() if label.lower() in ("true", "false") else unicodedata.normalize("NFC", label) or None
+    )
 
 
 def keys(labels: Iterable[str]) -> frozenset[str | None]:
@@ -58,8 +60,12 @@ def factorize(cells: pa.Array, column: str) -> tuple[np.ndarray, pa.Array]:
     if pa.types.is_integer(cells.type) and len(cells) and not cells.null_count:
         values = cells.to_numpy()
         low, high = int(values.min()), int(values.max())
-        if 0 <= low <= high < min(_NARROW_RANGE, len(values)):  # such values serve as positions, with no hashing
-            return values.astype(np.min_scalar_type(high), copy=False), as_text(pa.array(range(high + 1)), column)
+        if (
+            0 <= low <= high < min(_NARROW_RANGE, len(values))
+        ):  # such values serve as positions, with no hashing
+            return values.astype(np.min_scalar_type(high), copy=False), as_text(
+                pa.array(range(high + 1)), column
+            )
     if not pa.types.is_dictionary(cells.type):
         try:
             cells = cells.dictionary_encode()
@@ -119,7 +125,9 @@ class Categories:
     pooled: bool = False
 
     @classmethod
-    def from_tally(cls, column: str, tally: Mapping[str, float], type: str | None, missing: Iterable[str]) -> Self:
+    def from_tally(
+        cls, column: str, tally: Mapping[str, float], type: str | None, missing: Iterable[str]
+    ) -> Self:
         """Without a `type`, as for a text file, labels that are all numbers become numbers."""
         spelling: dict[str, str] = {}
         totals: dict[str, float] = {}
@@ -141,7 +149,9 @@ class Categories:
 
     def keeping(self, chosen: Iterable[bool]) -> Self:
         kept = [at for at, keep in enumerate(chosen) if keep]
-        return replace(self, labels=tuple(self.labels[i] for i in kept), totals=tuple(self.totals[i] for i in kept))
+        return replace(
+            self, labels=tuple(self.labels[i] for i in kept), totals=tuple(self.totals[i] for i in kept)
+        )
 
     def pooling(self, min_count: float) -> Self:
         if min(self.totals) >= min_count:

@@ -78,7 +78,9 @@ def gather(folder: Path, parts: int, suffix: str) -> None:
     """Put one file in the folder's place, unless it holds several Parquet files."""
     files = sorted(folder.iterdir())
     if len(files) != parts:
-        raise InputError(f"the workers cannot write to {folder.parent}: the output must be on a shared file system")
+        raise InputError(
+            f"the workers cannot write to {folder.parent}: the output must be on a shared file system"
+        )
     if suffix == ".parquet" and parts > 1:
         return
     with files[0].open("ab") as whole:

@@ -74,4 +74,6 @@ def open_parquet(files: Sequence[Path], folder: Path | None) -> tuple[tuple[str,
         parts = [part for fragment in fragments for part in _cut(fragment, schema)]
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read {folder or files[0]} as Parquet: {error}") from error
-    return tuple(name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__")), parts
+    return tuple(
+        name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__")
+    ), parts

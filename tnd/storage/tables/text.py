@@ -46,7 +46,9 @@ def _decode(raw: bytes, path: Path, encoding: str, final: bool = True) -> str:
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(f"{path} is not {encoding} text; save it as UTF-8 CSV, or name its encoding, such as cp1252")
+        raise InputError(
+            f"{path} is not {encoding} text; save it as UTF-8 CSV, or name its encoding, such as cp1252"
+        )
     return text.removeprefix("\ufeff")
 
 
@@ -167,7 +169,9 @@ class TextPart(Part):
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(body),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(body) + 1, column_names=dialect.columns),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(body) + 1, column_names=dialect.columns
+                ),
                 pyarrow.csv.ParseOptions(
                     delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
                 ),
@@ -207,7 +211,11 @@ def split(dialect: Dialect) -> list[TextPart]:
             quotes, lines = (int(np.count_nonzero(np.frombuffer(block, np.uint8) == byte)) for byte in b'"\n')
             # A stray quote, as in 5", never evens out. A wrong cut cannot pass: it leaves a quote open.
             stop, nearest = file.tell(), (file.tell(), lines)
-            while quotes % 2 and stop - start < _PART_BYTES + _HEAD_BYTES and (more := file.readline(_HEAD_BYTES)):
+            while (
+                quotes % 2
+                and stop - start < _PART_BYTES + _HEAD_BYTES
+                and (more := file.readline(_HEAD_BYTES))
+            ):
                 quotes, lines, stop = quotes + more.count(b'"'), lines + 1, stop + len(more)
             stop, lines = nearest if quotes % 2 else (stop, lines)
             if stop - start > _LARGEST_UNSPLIT:
