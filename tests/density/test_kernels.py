@@ -97,8 +97,15 @@ def test_training_gradient_matches_differences_of_the_exact_loss(sizes, rank, ki
     ):
         step = 1e-6 * direction.astype(float)
         slope = (exact(params + step) - exact(params - step)) / 2e-6
-        assert (gradient * direction).sum() == pytest.approx(slope, abs=1e-4 * np.linalg.norm(gradient))
+        assert (gradient * direction).sum() == pytest.approx(slope, abs=1e-4 * float(np.linalg.norm(gradient)))
     assert not jax.config.jax_enable_x64
+
+
+def test_a_row_of_very_rare_categories_does_not_underflow_in_merged_columns():
+    objective = Likelihood(Form((2,) * 16, 2), np.tile([1, 1e-9], 16), np.arange(16))
+    params, codes = objective.random_start(np.random.default_rng(0)), np.full((16, 40_000), 2, np.uint8)
+    loss = objective.loss(params, objective.prepare(Rows(codes.T))) / 40_000
+    assert loss == pytest.approx(-objective.chain(params).log_prob(codes[:, :1])[0], rel=1e-4)
 
 
 def test_mutual_information_of_a_copy_and_of_an_independent_column():

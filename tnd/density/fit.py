@@ -50,7 +50,7 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
             base, optimizer="sgd", rate=1.0, anneal=False, interval=interval, patience=patience, cuts=0
         )
     if options.model == "hmm":
-        return replace(base, optimizer="sgd", rate=options.learning_rate or 1.0, anneal=bool(options.epochs))
+        return replace(base, optimizer="sgd", rate=options.learning_rate or 0.8, anneal=bool(options.epochs))
     if options.optimizer == "sgd":
         interval = max(base.interval, min(epoch, 1000))
         rate = options.learning_rate or 0.1

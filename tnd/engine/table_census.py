@@ -51,7 +51,7 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
     for name, cells in zip(names, columns, strict=True):
         positions, labels = factorize(cells, name)
         totals = np.bincount(positions, weights, len(labels))
-        seen = np.flatnonzero(totals)
+        seen = np.flatnonzero(totals if weights is None else np.bincount(positions))
         if len(seen) > 4 * most + 100:  # leaves room for several spellings of each label
             raise _not_categorical(name, f"has more than {most:,} different values")
         tally: Counter[str] = Counter()
@@ -122,10 +122,11 @@ def _count(
     ], lengths
 
 
-def take_census(
-    table: Table, options: ColumnOptions, aside: Sequence[str] = (), min_count: float = 0
-) -> Census:
-    """The categories of the chosen columns. Those in `aside` are used only if `columns` names them."""
+def take_census(table: Table, options: ColumnOptions, aside: Sequence[str] = (), min_count: float = 0, uncounted: bool = False) -> Census:
+    """The categories of the chosen columns. Those in `aside` are used only if `columns` names them.
+
+    With `uncounted`, labels that occur only in rows with a count of zero are categories too.
+    """
     counts = options.counts or table.counts
     names = _chosen(table, options, counts, aside)
     known = {column.column: column for column in table.categories}
@@ -140,6 +141,7 @@ def take_census(
         found, lengths = _count(
             table, names, counts, _MOST_BEFORE_POOLING if min_count else most or _MOST_CATEGORIES
         )
+    found = [column.keeping(uncounted or total > 0 for total in column.totals) for column in found]
     empty = tuple(column.column for column in found if not len(column))
     if len(empty) == len(found):
         raise InputError(f"{table.name} has no rows with anything in them")

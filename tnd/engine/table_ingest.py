@@ -83,7 +83,7 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
 
 
 def ingest_table(table: Table, destination: Destination, options: IngestOptions) -> Table:
-    census = take_census(table, options, aside=options.keep)
+    census = take_census(table, options, aside=options.keep, uncounted=True)
     modelled = [column.column for column in census.categories]
     keep = [name for name in dict.fromkeys(options.keep) if name not in (*modelled, census.counts)]
     kept = survey(table, keep).types if keep else {}

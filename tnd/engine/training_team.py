@@ -1,9 +1,9 @@
 """The shares of a training run, on this process's threads or on a cluster's workers."""
 
 import os
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
 
@@ -69,7 +69,7 @@ class WorkerTeam(Team):
     """One share a worker, held by a dask actor. The share of a lost worker is read again on another."""
 
     def __init__(self, sources: Sequence[Source], seed: int, resources: Resources) -> None:
-        self._client = resources.client
+        self._client, self._closed = resources.client, False
         self._makers = _deal(sources, resources.workers, seed, resources.worker_memory // 4)
         self._homes: list[str | None] = [None] * len(self._makers)
         self._futures: list[Any] = [None] * len(self._makers)
@@ -79,9 +79,12 @@ class WorkerTeam(Team):
         for member in range(len(self)):
             self._place(member)
 
+    def _workers(self) -> list[str]:
+        return sorted(self._client.nthreads())
+
     def _place(self, member: int) -> None:
         self._homes[member] = None
-        workers = sorted(self._client.scheduler_info(n_workers=-1)["workers"])
+        workers = self._workers()
         if not workers:
             raise ClusterError("the cluster has no workers left")
         self._homes[member] = home = min(workers, key=self._homes.count)
@@ -96,19 +99,22 @@ class WorkerTeam(Team):
 
     def _call(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
         future = self._futures[member]
-        with self._client.as_current():
-            self._shares[member] = self._shares[member] or future.result()
-            try:
+        try:
+            with self._client.as_current():
+                self._shares[member] = self._shares[member] or future.result()
                 answer = getattr(self._shares[member], method)(*arguments)
-            except RuntimeError:
-                raise _Lost from None
+        except (RuntimeError, CancelledError) as error:
+            raise _Lost from error
         # dask never resolves some calls to a dead actor, so keep an eye on the actor itself.
         while future.status == "finished":
             try:
                 return answer.result(timeout=1)
+            except TimeoutError:
+                continue
             except OSError as error:
-                if answer.done() and not isinstance(error, TimeoutError):
-                    break
+                if "Actor" not in str(error):  # dask's word for a lost connection; the rest are the share's
+                    raise
+                break
         raise _Lost
 
     def _call_until_answered(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -117,14 +123,21 @@ class WorkerTeam(Team):
             try:
                 return [self._call(member, *call) for call in calls][-1]
             except _Lost:
-                with suppress(TimeoutError):
-                    self._client.wait_for_workers(len(self), timeout=_RESTART_SECONDS)
+                if self._closed:
+                    return None
+                self._await_restart(self._homes[member])
                 self._place(member)
                 calls = [*self._setup, (method, arguments)]
         raise ClusterError(
             f"{_LOSSES_IN_A_ROW} workers in a row died on the same rows; "
             "give them more memory, or lower rank or batch_size"
         )
+
+    def _await_restart(self, dead: str | None) -> None:
+        """A nanny usually brings the worker back, which beats giving another worker two shares."""
+        deadline = time.monotonic() + _RESTART_SECONDS
+        while len(set(self._workers()) - {dead}) < len(self) and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
         ask = partial(self._call_until_answered, method=method, arguments=arguments)
@@ -134,5 +147,6 @@ class WorkerTeam(Team):
         return answers
 
     def __exit__(self, *failure: object) -> None:
+        self._closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._client.cancel(self._futures)  # dropping a share closes its file

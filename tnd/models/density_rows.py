@@ -37,8 +37,10 @@ class Reader:
         """The codes, with the `extra` columns, and the kept columns."""
         keep = list(self.survey.types) if self.survey else []
         encoded = self.encoder(part, [*extra, *keep])
-        if encoded.unknown and self.unknown == "error":
-            column, rows = min(encoded.unknown.items(), key=lambda item: item[1].argmax())
+        occurs = True if encoded.counts is None else encoded.counts > 0
+        unknown = {name: rows & occurs for name, rows in encoded.unknown.items() if (rows & occurs).any()}
+        if unknown and self.unknown == "error":
+            column, rows = min(unknown.items(), key=lambda item: item[1].argmax())
             row = int(rows.argmax()) + (self.survey.starts[position] if self.survey else 0)
             where = f"row {row} (counting from 0)" if self.survey or position == 0 else "some row"
             raise InputError(

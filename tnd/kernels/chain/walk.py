@@ -27,16 +27,16 @@ def ends(form: Form) -> tuple[np.ndarray, np.ndarray]:
     return last[:, 0], last
 
 
+def _rescaled(arrays: Array) -> tuple[Array, Array]:
+    """Each of the arrays divided by its largest magnitude, which counts as a constant, and those divisors."""
+    largest = jnp.abs(lax.stop_gradient(arrays)).max(axis=range(1, arrays.ndim), keepdims=True)
+    scales = jnp.where(largest > 0, largest, 1)
+    return arrays * (1 / scales), scales.ravel()
+
+
 def _rescaled_scan(step: Callable[[Array, Any], Array], states: Array, inputs: Any) -> tuple[Array, Array]:
     """Apply `step` along `inputs` to (rows, …) states: the last states and the logs of their lost scales."""
-
-    def rescaled(states: Array, step_input: Any) -> tuple[Array, Array]:
-        states = step(states, step_input)
-        largest = jnp.abs(lax.stop_gradient(states)).max(axis=range(1, states.ndim), keepdims=True)
-        scale = jnp.where(largest > 0, largest, 1)
-        return states * (1 / scale), scale.ravel()
-
-    states, scales = lax.scan(rescaled, states, inputs)
+    states, scales = lax.scan(lambda states, at: _rescaled(step(states, at)), states, inputs)
     return states, jnp.log(scales).sum(axis=0)
 
 
@@ -83,19 +83,30 @@ def _column_sums(maps: Array, form: Form) -> Array:
     return jax.ops.segment_sum(maps, form.owners, len(form.sizes), indices_are_sorted=True)
 
 
-def _table(operators: Array, form: Form, route: Route) -> Array:
-    """What the walk looks up for each symbol."""
+def _table(operators: Array, form: Form, route: Route) -> tuple[Array, Array | None]:
+    """What the walk looks up for each symbol and, if that is scaled, the log of what it leaves out."""
     if route.states == "matrix":
-        return operators
+        return operators, None
     maps = operators[:, 0] if route.states == "vector" else _doubled(operators, form)
     if len(route.levels) == 1 and not route.gaps:
-        return maps
+        return maps, None
     identity = jnp.eye(maps.shape[1], dtype=maps.dtype)[None]
-    maps = jnp.concatenate([maps, _column_sums(maps, form), identity])
-    table = maps[route.levels[0][1]]
+    # Unscaled, the product of a few rare categories' maps would underflow.
+    maps, scales = _rescaled(jnp.concatenate([maps, _column_sums(maps, form), identity]))
+    first, logs = route.levels[0][1], jnp.log(scales)
+    table, table_logs = maps[first], logs[first]
     for entries, factors in route.levels[1:]:
-        table = table[entries] @ maps[factors]
-    return table
+        table, table_logs = table[entries] @ maps[factors], table_logs[entries] + logs[factors]
+    return table, table_logs * (2 if form.squared and route.states == "vector" else 1)
+
+
+def _summed_over_rows(values: Array, pieces: Pieces) -> Array:
+    """The weighted sum, over rows and steps, of a value for each symbol."""
+    found = values.at[pieces.symbols].get(mode="promise_in_bounds")
+    if pieces.slot_rows is not None and pieces.row_slots is not None:
+        tile = pieces.slot_rows.shape[2] // found.shape[2]
+        found = jnp.take_along_axis(found, lax.div(pieces.row_slots, np.int32(tile)), 2, mode="promise_in_bounds")
+    return (pieces.weights * found.sum(axis=1)).sum()
 
 
 def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
@@ -193,7 +204,8 @@ def log_mass(operators: Array, form: Form, routes: Sequence[Route], groups: Sequ
     """The weighted sum of log T over arranged rows."""
     total = jnp.zeros((), operators.dtype)
     for route, pieces in zip(routes, groups, strict=True):
-        total += _by_pieces(_table(operators, form, route), form, route, pieces)
+        table, logs = _table(operators, form, route)
+        total += _by_pieces(table, form, route, pieces) + (0 if logs is None else _summed_over_rows(logs, pieces))
     return total
 
 
