@@ -72,7 +72,8 @@ class ZarrArray(Readable):
 
     def __init__(self, array: zarr.Array, path: str | None, complete: bool = False) -> None:
         self.array, self.path, self.complete = array, path, complete
-        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
+        self.shape = array.shape
+        self.dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         self.chunks, self._decoder = array.chunks, _decoder(array)
         self.units = (array.shards, self.chunks) if array.shards else (self.chunks,)
         self._is_local = type(array.store) is LocalStore
