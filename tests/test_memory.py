@@ -14,8 +14,8 @@ from tnd.cluster.resources import Resources
 from tnd.decomposition import compression
 from tnd.engine.execution import _Graph
 from tnd.engine.passes import Pass
+from tnd.engine.residence import layout_of
 from tnd.engine.schedule import schedule_pass
-from tnd.engine.source import layout_of
 from tnd.storage.zarr_array import ZarrArray
 
 MEASURE = """

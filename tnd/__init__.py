@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from tnd.api.tensors import cp as cp
     from tnd.api.tensors import evaluate as evaluate
     from tnd.api.tensors import generate as generate
+    from tnd.api.tensors import select_rank as select_rank
     from tnd.api.tensors import svd as svd
     from tnd.api.tensors import tt as tt
     from tnd.api.tensors import tucker as tucker
     from tnd.engine.progress import show_progress as show_progress
+    from tnd.evaluation.rank import RankSelection as RankSelection
     from tnd.models.cp import CpModel as CpModel
     from tnd.models.density import DensityModel as DensityModel
     from tnd.models.svd import SvdModel as SvdModel
@@ -41,8 +43,9 @@ _EXPORTS = {
     "api.density": ["fit_density", "fit_pmf"],
     "api.ingest": ["ingest"],
     "api.loading": ["load_model"],
-    "api.tensors": ["cp", "evaluate", "generate", "svd", "tt", "tucker"],
+    "api.tensors": ["cp", "evaluate", "generate", "select_rank", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
+    "evaluation.rank": ["RankSelection"],
     "models.cp": ["CpModel"],
     "models.density": ["DensityModel"],
     "models.svd": ["SvdModel"],

@@ -4,10 +4,22 @@ from tnd.api.density import DENSITY, IMPUTE, PMF, SAMPLE, SCORE
 from tnd.api.ingest import INFO, INGEST
 from tnd.api.operation import Operation
 from tnd.api.select import SELECT
-from tnd.api.tensors import CP, EVALUATE, GENERATE, OPEN, RECONSTRUCT, SVD, TT, TUCKER
+from tnd.api.tensors import (
+    CP,
+    EVALUATE,
+    GENERATE,
+    OPEN,
+    RECONSTRUCT,
+    SELECT_RANK,
+    SVD,
+    TRANSFORM,
+    TRUNCATE,
+    TT,
+    TUCKER,
+)
 
-_FITS = (SVD, TUCKER, TT, CP, DENSITY, PMF)
-_USES = (EVALUATE, RECONSTRUCT, SCORE, SAMPLE, IMPUTE)
+_FITS = (SVD, TUCKER, TT, CP, SELECT_RANK, DENSITY, PMF)
+_USES = (EVALUATE, RECONSTRUCT, TRANSFORM, TRUNCATE, SCORE, SAMPLE, IMPUTE)
 _DATA = (INGEST, INFO, GENERATE, OPEN, SELECT)
 
 OPERATIONS: dict[str, Operation] = {operation.name: operation for operation in (*_FITS, *_USES, *_DATA)}

@@ -12,6 +12,7 @@ from tnd.models.decomposition import as_decomposition
 from tnd.models.labels import as_labelled
 from tnd.options.base import Options
 from tnd.options.data import WriteOptions
+from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.storage import saved
 from tnd.storage.destination import Destination
 from tnd.storage.encoding import to_json
@@ -23,13 +24,21 @@ def unchanged(value: Any, options: Options) -> Any:
     return value
 
 
+def transform(model: Model, x: Any, options: TransformOptions) -> xr.DataArray:
+    return as_decomposition(model).transform(x, options.dim)
+
+
+def truncate(model: Model, options: TruncateOptions) -> Model:
+    return as_decomposition(model).truncate(options.rank, max_error=options.max_error)
+
+
 def write_model(model: Model, destination: Destination, options: Options) -> Model:
     model.save(destination.location, destination.overwrite)
     return model
 
 
-def write_tensor(x: Any, destination: Destination, options: WriteOptions) -> xr.DataArray:
-    writing.write_tensor(as_labelled(x), destination, options.chunks)
+def write_tensor(x: Any, destination: Destination, options: Options) -> xr.DataArray:
+    writing.write_tensor(as_labelled(x), destination, getattr(options, "chunks", None))
     return open_tensor(destination.path)
 
 

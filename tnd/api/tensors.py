@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING
 from tnd.api.operation import MEASURES_OUTPUT, MODEL, MODEL_OUTPUT, TENSOR, TENSOR_OUTPUT, Operation, Output
 from tnd.options.base import Options
 from tnd.options.data import EvaluateOptions, GenerateOptions, WriteOptions
-from tnd.options.decomposition import CpOptions, SvdOptions, TtOptions, TuckerOptions
+from tnd.options.decomposition import (
+    CpOptions,
+    SelectRankOptions,
+    SvdOptions,
+    TransformOptions,
+    TruncateOptions,
+    TtOptions,
+    TuckerOptions,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
 
+    from tnd.evaluation.rank import RankSelection
     from tnd.models.cp import CpModel
     from tnd.models.svd import SvdModel
     from tnd.models.tt import TtModel
@@ -43,6 +52,32 @@ RECONSTRUCT = Operation(
     WriteOptions,
     "tnd.api.results:unchanged",
     Output("tensor", ".zarr", "tnd.api.results:write_reconstruction"),
+)
+SELECT_RANK = Operation(
+    "select-rank",
+    "Fit CP at several ranks, judge each on held-out data, and suggest one.",
+    {"input": TENSOR},
+    SelectRankOptions,
+    "tnd.evaluation.rank:select_rank",
+    MEASURES_OUTPUT,
+    "tnd.evaluation.rank:plan",
+)
+TRANSFORM = Operation(
+    "transform",
+    "Write the scores of new samples on a fitted decomposition.",
+    {"model": MODEL, "input": TENSOR},
+    TransformOptions,
+    "tnd.api.results:transform",
+    TENSOR_OUTPUT,
+)
+TRUNCATE = Operation(
+    "truncate",
+    "Lower the rank of an SVD, Tucker or TT model, without the data.",
+    {"model": MODEL},
+    TruncateOptions,
+    "tnd.api.results:truncate",
+    MODEL_OUTPUT,
+    heavy=False,
 )
 GENERATE = Operation(
     "generate",
@@ -93,6 +128,13 @@ cp: "Callable[..., CpModel]" = CP.function(
 evaluate: "Callable[..., xr.Dataset]" = EVALUATE.function(
     "evaluate",
     "The relative, RMS and largest error of `model` on `input`, and its compression ratio, from one pass.",
+)
+select_rank: "Callable[..., RankSelection]" = SELECT_RANK.function(
+    "select_rank",
+    """Fit CP at several ranks and from several starts on shared passes, and suggest a rank.
+
+    The result has a `table` of errors and diagnostics, the `suggested` rank, and all the `models`.
+    """,
 )
 generate: "Callable[..., xr.DataArray]" = GENERATE.function(
     "generate", "A lazy synthetic tensor: a CP model with Gaussian factors, plus Gaussian noise."

@@ -3,7 +3,7 @@
 Factors have shape (starts, rank, size). Momentum with restarts follows Mitchell, Ye and De Sterck, 2020.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from tnd.kernels.cp import contract_inside
 Starts = list[np.ndarray]
 # Keeps a component that the others duplicate where it is, and changes no fixed point.
 _DAMPING = 1e-13
+_HALS_CYCLES = 2
 
 
 def stacked(factor: np.ndarray) -> np.ndarray:
@@ -49,6 +50,48 @@ def unit_rows(factors: Starts) -> tuple[np.ndarray, Starts]:
     return np.prod(lengths, axis=0)[..., 0], units
 
 
+def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Steps towards the non-negative least-squares rows, one row at a time (Cichocki and Phan, 2009)."""
+    diagonal = np.einsum("...ii->...i", normal)[..., None]
+    inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
+    normal, target, rows = normal * inverse, target * inverse, start.copy()
+    for number in [*range(rows.shape[-2])] * _HALS_CYCLES:
+        one = slice(number, number + 1)
+        row = rows[..., one, :]
+        row += target[..., one, :] - normal[..., one, :] @ rows
+        np.maximum(row, 0, out=row)
+    return rows
+
+
+@dataclass(frozen=True)
+class Constraints:
+    nonnegative: frozenset[int]
+    #: In the data's units, whose `exponent()` is known only after the first pass.
+    ridge: float
+    exponent: Callable[[], int]
+    order: int
+
+    @property
+    def weight(self) -> float:
+        """The ridge in the solver's units."""
+        return self.ridge and self.ridge * 2.0 ** np.clip(self.exponent() * (2 - 2 / self.order), -1000, 1000)
+
+    def penalised(self, normal: np.ndarray) -> np.ndarray:
+        return normal + self.weight * np.eye(normal.shape[-1]) if self.ridge else normal
+
+    def update(self, mode: int, normal: np.ndarray, mttkrp: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        if mode in self.nonnegative:
+            return hals(normal, mttkrp, factor)
+        return factor + damped_solve(normal, mttkrp - normal @ factor)
+
+    def sized(self, starts: Starts, energy: float) -> Starts:
+        """Starts of about the data's size: a penalty or a constraint would crush ones that are far off."""
+        rows = unit_rows(starts)[1]
+        sizes = np.prod([row_gram(factor) for factor in rows], axis=0).sum(axis=(1, 2)).real
+        scale = (energy / np.maximum(sizes, 1)) ** (0.5 / self.order) if energy else np.ones(len(sizes))
+        return [factor * scale[:, None, None] for factor in rows]
+
+
 @dataclass(frozen=True)
 class Objective:
     """The tensor to fit, seen through what ALS needs of it."""
@@ -60,37 +103,55 @@ class Objective:
     errors: Callable[[Starts, np.ndarray], np.ndarray]
     #: The gain that is not worth going on for, given the squared error.
     enough: Callable[[np.ndarray], np.ndarray]
+    constraints: Constraints
+    #: For modes whose factors are at full size while the tensor is in these bases' coordinates.
+    bases: Mapping[int, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Result:
     #: The best start first.
     factors: Starts
-    #: The lowest squared error after each sweep.
+    #: The lowest squared error, with any penalty, after each sweep.
     errors: list[float]
     converged: bool
+    final_errors: list[float]
 
 
 def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:
     factors, grams = list(start), [row_gram(factor) for factor in start]
+    constraints, bases = objective.constraints, objective.bases
+
+    def seen(mode: int) -> np.ndarray:
+        return stacked(factors[mode]) @ bases[mode] if mode in bases else stacked(factors[mode])
+
     for window in objective.windows:
         partial = objective.contract(
-            window, [stacked(f) for mode, f in enumerate(factors) if mode not in window]
+            window, [seen(mode) for mode in range(len(factors)) if mode not in window]
         )
         for position, mode in enumerate(window):
-            mttkrp = contract_inside(partial, [stacked(factors[m]) for m in window], position)
-            mttkrp, normal = mttkrp.reshape(factors[mode].shape), normal_matrix(grams, mode)
-            factors[mode] = factors[mode] + damped_solve(normal, mttkrp - normal @ factors[mode])
+            mttkrp = contract_inside(partial, [seen(m) for m in window], position)
+            mttkrp = (mttkrp @ bases[mode].T if mode in bases else mttkrp).reshape(factors[mode].shape)
+            normal = normal_matrix(grams, mode)
+            factors[mode] = constraints.update(mode, constraints.penalised(normal), mttkrp, factors[mode])
             grams[mode] = row_gram(factors[mode])
         del partial
     count = len(mttkrp)
     inner = np.vecdot(factors[mode].reshape(count, -1), mttkrp.reshape(count, -1))
-    explained = 2 * inner.real - (normal * grams[mode]).sum(axis=(1, 2)).real
-    return factors, objective.errors(factors, explained)
+    errors = objective.errors(factors, 2 * inner.real - (normal * grams[mode]).sum(axis=(1, 2)).real)
+    if not constraints.ridge:
+        return factors, errors
+    # The penalty is least when a component's vectors are equally long, which sweeps alone reach slowly.
+    weights, units = unit_rows(factors)
+    lengths = weights ** (1 / len(factors))
+    penalty = constraints.weight * len(factors) * np.sum(lengths**2, axis=1)
+    return [unit * lengths[..., None] for unit in units], errors + penalty
 
 
-def alternate(objective: Objective, starts: Starts, max_sweeps: int, span: int, momentum: bool) -> Result:
-    """Sweep until each start has converged or cannot catch up, judging by its last `2·span` sweeps."""
+def alternate(
+    objective: Objective, starts: Starts, max_sweeps: int, span: int, momentum: bool, race: bool = True
+) -> Result:
+    """Sweep until each start has converged or, in a `race`, cannot catch up, judging by `2·span` sweeps."""
     final = [factor.copy() for factor in starts]
     final_errors, converged = np.full(len(starts[0]), np.inf), np.zeros(len(starts[0]), bool)
     active, streak = np.arange(len(starts[0])), np.zeros(len(starts[0]))
@@ -116,10 +177,10 @@ def alternate(objective: Objective, starts: Starts, max_sweeps: int, span: int, 
         if number > 2 * span and number % span == 0:
             remaining = remaining_gain(history, span)
             converged[active] = np.minimum(remaining, errors) < objective.enough(errors)
-            hopeless = errors - 20 * remaining > best[-1]
+            hopeless = race & (errors - 20 * remaining > best[-1])
             leaving |= converged[active] | hopeless
             # Once one start is as good as can be told, the others have nothing to add.
-            leaving |= bool((converged[active] & (errors <= objective.enough(errors))).any())
+            leaving |= race and bool((converged[active] & (errors <= objective.enough(errors))).any())
         if leaving.any():
             for result, factor in zip(final, factors, strict=True):
                 result[active[leaving]] = factor[leaving]
@@ -133,4 +194,6 @@ def alternate(objective: Objective, starts: Starts, max_sweeps: int, span: int, 
     tied = final_errors <= best[-1] + objective.enough(np.array(best[-1]))
     order = np.argsort(np.where(tied, -1, final_errors), kind="stable")
     best[-1] = float(final_errors[order[0]])
-    return Result([factor[order] for factor in final], best, bool(converged[order[0]]))
+    return Result(
+        [factor[order] for factor in final], best, bool(converged[order[0]]), final_errors[order].tolist()
+    )

@@ -6,24 +6,28 @@ from functools import partial
 import numpy as np
 
 from tnd.decomposition import compression
-from tnd.decomposition.als import Result, Starts, unit_rows
-from tnd.decomposition.cp_compressed import cp_compressed, with_singular_start
+from tnd.decomposition.als import Constraints, Result, Starts, row_gram, unit_rows
+from tnd.decomposition.cp_compressed import cp_rounds
+from tnd.decomposition.cp_core import Core, random_starts, with_singular_start
 from tnd.decomposition.cp_sweeps import cp_sweeps, window_demand
 from tnd.decomposition.hooi_sweeps import window_choices
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
-from tnd.decomposition.problem import Problem, Route, Solution, in_type_of
+from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, iterate, require_real
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
+from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, cells
-from tnd.kernels.linalg import gaussian, peak_phases
+from tnd.kernels.linalg import peak_phases, squared_norm
 from tnd.models.cp import CpModel
 from tnd.models.labels import Labels
 from tnd.options.decomposition import CpOptions
 
-_STARTS, _ROUNDS, _SWEEPS = 8, 50, 500
+_STARTS = 8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
+# Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
+_DEGENERATE = -0.85
 
 
 class CpProblem(Problem):
@@ -37,11 +41,18 @@ class CpProblem(Problem):
         self.init = options.init if named else "given"
         self.given = None if named else self.given_factors(options.init, modes, [options.rank] * len(modes))
         self.starts = options.starts or (_STARTS if named and options.method == "auto" else 1)
+        chosen = options.nonnegative
+        self.nonnegative = frozenset(modes if chosen is True else labels.modes(chosen or (), "nonnegative"))
+        self.penalised = options.ridge > 0
+        if self.given and any(np.any(self.given[mode].real < 0) for mode in self.nonnegative):
+            raise InputError("init has negative entries in a factor that is to be non-negative")
 
     def can_shorten(self, length: int) -> bool:
-        return self.given is None
+        return self.may_shorten and self.given is None and self.longest not in self.nonnegative
 
     def routes(self, source: Source) -> Iterator[Route]:
+        if self.nonnegative:
+            require_real(source)
         return long_mode_routes(self, source, self._routes)
 
     def _routes(self, source: Source) -> Iterator[Route]:
@@ -56,47 +67,78 @@ class CpProblem(Problem):
             yield Route("compressed-als", partial(list, [demand]), 3, partial(self._compressed, source))
         for windows in window_choices(modes, partial(cells, source.shape)):
             demands = [Demand.join([window_demand(components, window), held]) for window in windows]
-            passes = len(windows) * min(options.max_iter or _SWEEPS, 20)
+            passes = len(windows) * min(options.sweeps, 20)
             yield Route("als", partial(list, demands), passes, partial(self._sweeps, source, windows))
 
-    def _starts(self, source: Source, rng: np.random.Generator) -> Starts:
-        shapes = [(self.starts, self.options.rank, size) for size in source.shape]
-        _, starts = unit_rows([gaussian(rng, shape, source.dtype) for shape in shapes])
+    def constraints(self, source: Source) -> Constraints:
+        return Constraints(
+            self.nonnegative, self.options.ridge, lambda: source.rescale.exponent, source.order
+        )
+
+    def first_starts(self, source: Source, rng: np.random.Generator) -> Starts:
+        shapes: list[tuple[int, ...]] = [(self.starts, self.options.rank, size) for size in source.shape]
+        starts = random_starts(rng, shapes, source.dtype, self.constraints(source))
         for start, factor in zip(starts, in_type_of(source, self.given or []), strict=False):
             start[0] = unit_rows([factor.T])[1][0]
         return starts
 
     def _compressed(self, source: Source) -> Solution:
-        rng, options = np.random.default_rng(self.options.seed), self.options
-        starts = self._starts(source, rng)
-        return self._canonical(
-            cp_compressed(source, starts, self.init, rng, options.max_iter or _ROUNDS, options.tol)
-        )
+        def rounds() -> Iterator[Result]:
+            rng = np.random.default_rng(self.options.seed)
+            starts = self.first_starts(source, rng)
+            return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options.tol)
+
+        return self.canonical(source, iterate(source, rounds, self.options.rounds))
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
-        options = self.options
-        starts = self._starts(source, np.random.default_rng(options.seed))
-        if self.init == "svd":
-            starts = self._singular_start(source, starts)
-        momentum = options.method == "auto"
-        return self._canonical(
-            cp_sweeps(source, starts, windows, options.max_iter or _SWEEPS, options.tol, momentum)
+        options, constraints, resume = self.options, self.constraints(source), source.resume
+        if resume:
+            starts = resume["starts"]
+        else:
+            starts = self.first_starts(source, np.random.default_rng(options.seed))
+            if self.init == "svd" and source.is_small:
+                starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
+            if self.nonnegative or self.penalised:
+                starts = constraints.sized(starts, source.energy)
+        sweeps = options.sweeps if resume is None else 1
+        result = cp_sweeps(
+            source, starts, windows, constraints, sweeps, options.tol, options.method == "auto"
         )
+        if resume is not None:
+            resume["starts"] = result.factors
+        return self.canonical(source, result)
 
-    def _singular_start(self, source: Source, starts: Starts) -> Starts:
-        return with_singular_start(starts, source.dense()) if source.is_small else starts
-
-    def _canonical(self, result: Result) -> Solution:
+    def canonical(self, source: Source, result: Result, start: int = 0) -> Solution:
         """Unit columns in falling order of weight, with signs fixed."""
-        weights, rows = unit_rows([factor[0] for factor in result.factors])
+        fitted = [factor[start] for factor in result.factors]
+        weights, rows = unit_rows(fitted)
         order = np.argsort(-weights, kind="stable")
         factors = [factor[order].T for factor in rows]
-        for mode in range(len(factors)):
-            if mode != self.longest:
-                phases = peak_phases(factors[mode])
-                factors[mode], factors[self.longest] = factors[mode] / phases, factors[self.longest] * phases
-        parts = [Aligned(weights[order]), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))]
-        return Solution(parts, result.errors, "converged" if result.converged else "max_iter")
+        free = sorted(
+            set(range(source.order)) - self.nonnegative, key=lambda mode: (-self.labels.shape[mode], mode)
+        )
+        for mode in free[1:]:
+            phases = peak_phases(factors[mode])
+            factors[mode], factors[free[0]] = factors[mode] / phases, factors[free[0]] * phases
+        return Solution(
+            [Aligned(weights[order]), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))],
+            result.errors,
+            "converged" if result.converged else "max_iter",
+            exact=not (self.nonnegative or self.penalised),
+            penalty=self.constraints(source).weight * sum(map(squared_norm, fitted)),
+            warnings=_degeneracy(factors),
+        )
+
+
+def _degeneracy(factors: list[np.ndarray]) -> list[str]:
+    cosines = np.prod([row_gram(factor.T) for factor in factors], axis=0).real
+    first, second = sorted(np.unravel_index(np.argmin(cosines), cosines.shape))
+    if len(factors) < 3 or cosines[first, second] > _DEGENERATE:
+        return []
+    return [
+        f"components {first} and {second} are degenerate: they mostly cancel (congruence "
+        f"{cosines[first, second]:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
+    ]
 
 
 METHOD = Method(CpProblem)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.als import Objective, Result, Starts, alternate
+from tnd.decomposition.als import Constraints, Objective, Result, Starts, alternate
 from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
@@ -23,7 +23,13 @@ def _kernel(window: Modes, block: np.ndarray, *factors: np.ndarray) -> Sums:
 
 
 def cp_sweeps(
-    source: Source, starts: Starts, windows: Sequence[Modes], max_sweeps: int, tol: float, momentum: bool
+    source: Source,
+    starts: Starts,
+    windows: Sequence[Modes],
+    constraints: Constraints,
+    max_sweeps: int,
+    tol: float,
+    momentum: bool,
 ) -> Result:
     sweeps = 0
 
@@ -47,4 +53,6 @@ def cp_sweeps(
     def enough(found: np.ndarray) -> np.ndarray:
         return negligible(source, found, tol) + source.floor * tol
 
-    return alternate(Objective(contract, windows, errors, enough), starts, max_sweeps, 2, momentum)
+    return alternate(
+        Objective(contract, windows, errors, enough, constraints, {}), starts, max_sweeps, 2, momentum
+    )

@@ -1,7 +1,7 @@
 """HOOI in few passes: iterate on a small core in memory, and read the data only to improve its bases."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +13,10 @@ from tnd.decomposition.hosvd import Ranks, Tucker, planned
 from tnd.decomposition.problem import negligible, remaining_gain, report_error
 from tnd.engine.source import Source
 from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
-from tnd.kernels.tucker import Factors, expand, project, without
+from tnd.kernels.tucker import Factors, expand, project, singular_bases, trimmed_bases, without
 from tnd.options.decomposition import DecompositionOptions
 
-_CORE_SWEEPS = 200
+_CORE_SWEEPS, _SEARCHED_ROUNDS = 200, 2
 # A large core gets fewer sweeps between passes: about this many cells are visited in all.
 _CORE_WORK = 2e7
 
@@ -43,28 +43,10 @@ def _fit_core(source: Source, core: np.ndarray, outside: float, start: Factors, 
     return _Fit(small, factors, squared_norm(core - expand(small, factors)), bool(settled))
 
 
-def _singular_start(core: np.ndarray, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
-    return {mode: left_singular(unfold(core, (mode,)), rank)[0] for mode, rank in ranks.items()}
-
-
-def _truncated_start(core: np.ndarray, modes: list[int], allowed: float) -> dict[int, np.ndarray]:
-    """Singular vectors, less the last ones that save the most parameters for their share of `allowed`."""
-    vectors = {mode: left_singular(unfold(core, (mode,)))[0] for mode in modes}
-    energies = np.abs(project(core, vectors)) ** 2
-    while True:
-        last = {mode: float(energies.take(-1, mode).sum()) for mode in modes if energies.shape[mode] > 1}
-        fitting = [mode for mode, energy in last.items() if energy <= allowed]
-        if not fitting:
-            return {mode: vectors[mode][:, : energies.shape[mode]] for mode in modes}
-        mode = min(fitting, key=lambda m: last[m] * energies.shape[m])
-        allowed -= last[mode]
-        energies = energies[(slice(None),) * mode + (slice(-1),)]
-
-
 def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float], outside: float) -> Factors:
     if None in ranks.values():
-        return _truncated_start(core, list(ranks), allowed() - outside)
-    return _singular_start(core, planned(core.shape, ranks))
+        return trimmed_bases(core, list(ranks), allowed() - outside)
+    return singular_bases(core, planned(core.shape, ranks))
 
 
 def dense_hooi(
@@ -77,7 +59,7 @@ def dense_hooi(
     """For a small tensor, which is its own core."""
     tensor, errors = source.dense(), []
     factors = start or _start(tensor, ranks, allowed, 0.0)
-    for _ in range(options.max_iter):
+    for _ in range(options.rounds):
         fit = _fit_core(source, tensor, 0.0, factors, options.tol / 100)
         factors = fit.factors
         errors.append(fit.error)
@@ -116,56 +98,66 @@ def _updates(compressed: Compression, fit: _Fit) -> dict[int, _Fit]:
     return updates
 
 
-def hooi(
+def _first_bases(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    rng: np.random.Generator,
+) -> dict[int, np.ndarray]:
+    sizes = planned(source.shape, ranks)
+    if start is not None:
+        return {
+            mode: widen(start[mode], width, rng) for mode, width in compression.wide(source, sizes).items()
+        }
+    sketch = Compression.sketch(source, compression.narrow(source, sizes), rng)
+    if None not in ranks.values():
+        return sketch.first_bases(sizes, rng)[0]
+    return _leading_bases(sketch, _ranks_for(sketch, allowed()))
+
+
+def _leading_bases(compressed: Compression, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
+    widths = _roomy(compressed.source, ranks)
+    return {mode: left_singular(compressed.matrix(mode), width)[0] for mode, width in widths.items()}
+
+
+def _best_fit(compressed: Compression, outside: float, starts: list[Factors], tol: float) -> _Fit:
+    """Among starts that tie, the first, so that rounding does not choose."""
+    fits = [_fit_core(compressed.source, compressed.core, outside, start, tol) for start in starts]
+    least = min(fit.error for fit in fits)
+    return next(
+        fit for fit in fits if fit.error <= least + negligible(compressed.source, outside + least, tol)
+    )
+
+
+def hooi_rounds(
     source: Source,
     ranks: Ranks,
     allowed: Callable[[], float],
     start: Factors | None,
     options: DecompositionOptions,
-) -> Tucker:
+) -> Iterator[Tucker]:
+    """The fit after each pass."""
     rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
-    sizes = planned(source.shape, ranks)
-    if start is None:
-        compressed = Compression.sketch(source, compression.narrow(source, sizes), rng)
-        if by_error:
-            widths = _roomy(source, _ranks_for(compressed, allowed()))
-            bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
-        else:
-            bases, widths = compressed.first_bases(sizes, rng)
-    else:
-        widths = compression.wide(source, sizes)
-        bases = {mode: widen(start[mode], widths[mode], rng) for mode in ranks}
+    sizes, bases = planned(source.shape, ranks), _first_bases(source, ranks, allowed, start, rng)
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)
-        outside = compressed.outside()
-        if by_error and outside > allowed() and any(widths[mode] < source.shape[mode] for mode in ranks):
+        outside, widths = compressed.outside(), {mode: basis.shape[1] for mode, basis in bases.items()}
+        partial = [mode for mode in ranks if widths[mode] < source.shape[mode]]
+        if by_error and partial and outside > allowed():
             needed = _ranks_for(compressed, allowed() / len(ranks))
-            widths = _roomy(source, {m: max(widths[m], min(needed[m], 2 * widths[m])) for m in ranks})
-            bases = {mode: left_singular(compressed.matrix(mode), widths[mode])[0] for mode in ranks}
+            bases = _leading_bases(compressed, {m: max(w, min(needed[m], 2 * w)) for m, w in widths.items()})
             continue
-        starts = [_start(compressed.core, ranks, allowed, outside)]
+        starts: list[Factors] = []
         if start is not None and not by_error:
-            kept = {mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks}
-            starts = [kept, *starts] if errors else [kept]
-        if (
-            not by_error
-            and len(starts) + len(errors) > 0
-            and widths != compression.narrow(source, sizes)
-            and len(errors) < 2
-        ):
+            starts.append({mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks})
+        if not starts or 0 < len(errors) < _SEARCHED_ROUNDS:
+            starts.append(_start(compressed.core, ranks, allowed, outside))
+        if not by_error and len(errors) < _SEARCHED_ROUNDS and widths != compression.narrow(source, sizes):
             # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
-            starts += [
-                random_factors(source.derived(compressed.core), sizes, int(rng.integers(2**62)))
-                for _ in range(2)
-            ]
-        fits = [_fit_core(source, compressed.core, outside, each, options.tol / 10) for each in starts]
-        least = min(each.error for each in fits)
-        fit = next(
-            each
-            for each in fits
-            if each.error <= least + negligible(source, outside + least, options.tol / 10)
-        )
+            starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
+        fit = _best_fit(compressed, outside, starts, options.tol / 10)
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         errors.append(outside + fit.error + best.error)
@@ -173,15 +165,12 @@ def hooi(
         gain = -sum(update.error for update in updates.values())
         found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}
         if by_error:
-            converged = gain <= 0.05 * allowed() and all(
-                found[m] < widths[m] or widths[m] == source.shape[m] for m in ranks
-            )
+            converged = gain <= 0.05 * allowed() and all(found[mode] < widths[mode] for mode in partial)
             widths = {mode: max(widths[mode], width) for mode, width in _roomy(source, found).items()}
         else:
             converged = fit.settled and gain <= negligible(source, errors[-1], options.tol / 4)
             widths = widths if len(errors) == 1 else compression.wide(source, sizes)
-        if converged or len(errors) >= options.max_iter:
-            return Tucker(best.core, best.factors, errors, "converged" if converged else "max_iter")
+        yield Tucker(best.core, best.factors, list(errors), "converged" if converged else "max_iter")
         source.promote_if_close(errors[-1])
         start = {mode: bases[mode] @ fit.factors[mode] for mode in ranks}
         bases = {

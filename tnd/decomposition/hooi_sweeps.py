@@ -11,7 +11,7 @@ from tnd.decomposition.hosvd import Tucker, project_source, projection_demand
 from tnd.decomposition.problem import negligible, remaining_gain, report_error
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
-from tnd.kernels.boxes import Modes
+from tnd.kernels.boxes import Modes, Shape
 from tnd.kernels.linalg import double, gaussian, left_singular, orthonormal, squared_norm, unfold
 from tnd.kernels.tucker import Factors, project, without
 
@@ -48,27 +48,20 @@ def sweep(
     return project(projection, {mode: factors[mode]})
 
 
-def random_factors(source: Source, ranks: Mapping[int, int], seed: int) -> dict[int, np.ndarray]:
-    rng = np.random.default_rng(seed)
-    return {
-        mode: orthonormal(gaussian(rng, (source.shape[mode], rank), source.dtype))
-        for mode, rank in ranks.items()
-    }
+def random_factors(
+    shape: Shape, ranks: Mapping[int, int], dtype: np.dtype, rng: np.random.Generator
+) -> Factors:
+    return {mode: orthonormal(gaussian(rng, (shape[mode], rank), dtype)) for mode, rank in ranks.items()}
 
 
-def hooi_sweeps(
-    source: Source, start: Factors, windows: Sequence[Modes], max_iter: int, tol: float
-) -> Tucker:
+def hooi_sweeps(source: Source, start: Factors, windows: Sequence[Modes], tol: float) -> Iterator[Tucker]:
+    """The fit after each sweep."""
     factors, errors = dict(start), []
-    for _ in range(max_iter):
+    while True:
         core = sweep(lambda bases: project_source(source, bases), factors, windows)
         errors.append(max(source.energy - squared_norm(core), 0.0))
         report_error(source, errors[-1])
-        if (
-            len(errors) > 2
-            and remaining_gain(errors, 1) < negligible(source, errors[-1], tol) + source.floor * tol
-        ):
-            return Tucker(core, factors, errors, "converged")
-        if len(errors) < max_iter:
-            source.promote_if_close(errors[-1])
-    return Tucker(core, factors, errors, "max_iter")
+        enough = negligible(source, errors[-1], tol) + source.floor * tol
+        converged = len(errors) > 2 and remaining_gain(errors, 1) < enough
+        yield Tucker(core, dict(factors), list(errors), "converged" if converged else "max_iter")
+        source.promote_if_close(errors[-1])

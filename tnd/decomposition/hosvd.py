@@ -29,6 +29,10 @@ class Tucker:
     errors: list[float]
     stop_reason: str
 
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason != "max_iter"
+
 
 def planned(shape: Shape, ranks: Ranks) -> dict[int, int]:
     return {mode: rank or min(TYPICAL_RANK, shape[mode]) for mode, rank in ranks.items()}

@@ -1,29 +1,42 @@
-"""Takes a fit from the user's tensor to a labelled model: plan, centre, solve, and vouch for the error."""
+"""Takes a fit from the user's tensor to a labelled model: plan, adjust, solve, and vouch for the error."""
 
+import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tnd.decomposition.problem import Problem, Route, Solution
-from tnd.engine.passes import Demand
+from tnd.decomposition.census import Census, take_census
+from tnd.decomposition.gaps import fit_observed, fit_observed_within
+from tnd.decomposition.preprocessing import Preprocessor
+from tnd.decomposition.problem import Problem, Solution, choose_route
 from tnd.engine.plan import Plan
 from tnd.engine.residuals import measure_residuals, relative_error
 from tnd.engine.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned
 from tnd.kernels.linalg import cancellation_floor, eps
-from tnd.kernels.survey import BadCellError
+from tnd.kernels.preparation import Adjustment
 from tnd.models.base import FitInfo
 from tnd.models.decomposition import Decomposition
-from tnd.models.labels import take_labels
+from tnd.models.labels import Labels, take_labels
 from tnd.options.decomposition import DecompositionOptions
 from tnd.storage.readable import readables_behind
 from tnd.storage.tensors import paths_behind
 
 _ATTEMPTS = 3
+log = logging.getLogger("tnd")
+
+
+def open_source(x: Any) -> tuple[Source, Labels]:
+    data, labels = take_labels(x)
+    if len(labels.dims) < 2:
+        raise InputError(f"a decomposition needs two or more dims, and this tensor has {len(labels.dims)}")
+    labels.check_saveable()
+    return Source(data), labels
 
 
 @dataclass(frozen=True)
@@ -31,106 +44,150 @@ class Method:
     problem_type: type[Problem]
 
     def plan(self, x: Any, options: DecompositionOptions) -> Plan:
-        return self._prepare(x, options)[-1]
+        return self._prepare(x, options).plan
 
-    def _prepare(self, x: Any, options: DecompositionOptions) -> tuple[Problem, Source, Route, Plan]:
-        data, labels = take_labels(x)
-        if len(labels.dims) < 2:
-            raise InputError(
-                f"a decomposition needs two or more dims, and this tensor has {len(labels.dims)}"
-            )
-        labels.check_saveable()
-        problem, source = self.problem_type(labels, options), Source(data)
+    def fit(self, x: Any, options: DecompositionOptions) -> Decomposition:
+        started = time.perf_counter()
+        fit = self._prepare(x, options)
+        model = fit.problem.labels.around_gaps(fit.source, fit.run)
+        if absent := sum(store.absent_chunks() for store in readables_behind(x).values()):
+            model.info.details["absent_chunks"] = absent
+        model.info = replace(model.info, seconds=time.perf_counter() - started, inputs=paths_behind(x))
+        for warning in model.info.details.get("warnings", ()):
+            log.warning("%s", warning)
+        return model
+
+    def _prepare(self, x: Any, options: DecompositionOptions) -> "Fit":
+        source, labels = open_source(x)
+        return Fit(self.problem_type(labels, options), source)
+
+
+class Fit:
+    """Making one checks and plans everything, and reads nothing."""
+
+    def __init__(self, problem: Problem, source: Source) -> None:
+        self.problem, self.source, self._hiding = problem, source, source.adjustments
         if problem.max_error is not None and problem.max_error < 10 * eps(source.result_dtype):
             raise InputError(
                 f"max_error {problem.max_error:g} is finer than {source.result_dtype} can hold; ask for "
                 f"{11 * eps(source.result_dtype):.1e} or more, or use a wider type"
             )
-        centring = [source.mean_demand(problem.centred())] if problem.centred() else []
-        route = _choose_route(problem, source, centring)
-        return (
-            problem,
-            source,
-            route,
-            Plan.make(source, route.name, [*route.demands(), *centring], route.passes + len(centring)),
-        )
+        self.preprocessor = Preprocessor(problem.labels, problem.options, problem.centred())
+        learning = self.preprocessor.demands()
+        self.route = choose_route(problem, source, learning)
+        demands = [*self.route.demands(), *learning]
+        self.plan = Plan.make(source, self.route.name, demands, self.route.passes + len(learning))
+        self.census: Census | None = None
 
-    def fit(self, x: Any, options: DecompositionOptions) -> Decomposition:
-        started = time.perf_counter()
-        problem, source, route, _ = self._prepare(x, options)
-        try:
-            if problem.centred():
-                source.center(tuple(sorted(problem.centred())))
-            solution, error = _solve(problem, source, route)
-        except BadCellError as bad:
-            raise problem.labels.explain(bad) from None
-        norm = source.rescale.undo(math.sqrt(source.energy))
-        details = {"rms_error": error * norm / math.sqrt(source.size), "norm": norm}
-        stores = readables_behind(x).values()
-        if absent := sum(store.absent_chunks() for store in stores):
-            details["absent_chunks"] = absent
+    def adjust(self) -> None:
+        """Learn the preprocessing, and count the gaps if the source shows any."""
+        source, problem = self.source, self.problem
+        source.adjust(self._hiding)
+        self.preprocessor.learn(source)
+        if source.has_gaps:
+            self.census = take_census(source, problem.factor_modes(), problem.places())
+
+    def solve(self) -> Solution:
+        problem, source, census = self.problem, self.source, self.census
+        if census is None or not census.needs_filling:
+            if census is not None:
+                source.complete([])
+            return self.route.solve()
+        if problem.max_error is not None:
+            return fit_observed_within(problem, source, census)
+        return fit_observed(problem, source, census, census.guess, problem.options.tol / 4)
+
+    def run(self) -> Decomposition:
+        self.adjust()
+        max_error = self.problem.max_error
+        for _ in range(_ATTEMPTS):
+            solution = self.solve()
+            model = self.finish(
+                solution, *self._errors(solution, max_error), self.energy, self.source.adjustments
+            )
+            error = model.info.relative_error or 0.0
+            if max_error is None or error <= max_error:
+                return model
+            self.problem.max_error = (self.problem.max_error or 0) * 0.8 * max_error / error
+        dtype = self.source.result_dtype
+        raise InputError(f"max_error {max_error:g} cannot be met in {dtype}: the error stays at {error:.2g}")
+
+    @property
+    def energy(self) -> float:
+        """Of the observed cells."""
+        return self.census.energy if self.census and self.census.needs_filling else self.source.energy
+
+    def _errors(self, solution: Solution, max_error: float | None) -> tuple[float, float]:
+        """The relative error, and the RMS error in the data's units."""
+        source = self.source
+        error = float(relative_error(max(solution.errors[-1], 0), self.energy))
+        other_units = any(step.kind in ("scale", "weights") for step in source.adjustments)
+        if solution.exact and not other_units and not _may_have_cancelled(error, max_error, source):
+            count = self.census.observed if self.census else source.size
+            return error, source.rescale.undo(error * math.sqrt(self.energy / count))
+        if source.has_gaps:
+            source.show_gaps()
+        parts = self.as_result(solution.parts)
+        measured = measure_residuals(
+            source, self.problem.model_type.expander([p.modes for p in parts]), parts
+        )
+        return float(measured.relative), float(measured.rms)
+
+    def as_result(self, parts: list[Aligned]) -> list[Aligned]:
+        """In the adjusted data's own units and type."""
+        source, scale_part = self.source, self.problem.model_type.scale_part
+        arrays = [part.array for part in parts]
+        arrays[scale_part] = (
+            source.rescale.undo(arrays[scale_part]) if self.energy else 0 * arrays[scale_part]
+        )
+        real = np.finfo(source.result_dtype).dtype
+        with np.errstate(over="ignore"):
+            arrays = [
+                a.astype(source.result_dtype if a.dtype.kind == "c" else real, copy=False) for a in arrays
+            ]
+        if isinstance(arrays[scale_part], np.ndarray) and not np.isfinite(arrays[scale_part]).all():
+            raise InputError(
+                f"the tensor's norm overflows {source.result_dtype}; scale it down, or use a wider type"
+            )
+        return [Aligned(array, part.modes) for array, part in zip(arrays, parts, strict=True)]
+
+    def finish(
+        self,
+        solution: Solution,
+        error: float,
+        rms: float | None,
+        energy: float,
+        adjustments: Sequence[Adjustment],
+    ) -> Decomposition:
+        problem, source, census = self.problem, self.source, self.census
+        details: dict[str, Any] = {"rms_error": rms, "norm": source.rescale.undo(math.sqrt(energy))}
+        if census:
+            details["missing_cells"] = source.size - census.observed
+        if census and census.needs_filling:
+            details["filled"] = True
+        stopped = ["the fit stopped at max_iter before it had converged"] * (
+            solution.stop_reason == "max_iter"
+        )
+        if warnings := [*stopped, *solution.warnings]:
+            details["warnings"] = warnings
         info = FitInfo(
-            method=route.name,
+            method=self.route.name,
             relative_error=error,
             passes=source.passes,
-            seconds=time.perf_counter() - started,
+            seconds=0.0,
             stop_reason=solution.stop_reason,
-            history=(*relative_error(np.array(solution.errors[:-1]), source.energy).tolist(), error),
+            history=(*relative_error(np.maximum(solution.errors[:-1], 0), energy).tolist(), error),
             details=details,
-            options=options.record(),
-            inputs=paths_behind(x),
+            options=problem.options.record(),
         )
-        return problem.model_type(problem.labels, solution.parts, source.mean, info)
+        masks = [Adjustment("observed", mask) for mask in (census.masks if census else ())]
+        preprocessing = (*adjustments[len(self._hiding) :], *masks)
+        return problem.model_type(problem.labels, self.as_result(solution.parts), preprocessing, info)
 
 
-def _choose_route(problem: Problem, source: Source, centring: list[Demand]) -> Route:
-    """The first route that fits, with the data kept if there is room; failing that, the most frugal."""
-    for route in problem.routes(source):
-        source.keep_if_room(lambda route=route: [*route.demands(), *centring])  # type: ignore[misc]
-        if source.will_keep or all(map(source.fits, route.demands())):
-            break
-    return route
-
-
-def _solve(problem: Problem, source: Source, route: Route) -> tuple[Solution, float]:
-    """The solution in the data's units and type, and its relative error."""
-    max_error = problem.max_error
-    for _ in range(_ATTEMPTS):
-        solution = route.solve()
-        solution = replace(solution, parts=_as_result(solution.parts, problem.model_type.scale_part, source))
-        error = float(relative_error(max(solution.errors[-1], 0), source.energy))
-        if _must_measure(error, max_error, source):
-            expand = problem.model_type.expander([part.modes for part in solution.parts])
-            error = float(measure_residuals(source, expand, solution.parts).relative)
-        if max_error is None or error <= max_error:
-            return solution, error
-        assert problem.max_error is not None
-        problem.max_error *= 0.8 * max_error / error
-    raise InputError(
-        f"max_error {max_error:g} cannot be met in {source.result_dtype}: the error stays at {error:.2g}"
-    )
-
-
-def _must_measure(error: float, max_error: float | None, source: Source) -> bool:
+def _may_have_cancelled(error: float, max_error: float | None, source: Source) -> bool:
     """Whether the solver's figure, a difference of large sums, might be off by more than rounding."""
     if error < 300 * eps(source.result_dtype) and (source.is_kept or (max_error or 1) < 1e-5):
         return True  # rounding the parts to the result's type adds to the error
     # In double precision, single-precision data is measured to well within its own rounding.
     return error**2 < cancellation_floor(source.dtype) and source.dtype == source.result_dtype
-
-
-def _as_result(parts: list[Aligned], scale_part: int, source: Source) -> list[Aligned]:
-    parts = list(parts)
-    scale = source.rescale.undo(parts[scale_part].array)
-    parts[scale_part] = replace(parts[scale_part], array=scale if source.energy else 0 * scale)
-    real = np.finfo(source.result_dtype).dtype
-    with np.errstate(over="ignore"):
-        arrays = [
-            p.array.astype(source.result_dtype if p.array.dtype.kind == "c" else real, copy=False)
-            for p in parts
-        ]
-    if isinstance(arrays[scale_part], np.ndarray) and not np.isfinite(arrays[scale_part]).all():
-        raise InputError(
-            f"the tensor's norm overflows {source.result_dtype}; scale it down, or use a wider type"
-        )
-    return [Aligned(array, part.modes) for array, part in zip(arrays, parts, strict=True)]

@@ -1,10 +1,11 @@
 """What a decomposition supplies: its ranks checked against the labels, and routes to a solution."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tnd.engine.passes import Demand
 from tnd.engine.residuals import relative_error
 from tnd.engine.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Modes
+from tnd.kernels.boxes import Aligned, Modes, others
 from tnd.kernels.linalg import eps
 from tnd.models.decomposition import Decomposition
 from tnd.models.labels import Labels
@@ -27,6 +28,11 @@ class Solution:
     #: The squared error after each iteration; the last is that of `parts`.
     errors: list[float]
     stop_reason: str
+    #: Whether the last error is known to rounding; if not, it is measured.
+    exact: bool = True
+    #: What a penalty adds to the squared error.
+    penalty: float = 0.0
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Route:
 
 class Problem(ABC):
     model_type: ClassVar[type[Decomposition]]
+    penalised = False
+    may_shorten = True
 
     def __init__(self, labels: Labels, options: DecompositionOptions) -> None:
         self.labels, self.options = labels, options
@@ -50,8 +58,23 @@ class Problem(ABC):
         #: Signs are fixed by the other dims, because this one's factor may be too long to look at.
         self.longest = labels.shape.index(max(labels.shape))
 
-    def centred(self) -> Modes:
-        return self.labels.modes(self.options.center or (), "center")
+    def centred(self) -> tuple[str | int, ...]:
+        return self.options.center or ()
+
+    def factor_modes(self) -> list[Modes]:
+        """The modes that each factor runs along."""
+        return [(mode,) for mode in range(len(self.labels.dims))]
+
+    def places(self) -> Modes | None:
+        """The modes of a place, such as a point on land, that may be missing from every sample."""
+        return others(len(self.labels.dims), [self.labels.sample_mode])
+
+    def with_rank(self, rank: int) -> "Problem":
+        """The same problem by rank, where this one is by error."""
+        return type(self)(self.labels, self.options.model_copy(update={"rank": rank, "max_error": None}))
+
+    def allows_above(self, rank: int) -> bool:
+        return rank**2 < math.prod(self.labels.shape) or rank < max(self.labels.shape)
 
     @abstractmethod
     def routes(self, source: Source) -> Iterator[Route]:
@@ -59,7 +82,7 @@ class Problem(ABC):
 
     def can_shorten(self, length: int) -> bool:
         """Whether the longest mode may be swapped for an orthonormal basis of this many vectors."""
-        return True
+        return self.may_shorten
 
     def allowed(self, source: Source) -> float:
         """The squared error that `max_error` allows, less room for rounding."""
@@ -86,12 +109,44 @@ class Problem(ABC):
         dim, expected = self.labels.dims[mode], (self.labels.shape[mode], rank)
         if dim in getattr(factor, "dims", ()):
             factor = self.labels.reorder(factor.transpose(dim, ...), dim)
-        factor = np.asarray(factor)
+        # A model has NaN where an index was never observed.
+        factor = np.asarray(factor.fillna(0) if hasattr(factor, "fillna") else factor)
         if factor.shape != expected or factor.dtype.kind not in "iufc" or not np.isfinite(factor).all():
             raise InputError(
                 f"init's factor for {dim!r} must be finite and of shape {expected}, not {factor.shape}"
             )
         return factor
+
+
+def choose_route(problem: Problem, source: Source, besides: Sequence[Demand]) -> Route:
+    """The first route that fits, with the data kept if there is room; failing that, the most frugal."""
+    for route in problem.routes(source):
+        source.keep_if_room(lambda route=route: [*route.demands(), *besides])  # type: ignore[misc]
+        if all(map(source.fits, route.demands())):
+            break
+    return route
+
+
+class _Round(Protocol):
+    @property
+    def converged(self) -> bool: ...
+
+
+Round = TypeVar("Round", bound=_Round)
+
+
+def iterate(source: Source, rounds: Callable[[], Iterator[Round]], limit: int) -> Round:
+    """The first round that has converged. While gaps are being filled, each call takes one more round."""
+    if source.resume is not None:
+        if "rounds" not in source.resume:
+            source.resume["rounds"] = rounds()
+        return next(source.resume["rounds"])
+    return next(found for number, found in enumerate(rounds(), 1) if found.converged or number >= limit)
+
+
+def require_real(source: Source) -> None:
+    if source.dtype.kind == "c":
+        raise InputError("nonnegative needs real data, and this is complex")
 
 
 def in_type_of(source: Source, factors: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -35,8 +35,24 @@ class SvdProblem(Problem):
             raise InputError(f"rank {options.rank} is more than a {height} × {length} matrix can have")
         self.unfolding = Unfolding(labels.shape, self.rows if height < length else columns)
 
-    def centred(self) -> Modes:
-        return self.rows if self.options.center is True else super().centred()
+    def centred(self) -> tuple[str | int, ...]:
+        return (
+            tuple(self.labels.dims[mode] for mode in self.rows)
+            if self.options.center is True
+            else super().centred()
+        )
+
+    def factor_modes(self) -> list[Modes]:
+        return [self.rows, others(len(self.labels.dims), self.rows)]
+
+    def places(self) -> Modes | None:
+        return None
+
+    def with_rank(self, rank: int) -> Problem:
+        return super().with_rank(min(rank, self.unfolding.largest_rank))
+
+    def allows_above(self, rank: int) -> bool:
+        return rank < self.unfolding.largest_rank
 
     def routes(self, source: Source) -> Iterator[Route]:
         goal = Goal(self.options.rank, partial(self.allowed, source), values=True, both_sides=True)

@@ -23,33 +23,12 @@ from tnd.decomposition.problem import Problem, Route, Solution
 from tnd.decomposition.unfolding import Unfolding, gram_demands, gram_passes
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
-from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, cells
-from tnd.kernels.linalg import double, peak_phases
+from tnd.kernels.canonical import train_form
+from tnd.kernels.linalg import double
 from tnd.kernels.train import chain
 from tnd.models.labels import Labels
-from tnd.models.tt import TtModel
+from tnd.models.tt import TtModel, train_parts, train_ranks
 from tnd.options.decomposition import TtOptions
-
-
-def _checked_ranks(labels: Labels, rank: int | tuple[int, ...] | None) -> list[int | None]:
-    shape, dims = labels.shape, labels.dims
-    if rank is None:
-        return [None] * (len(shape) - 1)
-    if isinstance(rank, tuple) and len(rank) == len(shape) + 1 and rank[0] == rank[-1] == 1:
-        rank = rank[1:-1]
-    if isinstance(rank, tuple) and len(rank) != len(shape) - 1:
-        raise InputError(f"rank has {len(rank)} values, but {len(shape)} dims have {len(shape) - 1} bonds")
-    ranks = [1]
-    for bond in range(len(shape) - 1):
-        most = min(ranks[-1] * shape[bond], cells(shape, range(bond + 1, len(shape))))
-        if isinstance(rank, tuple) and rank[bond] > most:
-            raise InputError(
-                f"rank {rank[bond]} between {dims[bond]!r} (size {shape[bond]}) and {dims[bond + 1]!r} "
-                f"(size {shape[bond + 1]}) is more than the {most} that this bond allows"
-            )
-        ranks.append(rank[bond] if isinstance(rank, tuple) else min(rank, most))
-    return list(ranks[1:])
 
 
 @dataclass
@@ -131,7 +110,9 @@ class TtProblem(Problem):
 
     def __init__(self, labels: Labels, options: TtOptions) -> None:
         super().__init__(labels, options)
-        self.ranks = _checked_ranks(labels, options.rank)
+        self.ranks: Sequence[int | None] = [None] * (len(labels.dims) - 1)
+        if options.rank is not None:
+            self.ranks = train_ranks(labels, options.rank)
 
     def routes(self, source: Source) -> Iterator[Route]:
         return long_mode_routes(self, source, self._routes)
@@ -146,20 +127,8 @@ class TtProblem(Problem):
     def _solve(self, source: Source) -> Solution:
         train = _Train(self.ranks, partial(self.allowed, source), self.options)
         last = train.split(source, 0.0)
-        cores = _fix_signs([*train.cores, last[:, :, None]], self.longest)
-        parts = [Aligned(core.swapaxes(0, 1), (mode,)) for mode, core in enumerate(cores)]
+        parts = train_parts(train_form([*train.cores, last[:, :, None]], self.longest))
         return Solution(parts, train.errors, worst(train.reasons))
-
-
-def _fix_signs(cores: list[np.ndarray], free: int) -> list[np.ndarray]:
-    """From both ends towards core `free`, make the largest entry of each inward slice positive."""
-    for mode in range(free):
-        phases = peak_phases(cores[mode].reshape(-1, cores[mode].shape[2]))
-        cores[mode], cores[mode + 1] = cores[mode] / phases, cores[mode + 1] * phases[:, None, None]
-    for mode in range(len(cores) - 1, free, -1):
-        phases = peak_phases(cores[mode].reshape(len(cores[mode]), -1).T)
-        cores[mode], cores[mode - 1] = cores[mode] / phases[:, None, None], cores[mode - 1] * phases
-    return cores
 
 
 METHOD = Method(TtProblem)

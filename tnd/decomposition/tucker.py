@@ -1,53 +1,43 @@
 """Tucker decomposition: the ranks, the choice of algorithm, and one form for the result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tnd.decomposition import compression, hosvd
-from tnd.decomposition.hooi import dense_hooi, hooi
+from tnd.decomposition.hooi import dense_hooi, hooi_rounds
 from tnd.decomposition.hooi_sweeps import hooi_sweeps, random_factors, window_choices, window_demand
 from tnd.decomposition.hosvd import Tucker
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
-from tnd.decomposition.problem import Problem, Route, Solution, in_type_of
+from tnd.decomposition.nonnegative_tucker import first_guess, fit_nonnegative
+from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, iterate, negligible, require_real
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.linalg import left_singular, orthonormal, peak_phases, unfold
-from tnd.kernels.tucker import Factors, mode_product, to_front
+from tnd.kernels.boxes import Modes
+from tnd.kernels.canonical import tucker_form
+from tnd.kernels.linalg import orthonormal
+from tnd.kernels.tucker import Factors, from_front, singular_bases
 from tnd.models.labels import Labels
-from tnd.models.tucker import TuckerModel
+from tnd.models.tucker import TuckerModel, tucker_parts, tucker_ranks
 from tnd.options.decomposition import TuckerOptions
 
 
 def _checked_ranks(labels: Labels, options: TuckerOptions) -> dict[int, int | None]:
     """The rank of each compressed mode, in the order of visiting."""
-    rank, shape = options.rank, labels.shape
-    chosen = list(rank) if isinstance(rank, dict) else options.dims
-    modes = (
-        tuple(range(len(shape)))
-        if chosen is None
-        else labels.modes(chosen, "rank" if options.dims is None else "dims")
-    )
-    if not modes:
+    modes = tuple(range(len(labels.dims))) if options.dims is None else labels.modes(options.dims, "dims")
+    ranks: Mapping[int, int | None] = dict.fromkeys(modes)
+    if options.rank is not None:
+        ranks = tucker_ranks(labels, options.rank, {mode: labels.shape[mode] for mode in modes})
+    if not ranks:
         raise InputError("name at least one dim to compress")
-    ranks: dict[int, int | None]
-    if rank is None or isinstance(rank, int):
-        ranks = {mode: rank and min(rank, shape[mode]) for mode in modes}
-    elif len(rank) != len(modes):
-        raise InputError(f"rank has {len(rank)} values, but there are {len(modes)} dims to compress")
-    else:
-        ranks = dict(zip(modes, rank.values() if isinstance(rank, dict) else rank, strict=True))
-    for mode, value in ranks.items():
-        if value and value > shape[mode]:
-            raise InputError(
-                f"rank {value} is more than the size of dim {labels.dims[mode]!r}, which is {shape[mode]}"
-            )
-    order = sorted(modes) if options.mode_order is None else labels.modes(options.mode_order, "mode_order")
-    if set(order) != set(modes):
+    order = sorted(ranks) if options.mode_order is None else labels.modes(options.mode_order, "mode_order")
+    if set(order) != set(ranks):
         raise InputError(
-            f"mode_order must list the compressed dims: {', '.join(labels.dims[m] for m in modes)}"
+            f"mode_order must list the compressed dims: {', '.join(labels.dims[m] for m in ranks)}"
         )
     return {mode: ranks[mode] for mode in order}
 
@@ -72,6 +62,8 @@ class TuckerProblem(Problem):
         return self.given is None and self.longest in self.ranks and (self.ranks[self.longest] or 0) <= length
 
     def routes(self, source: Source) -> Iterator[Route]:
+        if self.options.nonnegative:
+            return self._nonnegative_routes(source)
         return long_mode_routes(self, source, self._routes)
 
     def _start(self, source: Source) -> Factors | None:
@@ -79,13 +71,19 @@ class TuckerProblem(Problem):
             return dict(
                 zip(sorted(self.ranks), map(orthonormal, in_type_of(source, self.given)), strict=True)
             )
-        if isinstance(self.options.init, str) and self.options.init == "random" and self.max_error is None:
-            return random_factors(source, hosvd.planned(source.shape, self.ranks), self.options.seed)
-        return None
+        wanted = (
+            isinstance(self.options.init, str) and self.options.init == "random" and self.max_error is None
+        )
+        return self._random(source) if wanted else None
+
+    def _random(self, source: Source) -> Factors:
+        rng = np.random.default_rng(self.options.seed)
+        return random_factors(source.shape, hosvd.planned(source.shape, self.ranks), source.dtype, rng)
 
     def _routes(self, source: Source) -> Iterator[Route]:
         ranks, options, allowed = self.ranks, self.options, partial(self.allowed, source)
         sizes, start = hosvd.planned(source.shape, ranks), self._start(source)
+        narrow = compression.narrow(source, sizes)
 
         def route(
             name: str, demands: Callable[[], list[Demand]], passes: int, solve: Callable[[], Tucker]
@@ -96,61 +94,73 @@ class TuckerProblem(Problem):
             solve = partial(getattr(hosvd, name), source, ranks, allowed, options)
             return route(name, partial(hosvd.demands, source, ranks, name == "sthosvd"), 4, solve)
 
+        def hooi() -> Tucker:
+            if source.is_small and source.resume is None:
+                return dense_hooi(source, ranks, allowed, start, options)
+            return iterate(
+                source, partial(hooi_rounds, source, ranks, allowed, start, options), options.rounds
+            )
+
+        def hooi_demands() -> list[Demand]:
+            return [source.dense_demand() if source.is_small else compression.demand(source.order, narrow)]
+
+        def sweeps(windows: list[Modes]) -> Iterator[Tucker]:
+            exact = start is None and source.is_small
+            factors = singular_bases(source.dense(), sizes) if exact else start or self._random(source)
+            return hooi_sweeps(source, factors, windows, options.tol)
+
         if options.method in ("hosvd", "sthosvd") or len(ranks) == 1:
             # With one mode to compress, its singular vectors are the best factor there is.
             yield singular("sthosvd" if options.method == "sthosvd" else "hosvd")
             return
-        if options.method == "hooi":
-
-            def solve_hooi() -> Tucker:
-                return (dense_hooi if source.is_small else hooi)(source, ranks, allowed, start, options)
-
-            def demands() -> list[Demand]:
-                return [
-                    source.dense_demand() if source.is_small else compression.demand(source.order, narrow)
-                ]
-
-            narrow = compression.narrow(source, sizes)
-            if compression.is_cheap(source, narrow):
-                yield route("hooi", demands, 3, solve_hooi)
+        if options.method == "hooi" and compression.is_cheap(source, narrow):
+            yield route("hooi", hooi_demands, 3, hooi)
         if self.max_error is not None:
             yield singular("sthosvd")
             return
-
-        def solve_sweeps(windows: list[Modes]) -> Tucker:
-            factors = start or random_factors(source, sizes, options.seed)
-            if start is None and source.is_small:
-                factors = hosvd.hosvd(source, ranks, allowed, options).factors
-            return hooi_sweeps(source, factors, windows, options.max_iter, options.tol)
-
         needs = partial(window_demand, source.order, sizes)
         for windows in window_choices(
-            tuple(ranks), lambda window: needs(window).nbytes(source.shape, source.dtype)
+            tuple(ranks), lambda each: needs(each).nbytes(source.shape, source.dtype)
         ):
-            passes = len(windows) * min(options.max_iter, 4)
-            yield route(
-                "hooi-sweeps",
-                partial(list, [needs(w) for w in windows]),
-                passes,
-                partial(solve_sweeps, windows),
-            )
+            solve = partial(iterate, source, partial(sweeps, windows), options.sweeps)
+            demands = partial(list, [needs(window) for window in windows])
+            yield route("hooi-sweeps", demands, len(windows) * min(options.sweeps, 4), solve)
+
+    def _nonnegative_routes(self, source: Source) -> Iterator[Route]:
+        require_real(source)
+        sizes, options = hosvd.planned(source.shape, self.ranks), self.options
+        roomy = {
+            self.labels.dims[mode]: min(2 * rank + 4, source.shape[mode]) for mode, rank in sizes.items()
+        }
+        changes = {"rank": roomy, "dims": None, "nonnegative": False, "tol": max(options.tol, 1e-3)}
+
+        def solve(compress: Route) -> Solution:
+            found = compress.solve()
+            core, *factors = found.parts
+            bases = {factor.modes[0]: factor.array for factor in factors}
+            data = Tucker(from_front(core.array, core.modes), bases, found.errors, found.stop_reason)
+            resume = {} if source.resume is None else source.resume
+            start = resume.get("nonnegative") or first_guess(data, sizes, np.random.default_rng(options.seed))
+
+            def enough(error: float) -> float:
+                return negligible(source, data.errors[-1] + error, options.tol) + 1e-14 * source.energy
+
+            fit = fit_nonnegative(data, start, enough, refilling=source.resume is not None)
+            resume["nonnegative"] = fit.core, fit.factors
+            return replace(_solution(fit.core, fit.factors, fit), exact=False)
+
+        for compress in TuckerProblem(self.labels, options.model_copy(update=changes))._routes(source):
+            yield Route("nonnegative", compress.demands, compress.passes + 1, partial(solve, compress))
 
     def _canonical(self, fit: Tucker) -> Solution:
-        """Components in falling order of their slices of the core, with signs fixed."""
-        core, factors = fit.core, dict(sorted(fit.factors.items()))
-        for mode in sorted(factors, key=lambda mode: mode == self.longest):
-            if self.options.method != "hosvd":  # whose factors are the unfoldings' singular vectors already
-                rotation, _ = left_singular(unfold(core, (mode,)), core.shape[mode])
-                core, factors[mode] = mode_product(core, rotation.conj(), mode), factors[mode] @ rotation
-            if mode == self.longest:
-                phases = peak_phases(unfold(core, (mode,)).T).conj()
-            else:
-                phases = peak_phases(factors[mode])
-            factors[mode] = factors[mode] / phases
-            core = core * phases.reshape(-1, *[1] * (core.ndim - 1 - mode))
-        whole = others(core.ndim, list(factors))
-        parts = [Aligned(to_front(core, whole), whole), *(Aligned(f, (mode,)) for mode, f in factors.items())]
-        return Solution(parts, fit.errors, fit.stop_reason)
+        # HOSVD's factors are the unfoldings' singular vectors, and stay so.
+        return _solution(
+            *tucker_form(fit.core, fit.factors, self.longest, self.options.method != "hosvd"), fit
+        )
+
+
+def _solution(core: np.ndarray, factors: Factors, fit: Tucker) -> Solution:
+    return Solution(tucker_parts(core, factors), fit.errors, fit.stop_reason)
 
 
 METHOD = Method(TuckerProblem)

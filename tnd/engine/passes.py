@@ -40,6 +40,8 @@ class Demand:
     held: int = 0
     #: Modes that blocks should cover where that is free, as it is in memory.
     preferred: Modes = ()
+    #: Temporary arrays of a block's size beyond the usual few.
+    scratch: int = 0
 
     def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
         return sum(total.nbytes(shape, dtype) for total in self.totals)
@@ -49,8 +51,8 @@ class Demand:
         totals = [total for demand in demands for total in demand.totals]
         spanning = {mode for demand in demands for mode in demand.spanning}
         preferred = {mode for demand in demands for mode in demand.preferred}
-        held = sum(demand.held for demand in demands)
-        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)))
+        held, scratch = sum(each.held for each in demands), max(each.scratch for each in demands)
+        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tnd.engine.passes import Demand
-from tnd.engine.source import Source, require_room
+from tnd.engine.schedule import require_room
+from tnd.engine.source import Source
 from tnd.kernels.boxes import Shape
 
 
@@ -35,7 +36,7 @@ class Plan:
             schedules[0].block,
             source.is_kept,
             1 if source.is_kept else passes,
-            max(source.loading_bytes, *(schedule.driver_bytes for schedule in schedules)),
+            max(source.residence.loading_bytes, *(schedule.driver_bytes for schedule in schedules)),
             max(schedule.worker_bytes for schedule in schedules) if on_cluster else None,
         )
 

@@ -1,26 +1,28 @@
 """Measures data minus model directly, block by block, which no cancellation can spoil."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
-from tnd.kernels.boxes import Aligned, Modes, cells, others
+from tnd.kernels.boxes import Aligned, Modes, others
 from tnd.kernels.linalg import squared_norm
-
-Expand = Callable[..., np.ndarray]
+from tnd.kernels.preparation import Expand, Kind, Rescale, adjust
+from tnd.kernels.survey import zero_gaps
 
 
 @dataclass(frozen=True)
 class Residuals:
-    """Errors over all cells, or at each position along some modes, in the data's units."""
+    """Errors over all observed cells, or at each position along some modes."""
 
+    #: Of the adjusted data.
     relative: np.ndarray
+    #: In the data's own units.
     rms: np.ndarray
     largest: np.ndarray
+    observed: np.ndarray
     along: "Residuals | None" = None
 
 
@@ -30,42 +32,76 @@ def relative_error(error_energy: np.ndarray | float, energy: np.ndarray | float)
         return np.where(np.equal(error_energy, 0), 0.0, np.sqrt(np.divide(error_energy, energy)))
 
 
-def _squares(block: np.ndarray, modes: Modes) -> np.ndarray:
-    return np.asarray(np.square(np.abs(block), dtype=np.float64).sum(axis=modes))
-
-
-def _kernel(
-    expand: Expand, along: Modes, rescale: Callable[..., np.ndarray], block: np.ndarray, *parts: np.ndarray
-) -> Sums:
-    residual = np.abs(block - rescale(expand(*parts)))
+def _squares(block: np.ndarray, along: Modes) -> np.ndarray:
     if not along:
-        return [np.array(squared_norm(residual)), np.array(residual.max())]
-    rest = others(block.ndim, along)
-    return [_squares(residual, rest), residual.max(axis=rest), _squares(block, rest)]
+        return np.array(squared_norm(block))
+    return np.square(np.abs(block), dtype=np.float64).sum(axis=others(block.ndim, along))
+
+
+@dataclass(frozen=True)
+class _Measure:
+    expand: Expand
+    along: Modes
+    rescale: Rescale
+    gaps: bool
+    #: The adjustments that change the units; their values are the first operands.
+    units: list[tuple[Kind, Modes]]
+
+    def __call__(self, block: np.ndarray, *operands: np.ndarray) -> Sums:
+        rest = others(block.ndim, self.along)
+        residual = block - self.rescale(self.expand(*operands[len(self.units) :]))
+        counts = np.full(
+            [block.shape[mode] for mode in self.along],
+            block.size // np.prod([block.shape[m] for m in self.along], dtype=int),
+        )
+        if self.gaps:
+            counts = np.asarray(
+                counts - np.count_nonzero(np.isnan(residual), axis=rest if self.along else None)
+            )
+            residual, block = zero_gaps(residual), zero_gaps(block.copy())
+        errors = plain = _squares(residual, self.along)
+        if self.units:
+            residual = residual.astype(np.promote_types(residual.dtype, np.float64))
+            for (kind, modes), values in zip(self.units, operands, strict=False):
+                residual = adjust(
+                    residual,
+                    kind,
+                    modes,
+                    1 / np.where(values.real > 0, values.real, np.inf if kind == "weights" else 1),
+                )
+            plain = _squares(residual, self.along)
+        return [
+            errors,
+            _squares(block, self.along),
+            plain,
+            counts,
+            np.asarray(np.abs(residual).max(axis=rest)),
+        ]
 
 
 def measure_residuals(
     source: Source, expand: Expand, parts: Sequence[Aligned], along: Modes = ()
 ) -> Residuals:
-    """`parts` are in the data's units, and model the centred data."""
-    demand = Demand([Total(along), Total(along, merge=np.maximum), *([Total(along)] if along else [])])
+    """`parts` model the adjusted data, in its own units. A source with gaps must be showing them."""
+    demand = Demand([*[Total(along)] * 4, Total(along, merge=np.maximum)], scratch=2)
+    units = [step for step in source.adjustments if step.kind in ("scale", "weights")]
+    operands = [*(step.values for step in units), *parts]
     while True:
-        rescale = source.rescale
-        errors, largest, *energies = source.run(Pass(partial(_kernel, expand, along, rescale), parts, demand))
-        if rescale == source.rescale:  # or else this pass found the values too extreme to square
+        kernel = _Measure(
+            expand, along, source.rescale, source.has_gaps, [(s.kind, s.values.modes) for s in units]
+        )
+        *sums, largest = source.run(Pass(kernel, operands, demand))
+        if kernel.rescale == source.rescale:  # or else this pass found the values too extreme to square
             break
 
     def summarize(
-        errors: np.ndarray, energy: np.ndarray | float, largest: np.ndarray, count: int
+        errors: np.ndarray, energy: np.ndarray, plain: np.ndarray, count: np.ndarray, peak: np.ndarray
     ) -> Residuals:
-        rms, largest = (
-            source.rescale.undo(np.asarray(value)) for value in (np.sqrt(errors / count), largest)
+        seen = np.where(count > 0, 1.0, np.nan)
+        rms, peak = (
+            source.rescale.undo(value * seen) for value in (np.sqrt(plain / np.maximum(count, 1)), peak)
         )
-        return Residuals(relative_error(errors, energy), rms, largest)
+        return Residuals(relative_error(errors, energy) * seen, rms, peak, count.astype(np.int64))
 
-    overall = summarize(errors.sum(), source.energy, largest.max(), source.size)
-    if not along:
-        return overall
-    return replace(
-        overall, along=summarize(errors, energies[0], largest, source.size // cells(source.shape, along))
-    )
+    overall = summarize(*(np.asarray(total.sum()) for total in sums), largest.max())  # type: ignore[call-arg]
+    return replace(overall, along=summarize(*sums, largest)) if along else overall  # type: ignore[call-arg]

@@ -9,9 +9,11 @@ from itertools import product
 from typing import Literal
 
 import numpy as np
+from dask.utils import format_bytes
 
 from tnd.cluster.resources import Resources
 from tnd.engine.passes import Demand
+from tnd.errors import MemoryBudgetError
 from tnd.kernels.boxes import Box, Shape, cells, extent, grow, slab, whole
 from tnd.storage.readable import BLOCK_BYTES, best_unit
 
@@ -119,7 +121,7 @@ class Schedule:
         reading = copies * block_cells * layout.itemsize
         if layout.kind == "store" and self.block != layout.units[-1]:
             reading += math.prod(layout.units[-1]) * layout.itemsize
-        computing = _TILE_COPIES * math.prod(self.tile) * self.dtype.itemsize
+        computing = (_TILE_COPIES + self.demand.scratch) * math.prod(self.tile) * self.dtype.itemsize
         if not self.demand.totals:
             computing = _BLOCK_COPIES * block_cells * layout.itemsize  # it writes, and encodes
         pieces = 2 * self.demand.nbytes(self.tile, self.dtype)
@@ -180,7 +182,8 @@ def schedule_pass(
     limit = block_bytes(resources)
     tile, itemsize = block, dtype.itemsize if layout.kind == "memory" else layout.itemsize
     block = block or _block_shape(layout, demand, limit / itemsize, resources.threads)
-    tile = tile or slab(block, max(1, limit // dtype.itemsize), demand.spanning)
+    room = limit * _TILE_COPIES // (_TILE_COPIES + demand.scratch)
+    tile = tile or slab(block, max(1, room // dtype.itemsize), demand.spanning)
     runs = _RUNS_PER_THREAD * resources.threads
     schedule = Schedule(
         layout,
@@ -203,3 +206,19 @@ def schedule_pass(
         threads = schedule.threads_each // 2
         schedule = replace(schedule, run_count=threads, threads_each=threads)
     return schedule
+
+
+def require_room(schedule: Schedule) -> None:
+    if schedule.fits:
+        return
+    resources = schedule.resources
+    if resources.client is not None and schedule.worker_bytes > resources.worker_memory:
+        need, have, where = schedule.worker_bytes, resources.worker_memory, "on each worker, which can spare"
+    else:
+        need, have, where = schedule.driver_bytes, resources.driver_memory, "and the budget is"
+    block = math.prod(schedule.block) * schedule.layout.itemsize
+    advice = "store the data in smaller chunks" if 8 * block > need > have > 2**20 else "lower the rank"
+    raise MemoryBudgetError(
+        f"this needs {format_bytes(need)} {where} {format_bytes(have)}; {advice}, or give more memory "
+        "(--memory, or dask's tnd.memory)"
+    )

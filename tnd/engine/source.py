@@ -8,76 +8,67 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.utils import format_bytes
 
 from tnd.cluster.resources import Resources, current_resources, thread_resources
 from tnd.engine import checkpoint, execution, progress
 from tnd.engine.execution import Data
 from tnd.engine.passes import Demand, Pass, Sums, Total, position
-from tnd.engine.schedule import Layout, Schedule, schedule_pass
-from tnd.errors import MemoryBudgetError
-from tnd.kernels.boxes import Aligned, Box, Modes, cells, extent, others, whole
+from tnd.engine.residence import Residence, working_dtype
+from tnd.engine.schedule import Layout, Schedule, require_room, schedule_pass
+from tnd.kernels.boxes import Aligned, Box, Modes, cells, extent, whole
 from tnd.kernels.linalg import cancellation_floor
-from tnd.kernels.preparation import Preparation, Rescale
+from tnd.kernels.preparation import Adjustment, Completion, Expand, Preparation, Rescale
 from tnd.kernels.survey import safe_range
-from tnd.storage.readable import Readable, contiguous_unit, lazy_array, readables_behind
 
-# A tensor this small is quicker to fit on the driver than to send passes to a cluster.
-_GATHER_BYTES = 16 * 2**20
 _SMALL_CELLS = 2**18
-_SURVEY = Demand([Total(), Total(merge=np.maximum)])
-
-
-def working_dtype(dtype: np.dtype) -> np.dtype:
-    if dtype.kind == "c":
-        return np.dtype(np.complex64 if dtype.itemsize == 8 else np.complex128)
-    return np.dtype(np.float32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else np.float64)
-
-
-def layout_of(data: Data) -> Layout:
-    itemsize = data.dtype.itemsize
-    if isinstance(data, da.Array):
-        return Layout("graph", data.shape, itemsize, (tuple(map(max, data.chunks)),), data.chunks)
-    if isinstance(data, Readable):
-        return Layout("store", data.shape, itemsize, data.units)
-    if data.flags.c_contiguous:
-        return Layout("memory", data.shape, itemsize)
-    return Layout(
-        "store", data.shape, itemsize, (contiguous_unit(data.shape, data.dtype, data.flags.f_contiguous),)
-    )
-
-
-def direct(data: Data) -> Data:
-    """The `Readable` behind a dask array that does nothing but read it; otherwise `data`."""
-    return readables_behind(data).get(data.name, data) if isinstance(data, da.Array) else data
+_SURVEY = Demand([Total(), Total(merge=np.maximum), Total()])
+_GAP_SCRATCH = 4
+#: A weight, an expansion and its parts.
+Term = tuple[float, Expand, Sequence[Aligned]]
 
 
 class Source:
-    """Solvers see the data in working precision, centred, and rescaled where its magnitude is extreme."""
+    """Solvers see the data in working precision, adjusted, rescaled if it is extreme, and without gaps."""
 
     def __init__(self, data: Data, resources: Resources | None = None) -> None:
-        self._original = self._data = direct(data)
-        self._name = data.name if isinstance(data, da.Array) else None
-        self.shape, self.order = tuple(data.shape), len(data.shape)
-        self.size = math.prod(self.shape)
         in_process = isinstance(data, np.ndarray)
-        self.resources = resources or (thread_resources() if in_process else current_resources())
-        self.layout = layout_of(self._data)
+        self.residence = Residence(
+            data, resources or (thread_resources() if in_process else current_resources())
+        )
+        self._name = data.name if isinstance(data, da.Array) else None
+        self.shape, self.order, self.size = tuple(data.shape), len(data.shape), math.prod(data.shape)
         self.result_dtype = working_dtype(data.dtype)
-        self.mean: Aligned | None = None
+        self.adjustments: tuple[Adjustment, ...] = ()
+        #: While the gaps are filled anew between runs of a solver: what each run leaves for the next.
+        self.resume: dict[Any, Any] | None = None
+        #: The squared error of the completion's guess on the observed cells, known after a pass.
+        self.guess_error = 0.0
+        self._guess: Sequence[Aligned] = ()
         self._preparation = Preparation(self.result_dtype)
         self._energy: float | None = None
-        self._surveyed = False
-        self._rescaling = self._reporting = True
-        self.will_keep = False
-        #: The driver's peak while it reads data to keep.
-        self.loading_bytes = 0
+        self._inherited: Rescale | None = None
+        self._surveyed = self._is_derived = False
         self._cells_read = self._cells_visited = 0
-        self._streaming = (self.layout, self.resources)
 
     @property
     def dtype(self) -> np.dtype:
         return self._preparation.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.residence.layout
+
+    @property
+    def resources(self) -> Resources:
+        return self.residence.resources
+
+    @property
+    def is_kept(self) -> bool:
+        return self.residence.is_kept
+
+    @property
+    def has_gaps(self) -> bool:
+        return self._preparation.gaps
 
     @property
     def passes(self) -> int:
@@ -85,19 +76,15 @@ class Source:
         return max(1, math.ceil(self._cells_read / self.size))
 
     @property
-    def is_kept(self) -> bool:
-        """Whether further passes cost no reads."""
-        return self.layout.kind == "memory" or self.layout.resident > 0
-
-    @property
     def energy(self) -> float:
         """The squared norm. It rides along on a pass, so ask after one."""
         if self._energy is None:
-            self._survey()
+            self.survey()
         assert self._energy is not None
         return self._energy
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
+        """Bring the energy up to date, by a pass if none has done so."""
         if not self._surveyed:
             self.run(Pass(_nothing, [], Demand()))
 
@@ -108,8 +95,8 @@ class Source:
 
     @property
     def rescale(self) -> Rescale:
-        """From the data's units to those that solvers see."""
-        return self._preparation.rescale
+        """From the adjusted data's units to those that solvers see."""
+        return self._inherited or self._preparation.rescale
 
     def widen_to(self, dtype: np.dtype | type) -> None:
         """From now on, compute in a type that also holds `dtype`."""
@@ -129,21 +116,31 @@ class Source:
         self._preparation = replace(self._preparation, **changes)
         self._energy, self._surveyed = None, False
 
-    def mean_demand(self, modes: Modes) -> Demand:
-        return Demand([Total(others(self.order, modes))])
+    def adjust(self, adjustments: Sequence[Adjustment]) -> None:
+        """From now on, apply these in place of any earlier ones."""
+        self.adjustments = tuple(adjustments)
+        self._prepare(steps=tuple((step.kind, step.values.modes) for step in adjustments))
 
-    def center(self, modes: Modes, mean: np.ndarray | None = None) -> None:
-        """Subtract the mean over `modes` from now on. Unless it is given, that takes one pass."""
-        if mean is None:
-            (sums,) = self.run(Pass(partial(_sum, modes), [], self.mean_demand(modes)))
-            mean = np.asarray(self.rescale.undo(sums / cells(self.shape, modes)), self.result_dtype)
-        self.mean = Aligned(mean, others(self.order, modes))
-        self._prepare(centred=modes)
+    def show_gaps(self) -> None:
+        """From now on NaN is no error, and kernels see it."""
+        self._guess = ()
+        self._prepare(gaps=True, completion=None)
+
+    def complete(self, guess: Sequence[Term], step: float = 1.0) -> None:
+        """From now on kernels see the sum of the terms in the gaps; see `Completion`."""
+        self._guess = [part for _, _, parts in guess for part in parts]
+        terms = tuple((weight, expand, len(parts)) for weight, expand, parts in guess)
+        self._preparation = replace(self._preparation, gaps=True, completion=Completion(terms, step))
+        self._surveyed = False  # until the next pass, the last energy serves as an estimate
+
+    def _preparing(self) -> list[Aligned]:
+        return [*(step.values for step in self.adjustments), *map(self._cast, self._guess)]
 
     def schedule(self, demand: Demand, region: Box | None = None) -> Schedule:
-        if self.mean is not None:
-            demand = replace(demand, held=demand.held + self.mean.array.nbytes)
-        return schedule_pass(self.layout, Demand.join([demand, _SURVEY]), self.dtype, self.resources, region)
+        arrays = [*(step.values.array for step in self.adjustments), *(part.array for part in self._guess)]
+        held = self.dtype.itemsize * sum(array.size for array in arrays)
+        own = replace(_SURVEY, held=held, scratch=_GAP_SCRATCH * self.has_gaps)
+        return schedule_pass(self.layout, Demand.join([demand, own]), self.dtype, self.resources, region)
 
     def fits(self, demand: Demand, region: Box | None = None) -> bool:
         return self.schedule(demand, region).fits
@@ -162,83 +159,44 @@ class Source:
 
     def keep_if_room(self, demands: Callable[[], Sequence[Demand]]) -> None:
         """Arrange to read the data once and keep it, if that leaves room for the passes."""
-        self._stream()
-        if self.layout.kind == "memory":
-            return
-        nbytes = self.layout.nbytes
-        if self.resources.client is None or nbytes <= _GATHER_BYTES:
-            self.layout = Layout("memory", self.shape, self.layout.itemsize, resident=nbytes)
-            self.resources = self.resources if self.resources.client is None else thread_resources()
-        else:
-            self.layout = replace(layout_of(self._in_blocks()), resident=nbytes)
-        layout, resources = self._streaming
-        loading = schedule_pass(replace(layout, resident=nbytes), _SURVEY, self.dtype, resources)
-        self.will_keep = loading.fits and all(map(self.fits, demands()))
-        if self.will_keep:
-            self.loading_bytes = loading.driver_bytes
-        else:
-            self._stream()
-
-    def _stream(self) -> None:
-        self._data, (self.layout, self.resources) = self._original, self._streaming
-
-    def _in_blocks(self) -> da.Array:
-        layout, resources = self._streaming
-        edges = schedule_pass(layout, _SURVEY, self.dtype, resources).edges
-        chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in edges)
-        if isinstance(self._original, Readable):
-            return lazy_array(self._original, chunks)
-        return da.asarray(self._original).rechunk(chunks)
-
-    def _keep(self) -> None:
-        self.will_keep = False
-        self._cells_read += self.size
-        layout, resources = self._streaming
-        if self.layout.kind == "graph":
-            self._data = self._in_blocks().persist()
-            return
-        progress.current().begin("reading", layout.nbytes)
-        data = self._original if resources.client is None else self._in_blocks()
-        self._data = execution.load(
-            data, schedule_pass(replace(layout, resident=layout.nbytes), _SURVEY, self.dtype, resources)
-        )
+        self.residence.keep_if(lambda: all(map(self.fits, demands())))
 
     def run(self, work: Pass, region: Box | None = None) -> Sums:
         """The totals of one pass over the tensor, or over only a `region` of it."""
-        if self.will_keep:
-            self._keep()
+        self._cells_read += self.size * self.residence.settle()
         # The survey needs every cell; in memory it is quicker on contiguous tiles than on a pass's own.
-        if (region is not None or self.layout.kind == "memory") and work.kernel is not _nothing:
-            self._survey()
+        apart = region is not None or (self.layout.kind == "memory" and not self.has_gaps)
+        if apart and work.kernel is not _nothing:
+            self.survey()
         schedule = self.schedule(work.demand, region)
         if not schedule.fits and self.layout.resident:
-            self._stream()  # the ranks have grown into the room that the data took
+            self.residence.stream()  # the ranks have grown into the room that the data took
             schedule = self.schedule(work.demand, region)
         require_room(schedule)
-        surveying = not self._surveyed
-        operands = [position(self.order), self.mean or Aligned(None), *map(self._cast, work.operands)]
-        kernel = partial(self._preparation.run, work.kernel, surveying)
+        surveying, data = not self._surveyed, self.residence.data
+        operands = [position(self.order), *self._preparing(), *map(self._cast, work.operands)]
         demand = Demand.join([work.demand, _SURVEY]) if surveying else work.demand
+        prepared = Pass(partial(self._preparation.run, work.kernel, surveying), operands, demand)
         visited = math.prod(extent(schedule.region))
-        label = f"pass {self._cells_visited // self.size + 1}" if self._reporting else "finishing"
+        label = "finishing" if self._is_derived else f"pass {self._cells_visited // self.size + 1}"
         progress.current().begin(label, visited * self.layout.itemsize)
-        prepared = Pass(kernel, operands, demand)
-        execute = partial(execution.execute, self._data, prepared, schedule)
+        self._cells_visited += 0 if self.is_kept and work.kernel is _nothing else visited
+        self._cells_read += 0 if self.is_kept or isinstance(data, np.ndarray) else visited
+        execute = partial(execution.execute, data, prepared, schedule)
         sums = checkpoint.current().totals(self._name, prepared, schedule, execute)
-        self._cells_visited += visited if work.kernel is not _nothing else 0
-        self._cells_read += 0 if self.is_kept or isinstance(self._data, np.ndarray) else visited
         if not surveying:
             return sums
-        *sums, energy, magnitude = sums
+        *sums, energy, magnitude, guess_error = sums
         low, high = safe_range(self.dtype)
-        if self._rescaling and magnitude and not low <= magnitude <= high:
+        # What was computed from the data, a guess included, is in units that must not change.
+        if magnitude and not (low <= magnitude <= high or self._is_derived or self._guess):
             self._prepare(rescale=self.rescale.towards_one(float(magnitude)))
             return self.run(work)
-        self._energy, self._surveyed = float(energy), True
+        self._energy, self.guess_error, self._surveyed = float(energy), float(guess_error), True
         return sums
 
     def _cast(self, operand: Aligned) -> Aligned:
-        if not isinstance(operand.array, np.ndarray):
+        if not isinstance(operand.array, np.ndarray) or operand.array.dtype == bool:
             return operand
         return replace(operand, array=np.ascontiguousarray(operand.array, self.dtype))
 
@@ -253,19 +211,22 @@ class Source:
     def dense(self) -> np.ndarray:
         """The whole of a small tensor, in double precision."""
         self.promote()
-        self._survey()
-        return self._preparation.apply(self._data, self.mean.array if self.mean else None)
+        self.survey()
+        return _prepared(self._preparation, self._preparing(), self.residence.data, whole(self.shape))
 
     def derived(self, array: np.ndarray) -> "Source":
         """A source for something computed from this one, in the same units."""
         resources = self.resources if self.resources.client is None else thread_resources()
         source = Source(np.ascontiguousarray(array), resources)
-        source.result_dtype, source._rescaling, source._reporting = self.result_dtype, False, False
+        source.result_dtype, source._is_derived, source._inherited = self.result_dtype, True, self.rescale
         return source
 
     def contract_lazily(self, modes: Modes, matrix: np.ndarray) -> Any:
         """The data summed against `matrix` over `modes`: a result too large for the driver."""
-        prepared = self._preparation.apply(self._in_blocks(), self.mean.array if self.mean else None)
+        prepare = partial(_prepared_chunk, self._preparation, self._preparing())
+        prepared = self.residence.in_blocks().map_blocks(
+            prepare, meta=np.empty((0,) * self.order, self.dtype)
+        )
         axes = (list(modes), list(range(len(modes))))
         return da.tensordot(prepared, da.from_array(matrix.astype(self.dtype), chunks=-1), axes)
 
@@ -285,29 +246,17 @@ class Source:
         return cut(whole(self.shape))
 
 
-def require_room(schedule: Schedule) -> None:
-    if schedule.fits:
-        return
-    resources = schedule.resources
-    if resources.client is not None and schedule.worker_bytes > resources.worker_memory:
-        need, have, where = schedule.worker_bytes, resources.worker_memory, "on each worker, which can spare"
-    else:
-        need, have, where = schedule.driver_bytes, resources.driver_memory, "and the budget is"
-    block = math.prod(schedule.block) * schedule.layout.itemsize
-    advice = "store the data in smaller chunks" if 8 * block > need > have > 2**20 else "lower the rank"
-    raise MemoryBudgetError(
-        f"this needs {format_bytes(need)} {where} {format_bytes(have)}; {advice}, or give more memory "
-        "(--memory, or dask's tnd.memory)"
-    )
-
-
 def _nothing(block: np.ndarray) -> Sums:
     return []
 
 
-def _identity(block: np.ndarray) -> Sums:
-    return [block]
+def _prepared(preparation: Preparation, operands: list[Aligned], raw: Any, box: Box) -> np.ndarray:
+    return preparation.apply(raw, (operand.take(box) for operand in operands))[0]
 
 
-def _sum(modes: Modes, block: np.ndarray) -> Sums:
-    return [np.asarray(block.sum(axis=modes, dtype=np.promote_types(block.dtype, np.float64)))]
+def _prepared_chunk(
+    preparation: Preparation, operands: list[Aligned], raw: Any, block_info: Any = None
+) -> np.ndarray:
+    return _prepared(
+        preparation, operands, raw, tuple(slice(*ends) for ends in block_info[0]["array-location"])
+    )

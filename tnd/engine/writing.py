@@ -12,8 +12,8 @@ import zarr
 from tnd.cluster.resources import Resources, current_resources, thread_resources
 from tnd.engine import execution, progress
 from tnd.engine.passes import Demand, Pass, Sums, position
-from tnd.engine.schedule import Layout, Schedule, block_bytes, schedule_pass
-from tnd.engine.source import direct, layout_of, require_room
+from tnd.engine.residence import direct, layout_of
+from tnd.engine.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow
 from tnd.storage import saved

@@ -1,5 +1,6 @@
 """How well a decomposition describes a tensor."""
 
+import math
 from typing import Any
 
 import xarray as xr
@@ -18,6 +19,8 @@ def evaluate(model: Any, x: Any, options: EvaluateOptions) -> xr.Dataset:
     along = tuple(sorted(model.labels.modes(options.along or (), "along")))
     errors = model.measure(x, along)
     measures = {**_named(errors), "compression_ratio": model.compression_ratio}
+    if missing := math.prod(model.shape) - int(errors.observed):
+        measures["missing_cells"] = missing
     if errors.along is not None:
         dims = [model.dims[mode] for mode in along]
         for name, values in _named(errors.along).items():

@@ -1,15 +1,74 @@
 """What happens to a block before a solver's kernel sees it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tnd.errors import InputError
-from tnd.kernels.boxes import Modes
-from tnd.kernels.survey import survey
+from tnd.kernels.boxes import Aligned, Box, Modes, others
+from tnd.kernels.linalg import squared_norm
+from tnd.kernels.survey import survey, zero_gaps
+
+Expand = Callable[..., np.ndarray]
+#: Subtract, divide, multiply by the square root, and treat as missing where false.
+Kind = Literal["mean", "scale", "weights", "observed"]
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """One step from the data to what is modelled."""
+
+    kind: Kind
+    values: Aligned
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """Stands for an array whose `axis` repeats the table's entry for each position's group."""
+
+    table: np.ndarray
+    axis: int
+    codes: np.ndarray
+    #: Such as "time.month", and the groups' labels.
+    name: str
+    labels: np.ndarray
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        rest = self.table[(*box[: self.axis], slice(None), *box[self.axis + 1 :])]
+        return rest.take(self.codes[box[self.axis]], self.axis)
+
+    @property
+    def size(self) -> int:
+        return self.table.size
+
+
+def _spread(values: np.ndarray, modes: Modes, order: int) -> np.ndarray:
+    return np.expand_dims(values, others(order, modes))
+
+
+def adjust(block: np.ndarray, kind: Kind, modes: Modes, values: np.ndarray) -> np.ndarray:
+    values = _spread(values, modes, block.ndim)
+    if kind == "observed":
+        return np.where(values, block, np.nan)
+    return (
+        block - values if kind == "mean" else block / values if kind == "scale" else block * np.sqrt(values)
+    )
+
+
+def restore(block: np.ndarray, adjustments: Sequence[Adjustment], box: Box) -> np.ndarray:
+    """Undo the adjustments. A cell that had no weight, or whose place was never observed, is NaN."""
+    for step in reversed(adjustments):
+        values = _spread(step.values.take(box), step.values.modes, block.ndim)
+        if step.kind == "observed":
+            block = np.where(values, block, np.nan)
+        elif step.kind == "weights":
+            block = block / np.where(values > 0, np.sqrt(values), np.nan)
+        else:
+            block = block + values if step.kind == "mean" else block * values
+    return block
 
 
 @dataclass(frozen=True)
@@ -34,24 +93,57 @@ class Rescale:
 
 
 @dataclass(frozen=True)
+class Completion:
+    """Replaces a block with gaps by `guess + step · (block − guess)`, and by the guess in the gaps.
+
+    The guess is a sum of models, each given as its weight, its expansion and its number of parts.
+    """
+
+    terms: tuple[tuple[float, Expand, int], ...]
+    step: float
+
+    def apply(self, block: np.ndarray, operands: Iterator[np.ndarray]) -> tuple[np.ndarray, float]:
+        """The completed block, and the guess's squared error on the observed cells."""
+        guess: Any = None
+        for weight, expand, count in self.terms:
+            term = expand(*(next(operands) for _ in range(count)))
+            term = term if weight == 1 else weight * term
+            guess = term if guess is None else guess + term
+        residual = zero_gaps(block.copy() if guess is None else block - guess)
+        error = squared_norm(residual)
+        if self.step != 1:
+            residual *= self.step
+        if guess is not None:
+            residual += guess
+        return residual, error
+
+
+@dataclass(frozen=True)
 class Preparation:
     dtype: np.dtype
-    #: The modes that the mean was taken over.
-    centred: Modes | None = None
+    #: The kind and the modes of each adjustment; their values come as operands.
+    steps: tuple[tuple[Kind, Modes], ...] = ()
     rescale: Rescale = Rescale()
+    #: Whether NaN is a missing cell and no error. Without a completion, the kernel sees it.
+    gaps: bool = False
+    completion: Completion | None = None
 
-    def apply(self, block: Any, mean: Any) -> Any:
-        block = block.astype(self.dtype, copy=False)
-        if self.centred is not None:
-            block = block - np.expand_dims(mean, self.centred)
-        return self.rescale(block)
+    def apply(self, raw: np.ndarray, operands: Iterator[np.ndarray]) -> tuple[np.ndarray, float]:
+        block = raw.astype(self.dtype, copy=False)
+        for kind, modes in self.steps:
+            block = adjust(block, kind, modes, next(operands))
+        block = self.rescale(block)
+        return self.completion.apply(block, operands) if self.completion else (block, 0.0)
 
     def run(
-        self, kernel: Callable[..., Any], surveying: bool, raw: np.ndarray, *operands: Any
+        self, kernel: Callable[..., Any], surveying: bool, raw: np.ndarray, box: Box, *operands: np.ndarray
     ) -> list[np.ndarray]:
-        """The kernel's results, then the survey's. The first two operands are the box and the mean."""
-        box, mean, *rest = operands
+        """The kernel's results, then the survey's. The kernel gets the operands that are left over."""
+        remaining = iter(operands)
         with np.errstate(all="ignore"):  # the survey finds what overflows
-            block = self.apply(raw, mean)
-            found = survey(block, raw, box) if surveying else []
-            return [*kernel(block, *rest), *found]
+            block, error = self.apply(raw, remaining)
+            if not surveying:
+                return list(kernel(block, *remaining))
+            numbers = zero_gaps(block.copy()) if self.gaps and not self.completion else block
+            found = survey(numbers, raw, box, self.gaps)
+            return [*kernel(block, *remaining), *found, np.array(error)]

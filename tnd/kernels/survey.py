@@ -20,13 +20,24 @@ def safe_range(dtype: np.dtype) -> tuple[float, float]:
     return (1e-8, 1e10) if np.finfo(dtype).bits == 32 else (1e-30, 1e30)
 
 
-def survey(block: np.ndarray, raw: np.ndarray, box: Box) -> list[np.ndarray]:
+def zero_gaps(block: np.ndarray) -> np.ndarray:
+    """Set NaN to zero, in place."""
+    observed = ~np.isnan(block)
+    if block.dtype.kind == "c":
+        block[~observed] = 0
+    else:
+        bits = block.view(f"u{block.itemsize}")
+        bits *= observed  # several times faster than a masked assignment, which branches
+    return block
+
+
+def survey(block: np.ndarray, raw: np.ndarray, box: Box, gaps: bool) -> list[np.ndarray]:
     """The squared norm of `block`, and a magnitude that is in the safe range if the block's values are."""
     energy = squared_norm(block)
     low, high = safe_range(block.dtype)
     if low**2 * block.size <= energy <= high**2:
         return [np.array(energy), np.array(np.sqrt(energy / block.size))]
-    finite = np.isfinite(raw)
+    finite = ~np.isinf(raw) if gaps else np.isfinite(raw)
     if not finite.all():
         index = np.unravel_index(np.argmin(finite), raw.shape)
         raise BadCellError(

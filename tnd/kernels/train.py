@@ -3,6 +3,7 @@
 import numpy as np
 
 from tnd.kernels.cp import balanced_cut
+from tnd.kernels.linalg import adjoint, left_singular, rank_within
 
 
 def chain(cores: list[np.ndarray]) -> np.ndarray:
@@ -22,3 +23,24 @@ def expand(cores: list[np.ndarray]) -> np.ndarray:
     right = chain([core.T for core in reversed(cores[cut:])])[0]
     right = right.reshape(*shape[cut:][::-1], -1).T
     return (left @ right.reshape(len(right), -1)).reshape(shape)
+
+
+def rounded(
+    cores: list[np.ndarray], ranks: list[int] | None, allowed: float
+) -> tuple[list[np.ndarray], float]:
+    """TT-SVD of a train, to these ranks or else to a squared error of `allowed`; and its error."""
+    cores, lost = list(cores), 0.0
+    for mode in range(len(cores) - 1, 0, -1):
+        basis, triangle = np.linalg.qr(cores[mode].reshape(len(cores[mode]), -1).T)
+        cores[mode], cores[mode - 1] = (
+            basis.T.reshape(-1, *cores[mode].shape[1:]),
+            cores[mode - 1] @ triangle.T,
+        )
+    for mode in range(len(cores) - 1):
+        matrix = cores[mode].reshape(-1, cores[mode].shape[2])
+        vectors, energies = left_singular(matrix, ranks[mode] if ranks else None)
+        rank = ranks[mode] if ranks else rank_within(energies, (allowed - lost) / (len(cores) - 1 - mode))
+        lost += float(energies[rank:].sum())
+        cores[mode] = vectors[:, :rank].reshape(*cores[mode].shape[:2], rank)
+        cores[mode + 1] = np.tensordot(adjoint(vectors[:, :rank]) @ matrix, cores[mode + 1], 1)
+    return cores, lost

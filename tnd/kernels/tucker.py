@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tnd.kernels.boxes import Modes
+from tnd.kernels.linalg import left_singular, unfold
 
 Factors = Mapping[int, np.ndarray]
 
@@ -70,3 +71,22 @@ def from_front(tensor: np.ndarray, modes: Sequence[int]) -> np.ndarray:
 
 def projection_kernel(modes: Modes, kept: Modes, block: np.ndarray, *bases: np.ndarray) -> list[np.ndarray]:
     return [to_front(project(block, dict(zip(modes, bases, strict=True))), kept)]
+
+
+def singular_bases(tensor: np.ndarray, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
+    """The factors of the HOSVD."""
+    return {mode: left_singular(unfold(tensor, (mode,)), rank)[0] for mode, rank in ranks.items()}
+
+
+def trimmed_bases(tensor: np.ndarray, modes: Sequence[int], allowed: float) -> dict[int, np.ndarray]:
+    """Singular vectors, less the last ones that save the most parameters for their share of `allowed`."""
+    vectors = {mode: left_singular(unfold(tensor, (mode,)))[0] for mode in modes}
+    energies = np.abs(project(tensor, vectors)) ** 2
+    while True:
+        last = {mode: float(energies.take(-1, mode).sum()) for mode in modes if energies.shape[mode] > 1}
+        fitting = [mode for mode, energy in last.items() if energy <= allowed]
+        if not fitting:
+            return {mode: vectors[mode][:, : energies.shape[mode]] for mode in modes}
+        mode = min(fitting, key=lambda m: last[m] * energies.shape[m])
+        allowed -= last[mode]
+        energies = energies[(slice(None),) * mode + (slice(-1),)]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import xarray as xr
 
-from tnd.engine.residuals import Expand
-from tnd.kernels.boxes import Modes
+from tnd.kernels.boxes import Aligned, Modes
 from tnd.kernels.cp import expand
+from tnd.kernels.preparation import Expand
 from tnd.models.decomposition import Decomposition
 
 
@@ -36,3 +37,6 @@ class CpModel(Decomposition):
     def factors(self) -> dict[str, xr.DataArray]:
         """For each dim: (dim, component), with unit columns."""
         return {dim: self._labelled(number) for number, dim in enumerate(self.dims, 1)}
+
+    def _score_parts(self) -> list[Aligned]:
+        return [Aligned(np.ones_like(self.parts[0].array)), *self.parts[1:]]

@@ -1,8 +1,8 @@
 """Takes the labels off a tensor, and matches new data to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -11,14 +11,17 @@ import xarray as xr
 import zarr
 
 from tnd.engine.execution import Data
+from tnd.engine.source import Source
 from tnd.errors import InputError, unknown_name
-from tnd.kernels.boxes import Modes, Shape
+from tnd.kernels.boxes import Modes, Shape, others
 from tnd.kernels.survey import BadCellError
 from tnd.storage import encoding
 from tnd.storage.file_arrays import VariableArray
 from tnd.storage.labelled import check_values, default_dims
 from tnd.storage.readable import lazy_array
 from tnd.storage.zarr_tensor import open_zarr_array
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,36 @@ class Labels:
         if len(set(modes)) < len(modes):
             raise InputError(f"{option} names a dim twice: {tuple(dims)}")
         return tuple(modes)
+
+    @property
+    def sample_mode(self) -> int:
+        """The dim that holds dates or is called time; failing that, the first."""
+        for mode, dim in enumerate(self.dims):
+            if dim.lower() == "time" or (dim in self.coords and self.coords[dim].dtype.kind == "M"):
+                return mode
+        return 0
+
+    def is_grouping(self, name: str | int) -> bool:
+        return (
+            isinstance(name, str)
+            and name not in self.dims
+            and name.partition(".")[0] in {*self.coords, *self.dims}
+        )
+
+    def groups(self, name: str) -> tuple[int, np.ndarray, np.ndarray]:
+        """For a coordinate or a part such as `time.month`: the mode, each position's group, the groups."""
+        try:
+            values = self.coords.to_dataset()[name]
+        except (KeyError, AttributeError, TypeError):
+            raise InputError(
+                f"cannot group by {name!r}: give a coordinate, or a part of dates such as time.month"
+            ) from None
+        if values.ndim != 1:
+            raise InputError(f"cannot group by {name!r}, which does not run along one dim")
+        codes, groups = pd.factorize(values.values, sort=True)
+        if codes.min() < 0:
+            raise InputError(f"cannot group by {name!r}, which has missing labels")
+        return self.dims.index(str(values.dims[0])), codes, np.asarray(groups)
 
     def free_name(self, name: str) -> str:
         """`name`, with underscores added until it is neither a dim nor a coordinate."""
@@ -74,19 +107,44 @@ class Labels:
             )
         return InputError(f"the data has an infinite value at {place}")
 
+    def around_gaps(self, source: Source, work: Callable[[], Result]) -> Result:
+        """Do the work as if the data had no gaps, which is quicker, and start again if it meets one."""
+        while True:
+            try:
+                return work()
+            except BadCellError as error:
+                if source.has_gaps or not np.isnan(error.value):
+                    raise self.explain(error) from None
+                source.show_gaps()
+
     def match(self, x: Any) -> Data:
         """The values of `x`, with its dims and labels in this order. Other dims or labels are an error."""
+        return self.aligned(x).data
+
+    def aligned(self, x: Any, new: Modes = ()) -> xr.DataArray:
+        """`x` with these dims, and these labels in this order along all but the `new` modes."""
         array = as_labelled(x)
-        unnamed = default_dims(array.ndim)
         if set(array.dims) == set(self.dims):
             array = array if array.dims == self.dims else array.transpose(*self.dims)
-        elif array.ndim != len(self.dims) or unnamed not in (array.dims, self.dims):
+        elif array.ndim == len(self.dims) and default_dims(array.ndim) in (array.dims, self.dims):
+            array = xr.DataArray(array.data, dims=self.dims)
+        else:
             raise InputError(f"the data has dims {array.dims}, but the model has {self.dims}")
-        for dim, size, found in zip(self.dims, self.shape, array.shape, strict=True):
+        for mode in others(array.ndim, new):
+            dim, size, found = self.dims[mode], self.shape[mode], array.shape[mode]
             if size != found:
                 raise InputError(f"dim {dim!r} has size {found} in the data, but {size} in the model")
             array = self.reorder(array, dim)
-        return array.data
+        # Labels that are no index, such as a curvilinear grid's, cannot be matched up, only compared.
+        for name, coord in self.coords.variables.items():
+            fixed = (
+                coord.ndim
+                and name not in self.coords.xindexes
+                and not {self.dims[m] for m in new} & set(coord.dims)
+            )
+            if fixed and name in array.coords and not array.coords[name].variable.broadcast_equals(coord):
+                raise InputError(f"the data's coordinate {name!r} differs from the model's")
+        return array
 
     def reorder(self, array: xr.DataArray, dim: str) -> xr.DataArray:
         """`array` with its labels along `dim` in this order, if both have labels there."""

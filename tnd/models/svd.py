@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tnd.engine.residuals import Expand
-from tnd.kernels.boxes import Modes
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Modes
+from tnd.kernels.linalg import rank_within
+from tnd.kernels.preparation import Expand
 from tnd.models.decomposition import Decomposition
 
 
@@ -58,8 +60,23 @@ class SvdModel(Decomposition):
     @property
     def explained_variance_ratio(self) -> xr.DataArray:
         """Each component's share of the data's squared norm; after centring, that is of its variance."""
-        shares = np.square(self.s.astype(np.float64) / (self.info.details["norm"] or 1.0))
+        shares = np.square(self.s.astype(np.float64) / self._norm)
         return shares.rename("explained_variance_ratio")  # type: ignore[attr-defined]
+
+    def _sample_modes(self) -> Modes:
+        return self.parts[1].modes
+
+    def _score_parts(self) -> list[Aligned]:
+        return [Aligned(np.ones_like(self.parts[0].array)), *self.parts[1:]]
+
+    def _truncated(self, rank: Any, allowed: float) -> tuple[list[Aligned], float]:
+        shares = self.explained_variance_ratio.values
+        rank = rank or rank_within(shares, allowed)
+        if not isinstance(rank, int) or rank > self.rank:
+            raise InputError(f"rank must be one number, and at most the model's {self.rank}")
+        return [Aligned(part.array[..., :rank], part.modes) for part in self.parts], float(
+            shares[rank:].sum()
+        )
 
     def summary(self) -> dict[str, Any]:
         shares = self.explained_variance_ratio.values.tolist()

@@ -1,15 +1,20 @@
 """The result of `tucker`. Its parts are the core, whole dims first, and then the factors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from tnd.engine.residuals import Expand
-from tnd.kernels.boxes import Modes
-from tnd.kernels.tucker import expand, from_front
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.canonical import tucker_form
+from tnd.kernels.linalg import double, squared_norm
+from tnd.kernels.preparation import Expand
+from tnd.kernels.tucker import Factors, expand, from_front, project, singular_bases, to_front, trimmed_bases
 from tnd.models.decomposition import Decomposition
+from tnd.models.labels import Labels
 
 
 def _expand(whole: Modes, compressed: Modes, core: np.ndarray, *factors: np.ndarray) -> np.ndarray:
@@ -48,3 +53,57 @@ class TuckerModel(Decomposition):
     def factors(self) -> dict[str, xr.DataArray]:
         """For each compressed dim: (dim, dim_component)."""
         return {dim: self._labelled(number) for number, dim in enumerate(self._compressed_dims(), 1)}
+
+    def _truncated(self, rank: Any, allowed: float) -> tuple[list[Aligned], float]:
+        if self.info.options.get("nonnegative"):
+            raise InputError(
+                "truncating would make a non-negative model's factors negative; fit that rank instead"
+            )
+        core = double(from_front(np.asarray(self.parts[0].array), self.parts[0].modes)) / self._norm
+        factors = {part.modes[0]: part.array for part in self.parts[1:]}
+        if rank is None:
+            small = trimmed_bases(core, list(factors), allowed)
+        else:
+            limits = {mode: core.shape[mode] for mode in factors}
+            if isinstance(rank, tuple) and len(rank) == core.ndim:  # as `self.rank` has it
+                rank = tuple(rank[mode] for mode in factors)
+            small = singular_bases(
+                core, limits | tucker_ranks(self.labels, rank, limits, "the model's rank for")
+            )
+        kept = project(core, small)
+        lost = squared_norm(core - expand(kept, small))
+        longest = self.shape.index(max(self.shape))
+        kept, turned = tucker_form(
+            kept * self._norm, {m: factors[m] @ small[m] for m in factors}, longest, True
+        )
+        return tucker_parts(kept, turned), lost
+
+
+def tucker_parts(core: np.ndarray, factors: Factors) -> list[Aligned]:
+    whole = others(core.ndim, factors)
+    return [
+        Aligned(to_front(core, whole), whole),
+        *(Aligned(factors[mode], (mode,)) for mode in sorted(factors)),
+    ]
+
+
+def tucker_ranks(
+    labels: Labels, rank: Any, limits: Mapping[int, int], limit: str = "the size of"
+) -> dict[int, int]:
+    """An int is clipped to each mode's limit; a tuple or a mapping is checked against it."""
+    if isinstance(rank, int):
+        return {mode: min(rank, most) for mode, most in limits.items()}
+    if isinstance(rank, dict):
+        ranks = dict(zip(labels.modes(list(rank), "rank"), rank.values(), strict=True))
+    elif len(rank) == len(limits):
+        ranks = dict(zip(limits, rank, strict=True))
+    else:
+        raise InputError(f"rank has {len(rank)} values, but there are {len(limits)} dims to compress")
+    for mode, value in ranks.items():
+        if mode not in limits:
+            raise InputError(f"dim {labels.dims[mode]!r} was left whole, so it has no rank")
+        if value > limits[mode]:
+            raise InputError(
+                f"rank {value} is more than {limit} dim {labels.dims[mode]!r}, which is {limits[mode]}"
+            )
+    return ranks

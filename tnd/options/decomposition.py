@@ -1,8 +1,11 @@
 """Options of the four decompositions."""
 
+import re
+from collections.abc import Iterable
+from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from tnd.options.base import Count, Dims, Options, Seed
 
@@ -10,33 +13,75 @@ MaxError = Annotated[
     float | None,
     Field(gt=0, lt=1, description="Choose the rank so that the relative error is at most this."),
 ]
+Nonnegative = Annotated[
+    StrictBool | Dims, Field(description="Keep all factors, or these dims', non-negative.")
+]
+Ridge = Annotated[
+    float, Field(ge=0, description="Add this times the factors' squared norms to the squared error.")
+]
 Tolerance = Annotated[
     float, Field(ge=0, lt=1, description="Stop when the error can fall by less than this share of itself.")
 ]
 
 
-class DecompositionOptions(Options):
+def _one_target(options: Any) -> Any:
+    if (options.rank is None) == (options.max_error is None):
+        raise ValueError("give either rank or max_error")
+    return options
+
+
+def _spelled_ranks(value: Any) -> Any:
+    """`3`, `"1-10"` and `["1-3", 8]` as lists."""
+    ranks: list[Any] = []
+    for item in islice(value, 101) if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
+        ends = re.fullmatch(r"(\d+)-(\d+)", item) if isinstance(item, str) else None
+        ranks += range(int(ends[1]), int(ends[2]) + 1)[:101] if ends else [item]
+    return ranks
+
+
+class _Ranked(Options):
+    """Puts the rank first, where it may be given by position."""
+
     rank: Any = None
-    center: Dims | None = Field(None, description="Subtract the mean over these dims before fitting.")
+
+
+class DecompositionOptions(Options):
+    center: Dims | None = Field(
+        None, description="Subtract the mean over these dims, or within groups such as time.month."
+    )
+    scale: Dims | None = Field(None, description="After centring, divide by the RMS over these dims.")
+    dim_weights: Literal["coslat"] | dict[str, Any] | None = Field(
+        None,
+        description="Multiply the squared error by area (coslat), or along each named dim by coslat, "
+        "a coordinate or a list of numbers.",
+    )
     seed: Seed = 0
-    max_iter: Count = Field(50, description="The most iterations over the data.")
+    max_iter: Count | None = Field(
+        None,
+        description="The most iterations over the data. Default: 50, or 500 for sweeps and missing cells.",
+    )
     tol: Tolerance = 1e-4
 
+    @property
+    def rounds(self) -> int:
+        return self.max_iter or 50
 
-class RankOrErrorOptions(DecompositionOptions):
+    @property
+    def sweeps(self) -> int:
+        return self.max_iter or 500
+
+
+class RankOrErrorOptions(DecompositionOptions, _Ranked):
     max_error: MaxError = None
 
-    @model_validator(mode="after")
-    def _one_target(self) -> Self:
-        if (self.rank is None) == (self.max_error is None):
-            raise ValueError("give either rank or max_error")
-        return self
+    _one_target = model_validator(mode="after")(_one_target)
 
 
 class SvdOptions(RankOrErrorOptions):
     rank: Count | None = Field(None, description="The number of components, 1 or more.")
     center: StrictBool | Dims | None = Field(  # type: ignore[assignment]
-        None, description="Subtract the mean over these dims before fitting; true means the rows (PCA)."
+        None,
+        description="Subtract the mean over these dims or groups such as time.month; true means the rows.",
     )
     # Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
     tol: Tolerance = 4e-4
@@ -53,8 +98,14 @@ class TuckerOptions(RankOrErrorOptions):
     mode_order: Dims | None = Field(None, description="The order in which sthosvd and sweeps visit the dims.")
     init: Any = Field(None, description="Where HOOI starts: a Tucker model, its path, or its factors.")
 
+    nonnegative: bool = Field(False, description="Keep the factors and the core non-negative.")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.nonnegative and (
+            self.max_error is not None or self.method != "hooi" or self.init is not None
+        ):
+            raise ValueError("nonnegative needs a rank, and takes no method and no init")
         if self.dims is not None and isinstance(self.rank, dict):
             raise ValueError("rank names the dims to compress, so leave out dims")
         if self.init is not None and not self.method.startswith("hooi"):
@@ -70,11 +121,10 @@ class TtOptions(RankOrErrorOptions):
     )
 
 
-class CpOptions(DecompositionOptions):
+class CpOptions(DecompositionOptions, _Ranked):
     rank: Count = Field(description="The number of components, 1 or more.")
-    max_iter: Count | None = Field(  # type: ignore[assignment]
-        None, description="The most iterations over the data. Default: 50 for auto, 500 sweeps for als."
-    )
+    nonnegative: Nonnegative = False
+    ridge: Ridge = 0.0
     method: Literal["auto", "als"] = Field("auto", description="The few-pass route, or plain ALS sweeps.")
     init: Any = Field(
         "svd", description="The first start: svd, random, a CP model, its path, or its factors."
@@ -85,3 +135,37 @@ class CpOptions(DecompositionOptions):
         description="How many starts to try; all but the first are random. "
         "Default: 8, or 1 for als and for a given start.",
     )
+
+
+class SelectRankOptions(DecompositionOptions):
+    ranks: Annotated[tuple[Count, ...], BeforeValidator(_spelled_ranks)] = Field(
+        tuple(range(1, 11)),
+        min_length=1,
+        max_length=100,
+        description="The CP ranks to try, such as 1-10 or 2,4,8.",
+    )
+    starts: Count = Field(5, le=64, description="How many starts to fit at each rank.")
+    nonnegative: Nonnegative = False
+    validation: float | None = Field(
+        0.1, ge=0, lt=1, description="The share of the data to hold out, or none."
+    )
+    split_by: str | None = Field(
+        None,
+        description="Hold out runs along this dim, or whole groups such as time.year, and not single cells.",
+    )
+
+
+class TransformOptions(Options):
+    dim: Dims | None = Field(
+        None,
+        description="The dim of the new samples. Default: an SVD's rows, else time, else the first.",
+    )
+
+
+class TruncateOptions(Options):
+    rank: Count | tuple[Count, ...] | dict[str | int, Count] | None = Field(
+        None, description="The lower rank, as for the fit."
+    )
+    max_error: MaxError = None
+
+    _one_target = model_validator(mode="after")(_one_target)

@@ -1,0 +1,163 @@
+"""Centring, scaling and weighting: checked against the labels first, then learned from the data."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.source import Source
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Modes, cells, others
+from tnd.kernels.linalg import double
+from tnd.kernels.preparation import Adjustment, Grouped
+from tnd.kernels.survey import zero_gaps
+from tnd.kernels.tucker import mode_product
+from tnd.models.labels import Labels
+from tnd.options.decomposition import DecompositionOptions
+
+_LATITUDES = ("lat", "latitude", "lats", "nav_lat")
+
+
+class Preprocessor:
+    def __init__(self, labels: Labels, options: DecompositionOptions, center: tuple[str | int, ...]) -> None:
+        self.labels = labels
+        names = [name for name in center if labels.is_grouping(name)]
+        if len(names) > 1:
+            raise InputError(f"center takes one grouping, not {' and '.join(map(str, names))}")
+        self.grouping = str(names[0]) if names else None
+        self.group_mode, self.codes, self.groups = (
+            labels.groups(self.grouping) if self.grouping else (None,) * 3
+        )
+        self.averaged = labels.modes([name for name in center if name not in names], "center")
+        if self.group_mode in self.averaged:
+            raise InputError(f"center names both {self.grouping} and its dim")
+        self.scaled = labels.modes(options.scale or (), "scale")
+        self.weights = _weights(labels, options.dim_weights)
+
+    def demands(self) -> list[Demand]:
+        """One for each pass that learning takes."""
+        centring = [self._mean_demand()] if self.averaged or self.grouping else []
+        return centring + ([_average_demand(len(self.labels.dims), self.scaled)] if self.scaled else [])
+
+    def _mean_demand(self) -> Demand:
+        if self.grouping is None:
+            return _average_demand(len(self.labels.dims), self.averaged)
+        kept = others(len(self.labels.dims), (*self.averaged, self.group_mode))
+        return Demand([Total(kept, (len(self.groups),))] * 2, scratch=2)
+
+    def learn(self, source: Source) -> None:
+        """Add the adjustments to the source, each learned from the cells that those before it leave."""
+        if self.averaged or self.grouping:
+            source.adjust([*source.adjustments, Adjustment("mean", self._mean(source))])
+        if self.scaled:
+            kernel = partial(_sums, self.scaled, source.has_gaps, True)
+            sums, counts = source.run(Pass(kernel, [], _average_demand(source.order, self.scaled)))
+            rms = source.rescale.undo(np.sqrt(sums / np.maximum(counts, 1)))
+            # What is constant stays zero after centring, and its rounding must not be blown up.
+            real = np.finfo(source.result_dtype)
+            noise = 4 * real.eps * self._mean_size(source)
+            scale = np.where(rms > noise, rms, 1).astype(real.dtype)
+            source.adjust(
+                [*source.adjustments, Adjustment("scale", Aligned(scale, others(source.order, self.scaled)))]
+            )
+        if self.weights:
+            real_type = np.finfo(source.result_dtype).dtype
+            weights = [
+                Adjustment("weights", Aligned(w.array.astype(real_type), w.modes)) for w in self.weights
+            ]
+            source.adjust([*source.adjustments, *weights])
+
+    def _mean_size(self, source: Source) -> np.ndarray | float:
+        """The largest mean that was subtracted from the cells of each scale."""
+        if not source.adjustments or source.adjustments[-1].kind != "mean":
+            return 0.0
+        mean = source.adjustments[-1].values
+        sizes = np.abs(np.nan_to_num(getattr(mean.array, "table", mean.array)))
+        sizes = np.expand_dims(sizes, others(source.order, mean.modes))
+        if self.group_mode is not None:
+            sizes = sizes.max(self.group_mode, keepdims=True)
+        return sizes.max(self.scaled)
+
+    def _mean(self, source: Source) -> Aligned:
+        kept = others(source.order, self.averaged)
+        if self.grouping is None:
+            work = Pass(partial(_sums, self.averaged, source.has_gaps, False), [], self._mean_demand())
+        else:
+            members = Aligned(self.codes[:, None] == np.arange(len(self.groups)), (self.group_mode,))
+            work = Pass(partial(_group_sums, self.averaged, self.group_mode), [members], self._mean_demand())
+        sums, counts = source.run(work)
+        with np.errstate(invalid="ignore"):
+            mean = np.asarray(source.rescale.undo(sums / counts), source.result_dtype)
+        if self.grouping is None:
+            return Aligned(mean, kept)
+        axis = kept.index(self.group_mode)
+        return Aligned(
+            Grouped(np.moveaxis(mean, -1, axis), axis, self.codes, self.grouping, self.groups), kept
+        )
+
+
+def _average_demand(order: int, modes: Modes) -> Demand:
+    return Demand([Total(others(order, modes))] * 2, scratch=2)
+
+
+def _sums(modes: Modes, gaps: bool, squared: bool, block: np.ndarray) -> Sums:
+    counts = np.full([block.shape[mode] for mode in others(block.ndim, modes)], cells(block.shape, modes))
+    if gaps:
+        counts, block = counts - np.count_nonzero(np.isnan(block), axis=modes), zero_gaps(block.copy())
+    values = np.square(np.abs(block), dtype=np.float64) if squared else block
+    return [
+        np.asarray(values.sum(axis=modes, dtype=np.promote_types(values.dtype, np.float64))),
+        np.asarray(counts),
+    ]
+
+
+def _group_sums(modes: Modes, mode: int, block: np.ndarray, members: np.ndarray) -> Sums:
+    observed = ~np.isnan(block)
+    pair = (double(zero_gaps(block.copy())), observed.astype(np.float32))
+    sums = (
+        mode_product(values, members.astype(values.dtype), mode).sum(modes, keepdims=True) for values in pair
+    )
+    return [np.moveaxis(each, mode, -1) for each in sums]
+
+
+def _weights(labels: Labels, given: Any) -> list[Aligned]:
+    if given == "coslat":
+        return [_area(labels, None)]
+    weights = []
+    for dim, value in (given or {}).items():
+        (mode,) = labels.modes([dim], "dim_weights")
+        if isinstance(value, str) and value == "coslat":
+            weights.append(_area(labels, labels.dims[mode]))
+            continue
+        if isinstance(value, str) and value not in labels.coords:
+            raise InputError(f"dim_weights: {value!r} is neither coslat nor a coordinate")
+        value = labels.coords[value] if isinstance(value, str) else value
+        array = np.asarray(labels.reorder(value, labels.dims[mode]) if hasattr(value, "xindexes") else value)
+        usable = array.shape == (labels.shape[mode],) and array.dtype.kind in "biuf"
+        if not (usable and np.all(np.isfinite(array) & (array >= 0)) and array.any()):
+            raise InputError(
+                f"dim_weights for {dim!r} must be {labels.shape[mode]} numbers, none negative, not all 0"
+            )
+        weights.append(Aligned(array, (mode,)))
+    return weights
+
+
+def _area(labels: Labels, name: Any) -> Aligned:
+    """The cosine of latitude. A pole gets that of its cap's middle, so that it can still be reconstructed."""
+    if name is None:
+        described = (key for key, c in labels.coords.items() if c.attrs.get("standard_name") == "latitude")
+        name = next((key for key in labels.coords if str(key).lower() in _LATITUDES), next(described, None))
+    if (
+        name not in labels.coords
+        or labels.coords[name].ndim == 0
+        or labels.coords[name].dtype.kind not in "iuf"
+    ):
+        raise InputError("coslat needs a coordinate called lat or latitude, or dim_weights that name its dim")
+    latitude = labels.coords[name].transpose(*(dim for dim in labels.dims if dim in labels.coords[name].dims))
+    degrees = np.abs(latitude.values.astype(float))
+    if not np.all(degrees <= 90.001) or "rad" in str(latitude.attrs.get("units")):
+        raise InputError(f"coslat needs {name!r} in degrees, from -90 to 90")
+    below = degrees[degrees < 89.999]
+    cap = 90 - (90 - below.max(initial=0)) / 4
+    return Aligned(np.cos(np.radians(np.minimum(degrees, cap))), labels.modes(latitude.dims, "dim_weights"))  # type: ignore[arg-type]

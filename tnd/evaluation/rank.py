@@ -1,0 +1,255 @@
+"""Chooses a CP rank. All ranks and starts are fitted to one compressed copy of the training cells.
+
+A fit at the highest rank fills the gaps and gives the bases. One pass refills the gaps for every rank, and
+one measures them all.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from toolz import partition
+
+from tnd.decomposition import compression
+from tnd.decomposition.als import alternate
+from tnd.decomposition.compression import Compression
+from tnd.decomposition.cp import CpProblem
+from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, with_singular_start
+from tnd.decomposition.gaps import term
+from tnd.decomposition.hosvd import project_source
+from tnd.decomposition.method import Fit, open_source
+from tnd.decomposition.problem import Solution
+from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.plan import Plan
+from tnd.engine.projection import project_samples
+from tnd.engine.residuals import measure_residuals, relative_error
+from tnd.engine.source import Source
+from tnd.evaluation.diagnostics import core_consistency, factor_match, suggest
+from tnd.evaluation.holdout import ScatteredCells, kept_slices
+from tnd.kernels.boxes import Aligned
+from tnd.kernels.cp import expand
+from tnd.kernels.linalg import adjoint, double, orthonormal, squared_norm, widen
+from tnd.kernels.preparation import Adjustment, Completion
+from tnd.kernels.survey import zero_gaps
+from tnd.kernels.tucker import project
+from tnd.models.decomposition import Decomposition
+from tnd.models.labels import Labels, take_labels
+from tnd.models.preprocessing import for_new_samples
+from tnd.options.decomposition import CpOptions, DecompositionOptions, SelectRankOptions
+from tnd.storage.tensors import paths_behind
+
+
+@dataclass(frozen=True, repr=False)
+class RankSelection:
+    #: For each rank: error, held_out_error, core_consistency and agreement.
+    table: pd.DataFrame
+    suggested: int
+    #: For each rank, a model for each start, best first. They were fitted to the training cells only.
+    models: dict[int, list[Decomposition]]
+
+    def summary(self) -> dict[str, Any]:
+        return {"suggested": self.suggested, **self.table.reset_index().to_dict("list")}  # type: ignore[dict-item]
+
+    def __repr__(self) -> str:
+        return f"<tnd.RankSelection: rank {self.suggested} suggested>\n{self.table}"
+
+
+def _problem(labels: Labels, options: SelectRankOptions, rank: int, **changes: Any) -> CpProblem:
+    shared = {
+        name: getattr(options, name) for name in (*DecompositionOptions.model_fields, "nonnegative", "starts")
+    }
+    problem = CpProblem(labels, CpOptions.parse({**shared, "rank": rank, **changes}))
+    problem.may_shorten = False
+    return problem
+
+
+def _prepare(x: Any, options: SelectRankOptions) -> tuple[Fit, Adjustment | None]:
+    source, labels = open_source(x)
+    hiding = None
+    if options.validation:
+        if options.split_by is None:
+            hiding = ScatteredCells(labels.shape, options.validation, options.seed).kept
+        else:
+            hiding = Adjustment(
+                "observed", kept_slices(labels, options.split_by, options.validation, options.seed)
+            )
+        source.adjust([hiding])
+        source.show_gaps()
+    # This fit only has to span the data and fill its gaps, so it can be rough.
+    rough = {"starts": 2, "tol": max(options.tol, 1e-2), "max_iter": options.max_iter or 12}
+    return Fit(_problem(labels, options, max(options.ranks), **rough), source), hiding
+
+
+def plan(x: Any, options: SelectRankOptions) -> Plan:
+    return _prepare(x, options)[0].plan
+
+
+def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    source = fit.source
+    fit.adjust()
+    solution = fit.solve()
+    if fit.census and fit.census.needs_filling:
+        source.complete([term(fit.problem, solution)])
+    factors = {mode: part.array for mode, part in enumerate(solution.parts[1:])}
+    ranks = dict.fromkeys(factors, len(solution.parts[0].array))
+    bases = {mode: orthonormal(factor) for mode, factor in factors.items()}
+    if compression.is_cheap(source, narrow := compression.narrow(source, ranks)):
+        seen = Compression.take(
+            source, {mode: widen(basis, narrow[mode], rng) for mode, basis in bases.items()}
+        )
+        bases = {
+            m: seen.next_basis(m, [bases[m]], width, rng)
+            for m, width in compression.wide(source, ranks).items()
+        }
+    return double(project_source(source, bases)), bases
+
+
+def _refilled_kernel(step: float, order: int, block: np.ndarray, *operands: np.ndarray) -> Sums:
+    bases, parts = dict(enumerate(operands[:order])), operands[order:]
+    completion = Completion(((1.0, expand, order + 1),), step)
+    return [project(completion.apply(block, iter(model))[0], bases) for model in partition(order + 1, parts)]
+
+
+def _refilled(fit: Fit, cores: dict[int, Core], solutions: list[Solution]) -> dict[int, Core]:
+    """One pass gives each rank a core with the gaps filled by its own model, and not by the highest rank's."""
+    assert fit.census is not None
+    source, first = fit.source, next(iter(cores.values()))
+    source.show_gaps()
+    operands = [Aligned(basis, (mode,)) for mode, basis in first.bases.items()]
+    operands += [part for solution in solutions for part in solution.parts]
+    demand = Demand([Total((), first.tensor.shape)] * len(cores))
+    tensors = source.run(
+        Pass(partial(_refilled_kernel, min(1 / fit.census.rate, 2), source.order), operands, demand)
+    )
+    return {rank: replace(first, tensor=tensor) for rank, tensor in zip(cores, tensors, strict=True)}
+
+
+def _fit_ranks(
+    fit: Fit, problems: dict[int, CpProblem], core: Core, rng: np.random.Generator
+) -> tuple[dict[int, Core], dict[int, list[Solution]]]:
+    """For each rank, its core and a solution for each start, best first."""
+    cores, starts = dict.fromkeys(problems, core), {}
+    for rank, problem in problems.items():
+        starts[rank] = core.sized(
+            with_singular_start(core.reduced(problem.first_starts(fit.source, rng)), core)
+        )
+
+    def solve(rank: int, sweeps: int) -> list[Solution]:
+        result = alternate(cores[rank].objective, starts[rank], sweeps, SPAN, momentum=True, race=False)
+        starts[rank], full = result.factors, replace(result, factors=core.full(result.factors))
+        found = (
+            problems[rank].canonical(fit.source, full, start) for start in range(len(result.final_errors))
+        )
+        return [replace(each, errors=[error]) for each, error in zip(found, result.final_errors, strict=True)]
+
+    if fit.census and fit.census.needs_filling:
+        cores = _refilled(fit, cores, [solve(rank, CORE_SWEEPS // 3)[0] for rank in problems])
+    return cores, {rank: solve(rank, 2 * CORE_SWEEPS) for rank in problems}
+
+
+def _errors_kernel(order: int, block: np.ndarray, training: np.ndarray, *parts: np.ndarray) -> Sums:
+    """For the data and then for each model's residual: the energy in the training cells, and in all."""
+    energies = []
+    for model in (None, *partition(order + 1, parts)):
+        residual = zero_gaps(block.copy() if model is None else block - expand(*model))
+        energies.append([squared_norm(residual * training), squared_norm(residual * ~training)])
+    return [np.array(energies)]
+
+
+def _measure(
+    source: Source, hiding: Adjustment | None, best: list[Solution]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each solution's squared error on the training cells, and its relative error on the others."""
+    source.adjust([step for step in source.adjustments if step is not hiding])
+    source.show_gaps()
+    training = Aligned(np.array(True))
+    if hiding is not None:
+        training = hiding.values if len(hiding.values.modes) > 1 else _along(hiding.values, source.order)
+    operands = [training, *(part for solution in best for part in solution.parts)]
+    demand = Demand([Total((), (len(best) + 1, 2))])
+    (energies,) = source.run(Pass(partial(_errors_kernel, source.order), operands, demand))
+    return energies[1:, 0], relative_error(energies[1:, 1], energies[0, 1])
+
+
+def _along(mask: Aligned, order: int) -> Aligned:
+    """A mask along one mode, shaped so that it broadcasts against a block."""
+    return Aligned(mask.array.reshape(-1, *[1] * (order - 1 - mask.modes[0])), mask.modes)
+
+
+def _slice_errors(x: Any, kept: Aligned, models: list[Decomposition], seed: int) -> list[float]:
+    """Held-out slices get their scores from half of their cells, and are judged on the other half."""
+    labels, (mode,) = models[0].labels, kept.modes
+    data, held = take_labels(labels.aligned(x).isel({labels.dims[mode]: np.flatnonzero(~kept.array)}))
+    source, halves = Source(data), ScatteredCells(held.shape, 0.5, seed)
+    steps = for_new_samples(models[0].preprocessing, held, (mode,))
+    source.show_gaps()
+    source.keep_if_room(lambda: [Demand([Total((mode,), (len(models[-1].parts[0].array) ** 2,))])])
+    errors = []
+    for model in models:
+        parts = list(model.parts)
+        source.adjust([*steps, halves.kept])
+        parts[mode + 1] = Aligned(
+            np.nan_to_num(project_samples(source, expand, parts, mode + 1, [])), (mode,)
+        )
+        source.adjust([*steps, halves.held])
+        errors.append(float(measure_residuals(source, expand, parts).relative))
+    return errors
+
+
+def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:
+    started, ranks, rng = time.perf_counter(), sorted(set(options.ranks)), np.random.default_rng(options.seed)
+    fit, hiding = _prepare(x, options)
+    source, labels = fit.source, fit.problem.labels
+    tensor, bases = labels.around_gaps(source, partial(_compress, fit, rng))
+    outside, energy = max(source.energy - squared_norm(tensor), 0.0), fit.energy
+    problems = {rank: _problem(labels, options, rank) for rank in ranks}
+    core = Core(source, tensor, bases, outside, problems[ranks[0]].constraints(source), options.tol / 10)
+    cores, solutions = _fit_ranks(fit, problems, core, rng)
+    adjustments = source.adjustments
+    errors, held_out = _measure(source, hiding, [found[0] for found in solutions.values()])
+    count = fit.census.observed if fit.census else source.size
+
+    def finish(rank: int, solution: Solution, best_error: float) -> Decomposition:
+        # Only the best start was measured; the others are as far behind it as they were on the core.
+        error = best_error + solution.errors[0] - solutions[rank][0].errors[0]
+        rms = (
+            None
+            if options.scale or options.dim_weights
+            else source.rescale.undo(math.sqrt(max(error, 0) / count))
+        )
+        model = fit.finish(solution, float(relative_error(max(error, 0), energy)), rms, energy, adjustments)
+        facts = {"seconds": time.perf_counter() - started, "options": problems[rank].options.record()}
+        model.info = replace(model.info, inputs=paths_behind(x), **facts)
+        return model
+
+    models = {
+        r: [finish(r, each, error) for each in solutions[r]] for r, error in zip(ranks, errors, strict=True)
+    }
+    if hiding is not None and options.split_by is not None:
+        held_out = np.array(
+            _slice_errors(x, hiding.values, [starts[0] for starts in models.values()], options.seed)
+        )
+    arrays = {
+        rank: [[part.array for part in each.parts] for each in found] for rank, found in solutions.items()
+    }
+    columns = {
+        "error": relative_error(errors, energy),
+        "held_out_error": held_out if hiding else np.nan,
+        "core_consistency": [
+            core_consistency(
+                cores[rank].tensor, weights, [adjoint(bases[mode]) @ f for mode, f in enumerate(factors)]
+            )
+            for rank, ((weights, *factors), *_) in arrays.items()
+        ],
+        "agreement": [
+            np.median([factor_match(best, other) for other in rest]) if rest else np.nan
+            for best, *rest in arrays.values()
+        ],
+    }
+    table = pd.DataFrame(columns, pd.Index(ranks, name="rank"))
+    judged = table["held_out_error" if hiding else "error"]
+    return RankSelection(table, suggest(ranks, judged.tolist(), hiding is not None), models)
