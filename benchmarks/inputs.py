@@ -44,7 +44,21 @@ def pines(rng):
     return np.asarray(load_indian_pines().tensor, np.float64), (37, 37, 200)
 
 
-INPUTS = {make.__name__: make for make in (planted, collinear, smooth, pines)}
+def pines_hidden(rng):
+    """The same with 20% of the cells missing."""
+    values, chunks = pines(rng)
+    return np.where(rng.random(values.shape) < 0.2, np.nan, values), chunks
+
+
+def kinetic(rng):
+    """Fluorescence kinetics with their own missing cells (Nikolajsen, Booksh, Hansen and Bro, 2003)."""
+    from tensorly.datasets import load_kinetic
+
+    data = load_kinetic()
+    return np.where(data.missing_values_position, np.nan, data.tensor), (8, 12, 10, 60)
+
+
+INPUTS = {make.__name__: make for make in (planted, collinear, smooth, pines, pines_hidden, kinetic)}
 
 
 def store(name: str, folder: Path, seed: int) -> Path:

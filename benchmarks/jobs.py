@@ -40,4 +40,17 @@ JOBS = {
     "svd-planted": Job(
         "SVD 16", "planted", "svd", {"rank": 16}, [peers.sklearn_svd(16), peers.dask_svd(16)], 2, 4
     ),
+    "nonnegative-pines": Job(
+        "Non-negative CP 16",
+        "pines",
+        "cp",
+        {"rank": 16, "nonnegative": True},
+        [peers.tensorly_nonnegative_cp(16)],
+        5,
+        5,
+    ),
+    "masked-pines": Job(
+        "Masked CP 16", "pines_hidden", "cp", {"rank": 16}, [peers.tensorly_masked_cp(16)], 5, 12
+    ),
+    "masked-kinetic": Job("Masked CP 4", "kinetic", "cp", {"rank": 4}, [peers.tensorly_masked_cp(4)], 2, 12),
 }

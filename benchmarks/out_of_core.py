@@ -1,6 +1,6 @@
 """Fits a store many times the size of the workers' memory through the command line, and prints a table.
 
-python -m benchmarks.out_of_core [--gibibytes 8] [RUN ...]
+python -m benchmarks.out_of_core [--gibibytes 8] [--missing 0.2] [RUN ...]
 """
 
 import argparse
@@ -23,6 +23,7 @@ RUNS = {
     "als": "cp --rank 16 --method als --max-iter 5 --tol 0",
     "hooi-sweeps": "tucker --rank 16 --method hooi-sweeps --max-iter 5 --tol 0",
 }
+HEADER = "| Command | Seconds | Passes | Error | Peak: driver, worker | Restarts |\n" + "| --- " * 6 + "|"
 TND = [sys.executable, "-m", "tnd"]
 CLUSTER = ["--cluster", "local", "--workers", "2", "--memory", "2GiB", "--quiet", "--json", "--overwrite"]
 
@@ -48,17 +49,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"any of: {', '.join(RUNS)}; default: all")
     parser.add_argument("--gibibytes", type=int, default=8)
+    parser.add_argument("--missing", type=float, default=0.0, help="the share of cells that are missing")
     parser.add_argument("--data", type=Path, help="a folder in which to keep the store")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        store = (arguments.data or Path(scratch)) / f"large-{arguments.gibibytes}.zarr"
+        store = (arguments.data or Path(scratch)) / f"large-{arguments.gibibytes}-{arguments.missing}.zarr"
         if not store.exists():
             if shutil.disk_usage(store.parent).free < (arguments.gibibytes + 1) * 2**30:
                 parser.error(f"{store.parent} has too little free space")
             shape = f"{256 * arguments.gibibytes},1024,1024"
             options = ["--shape", shape, "--rank", "16", "--noise", "0.1", "--chunks", "128,256,256"]
-            subprocess.run([*TND, "generate", *options, "-o", store], check=True, stdout=subprocess.DEVNULL)
-        print("| Command | Seconds | Passes | Error | Peak: driver, worker | Restarts |\n" + "| --- " * 6 + "|")
+            subprocess.run(
+                [*TND, "generate", *options, "--missing", str(arguments.missing), "-o", store],
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
+        print(HEADER)
         for name in arguments.runs or RUNS:
             command = [*TND, *RUNS[name].split(), store, "-o", f"{scratch}/model.zarr", *CLUSTER]
             result, seconds, driver, workers = watched(command)

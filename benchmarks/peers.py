@@ -14,7 +14,8 @@ import zarr
 from sklearn.utils.extmath import randomized_svd
 from tensorly import decomposition
 
-SEARCH_SECONDS = 60
+#: How long the search for a peer's settings may go on.
+SEARCH_SECONDS = 30
 
 
 def load(path):
@@ -127,3 +128,30 @@ def tensorly_cp(rank, linesearch):
         yield {"n_iter_max": sweeps, "random_state": seed}
 
     return Peer("TensorLy parafac" + (", line search" if linesearch else ""), fit, candidates)
+
+
+def _sweeps():
+    return ladder(*({"n_iter_max": round(10 * 1.7**power)} for power in range(9)))
+
+
+def tensorly_nonnegative_cp(rank):
+    def fit(path, **settings):
+        model = decomposition.non_negative_parafac_hals(
+            load(path), rank, init="random", tol=0, random_state=0, **settings
+        )
+        return lambda: tl.cp_to_tensor(model)
+
+    return Peer("TensorLy HALS", fit, _sweeps())
+
+
+def tensorly_masked_cp(rank):
+    def fit(path, **settings):
+        x = load(path)
+        mask = ~np.isnan(x)
+        filled = np.where(mask, x, np.nanmean(x))
+        model = decomposition.parafac(
+            filled, rank, init="random", mask=mask, tol=0, random_state=0, **settings
+        )
+        return lambda: tl.cp_to_tensor(model)
+
+    return Peer("TensorLy parafac, mask", fit, _sweeps())

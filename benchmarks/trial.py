@@ -1,6 +1,7 @@
 """One measurement, in a process of its own. Imports are not timed; opening and loading the data are."""
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -38,6 +39,7 @@ def time_tnd(job, path, memory=None, check=False):
     job = JOBS[job]
     fit = getattr(tnd, job.method)
     fit(np.ones((2, 2, 2)), rank=1)
+    logging.disable(logging.WARNING)
     with dask.config.set({"tnd.memory": memory}):
         model, figures = _timed(lambda: fit(tnd.open_tensor(path), **job.options))
     error = peers.relative_error(peers.load(path), model.reconstruct().values) if check else None
@@ -49,12 +51,14 @@ def time_peer(job, number, path, settings):
 
 
 def tune_peer(job, number, path, target):
-    """The first settings that reach the target error, or else the last."""
+    """The first settings that reach the target error, or else the last that there was time for."""
     peer = JOBS[job].peers[number]
+    spent = 0.0
     for settings in peer.candidates(path, target):
         dense, figures = _timed(lambda settings=settings: peer.fit(path, **settings))
         error = peers.relative_error(peers.load(path), dense())
-        if error <= target:
+        spent += figures["seconds"]
+        if error <= target or spent > peers.SEARCH_SECONDS:
             break
     return {"number": number, "settings": settings, "error": error, "seconds": figures["seconds"]}
 

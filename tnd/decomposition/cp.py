@@ -76,7 +76,7 @@ class CpProblem(Problem):
         )
 
     def first_starts(self, source: Source, rng: np.random.Generator) -> Starts:
-        shapes: list[tuple[int, ...]] = [(self.starts, self.options.rank, size) for size in source.shape]
+        shapes = [(self.starts, self.options.rank, size) for size in source.shape]
         starts = random_starts(rng, shapes, source.dtype, self.constraints(source))
         for start, factor in zip(starts, in_type_of(source, self.given or []), strict=False):
             start[0] = unit_rows([factor.T])[1][0]

@@ -1,5 +1,6 @@
 """CP of a compressed tensor in memory, and the search for a good start."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -73,7 +74,7 @@ def with_singular_start(starts: Starts, core: Core) -> Starts:
 
 
 def random_starts(
-    rng: np.random.Generator, shapes: list[tuple[int, ...]], dtype: np.dtype, constraints: Constraints
+    rng: np.random.Generator, shapes: Sequence[tuple[int, ...]], dtype: np.dtype, constraints: Constraints
 ) -> Starts:
     drawn = [gaussian(rng, shape, dtype) for shape in shapes]
     return unit_rows([np.abs(f) if mode in constraints.nonnegative else f for mode, f in enumerate(drawn)])[1]

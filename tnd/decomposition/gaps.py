@@ -83,7 +83,8 @@ def fit_observed_within(problem: Problem, source: Source, census: Census) -> Sol
     With a step of 1, an error on the completed tensor bounds that on the observed cells.
     """
     assert problem.max_error is not None
-    start, rank, errors = census.guess, 1, []
+    start, rank = census.guess, 1
+    errors: list[float] = []
     while True:
         staged = problem.with_rank(rank)
         solution = fit_observed(staged, source, census, start, _SEARCH_TOL)

@@ -1,7 +1,7 @@
 """Centring, scaling and weighting: checked against the labels first, then learned from the data."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,19 +19,23 @@ from tnd.options.decomposition import DecompositionOptions
 _LATITUDES = ("lat", "latitude", "lats", "nav_lat")
 
 
+class _Grouping(NamedTuple):
+    name: str
+    mode: int
+    codes: np.ndarray
+    groups: np.ndarray
+
+
 class Preprocessor:
     def __init__(self, labels: Labels, options: DecompositionOptions, center: tuple[str | int, ...]) -> None:
         self.labels = labels
         names = [name for name in center if labels.is_grouping(name)]
         if len(names) > 1:
             raise InputError(f"center takes one grouping, not {' and '.join(map(str, names))}")
-        self.grouping = str(names[0]) if names else None
-        self.group_mode, self.codes, self.groups = (
-            labels.groups(self.grouping) if self.grouping else (None,) * 3
-        )
         self.averaged = labels.modes([name for name in center if name not in names], "center")
-        if self.group_mode in self.averaged:
-            raise InputError(f"center names both {self.grouping} and its dim")
+        self.grouping = _Grouping(str(names[0]), *labels.groups(str(names[0]))) if names else None
+        if self.grouping and self.grouping.mode in self.averaged:
+            raise InputError(f"center names both {self.grouping.name} and its dim")
         self.scaled = labels.modes(options.scale or (), "scale")
         self.weights = _weights(labels, options.dim_weights)
 
@@ -43,8 +47,8 @@ class Preprocessor:
     def _mean_demand(self) -> Demand:
         if self.grouping is None:
             return _average_demand(len(self.labels.dims), self.averaged)
-        kept = others(len(self.labels.dims), (*self.averaged, self.group_mode))
-        return Demand([Total(kept, (len(self.groups),))] * 2, scratch=2)
+        kept = others(len(self.labels.dims), (*self.averaged, self.grouping.mode))
+        return Demand([Total(kept, (len(self.grouping.groups),))] * 2, scratch=2)
 
     def learn(self, source: Source) -> None:
         """Add the adjustments to the source, each learned from the cells that those before it leave."""
@@ -75,8 +79,8 @@ class Preprocessor:
         mean = source.adjustments[-1].values
         sizes = np.abs(np.nan_to_num(getattr(mean.array, "table", mean.array)))
         sizes = np.expand_dims(sizes, others(source.order, mean.modes))
-        if self.group_mode is not None:
-            sizes = sizes.max(self.group_mode, keepdims=True)
+        if self.grouping:
+            sizes = sizes.max(self.grouping.mode, keepdims=True)
         return sizes.max(self.scaled)
 
     def _mean(self, source: Source) -> Aligned:
@@ -84,16 +88,27 @@ class Preprocessor:
         if self.grouping is None:
             work = Pass(partial(_sums, self.averaged, source.has_gaps, False), [], self._mean_demand())
         else:
-            members = Aligned(self.codes[:, None] == np.arange(len(self.groups)), (self.group_mode,))
-            work = Pass(partial(_group_sums, self.averaged, self.group_mode), [members], self._mean_demand())
+            members = Aligned(
+                self.grouping.codes[:, None] == np.arange(len(self.grouping.groups)), (self.grouping.mode,)
+            )
+            work = Pass(
+                partial(_group_sums, self.averaged, self.grouping.mode), [members], self._mean_demand()
+            )
         sums, counts = source.run(work)
         with np.errstate(invalid="ignore"):
             mean = np.asarray(source.rescale.undo(sums / counts), source.result_dtype)
         if self.grouping is None:
             return Aligned(mean, kept)
-        axis = kept.index(self.group_mode)
+        axis = kept.index(self.grouping.mode)
         return Aligned(
-            Grouped(np.moveaxis(mean, -1, axis), axis, self.codes, self.grouping, self.groups), kept
+            Grouped(
+                np.moveaxis(mean, -1, axis),
+                axis,
+                self.grouping.codes,
+                self.grouping.name,
+                self.grouping.groups,
+            ),
+            kept,
         )
 
 

@@ -123,7 +123,7 @@ class TuckerProblem(Problem):
             tuple(ranks), lambda each: needs(each).nbytes(source.shape, source.dtype)
         ):
             solve = partial(iterate, source, partial(sweeps, windows), options.sweeps)
-            demands = partial(list, [needs(window) for window in windows])
+            demands: Callable[[], list[Demand]] = partial(list, [needs(window) for window in windows])
             yield route("hooi-sweeps", demands, len(windows) * min(options.sweeps, 4), solve)
 
     def _nonnegative_routes(self, source: Source) -> Iterator[Route]:

@@ -39,7 +39,7 @@ def suggest(ranks: Sequence[int], errors: Sequence[float], held_out: bool) -> in
     level = int(np.argmax(logs[1:] <= logs[1:].min() + 0.002))
     if held_out and level + 1 < len(ranks):
         # A steep rise just after is a fit gone wild in the hidden cells, and no sign of a floor.
-        later = max(drops[level + 1 :].max(), logs[level + 2] - logs[level + 1])
-        if drops[level] > 3 * later:
+        flat = drops[level] > 3 * drops[level + 1 :].max() and logs[level + 2] - logs[level + 1] < 0.1
+        if flat:
             return ranks[level]
     return ranks[int(np.flatnonzero(drops >= 0.15 * drops.max())[-1])] if drops.max() > 0 else ranks[0]

@@ -115,7 +115,7 @@ def _refilled_kernel(step: float, order: int, block: np.ndarray, *operands: np.n
 
 
 def _refilled(fit: Fit, cores: dict[int, Core], solutions: list[Solution]) -> dict[int, Core]:
-    """One pass gives each rank a core with the gaps filled by its own model, and not by the highest rank's."""
+    """One pass gives each rank a core whose gaps are filled by its own model."""
     assert fit.census is not None
     source, first = fit.source, next(iter(cores.values()))
     source.show_gaps()
@@ -222,8 +222,8 @@ def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:
             else source.rescale.undo(math.sqrt(max(error, 0) / count))
         )
         model = fit.finish(solution, float(relative_error(max(error, 0), energy)), rms, energy, adjustments)
-        facts = {"seconds": time.perf_counter() - started, "options": problems[rank].options.record()}
-        model.info = replace(model.info, inputs=paths_behind(x), **facts)
+        seconds, record = time.perf_counter() - started, problems[rank].options.record()
+        model.info = replace(model.info, inputs=paths_behind(x), seconds=seconds, options=record)
         return model
 
     models = {

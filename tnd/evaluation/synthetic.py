@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from tnd.errors import InputError
+from tnd.evaluation.holdout import ScatteredCells
 from tnd.kernels.boxes import Aligned, Box, grow, split, within
 from tnd.kernels.cp import expand
 from tnd.models.decomposition import Expansion
@@ -24,6 +25,8 @@ class _Planted(Expansion):
         energy = np.prod([factor.T @ factor for factor in factors], axis=0).sum()
         self.deviation = options.noise * math.sqrt(energy / math.prod(options.shape))
         self.seed = options.seed
+        # Another seed than a fit's, which would hold out just these cells.
+        self.observed = ScatteredCells(options.shape, options.missing, options.seed + 2**32)
         parts = [Aligned(factor.astype(options.dtype), (mode,)) for mode, factor in enumerate(factors)]
         super().__init__(options.shape, expand, [Aligned(np.ones(options.rank, options.dtype)), *parts])
         self.units = (grow([1] * self.ndim, self.shape, _NOISE_CELLS),)
@@ -36,7 +39,7 @@ class _Planted(Expansion):
             values[within(part, box)] += (
                 self.deviation * noise[within(part, tuple(slice(c, None) for c in corner))]
             )
-        return values
+        return np.where(self.observed[box], values, np.nan) if self.observed.share else values
 
 
 def generate(options: GenerateOptions) -> xr.DataArray:

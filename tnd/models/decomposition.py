@@ -223,11 +223,7 @@ class Decomposition(Model):
             allowed = max(self._room(error, options.max_error * (1 - 1e-4) - 4 * eps(self.dtype)), 0.0)
         parts, lost = self._truncated(options.rank, allowed)
         new_error = math.sqrt((error or 0) ** 2 + lost) if known else None
-        details = {
-            key: self.info.details[key]
-            for key in ("norm", "missing_cells", "filled")
-            if key in self.info.details
-        }
+        details = {key: value for key, value in self.info.details.items() if key != "rms_error"}
         info = replace(
             self.info, method=f"{self.info.method}, truncated", relative_error=new_error, details=details
         )

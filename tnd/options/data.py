@@ -24,6 +24,7 @@ class GenerateOptions(WriteOptions):
     shape: tuple[Count, ...] = Field(min_length=2, description="The sizes of two or more dims.")
     rank: Count = Field(description="The number of planted CP components, 1 or more.")
     noise: float = Field(0.0, ge=0, description="The size of the Gaussian noise, relative to the signal.")
+    missing: float = Field(0.0, ge=0, lt=1, description="The share of cells, chosen at random, that are NaN.")
     dims: Dims | None = Field(None, description="Names for the dims.")
     dtype: Literal["float32", "float64"] = Field("float32", description="The type of the values.")
     seed: Seed = 0
