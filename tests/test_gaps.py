@@ -1,0 +1,148 @@
+"""Fits around missing cells."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import tensorly as tl
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensorly.decomposition import parafac
+
+import tnd
+from tests.oracles import error, planted
+from tests.stores import FITS, assert_same_parts, budget, counted, stored
+
+each_model = pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
+
+
+def hidden(x, share, seed=0):
+    return np.where(np.random.default_rng(seed).random(x.shape) < share, np.nan, x)
+
+
+def observed_error(x, model):
+    seen = ~np.isnan(x)
+    return error(x[seen], model.reconstruct().values[seen])
+
+
+@pytest.mark.parametrize("method", FITS)
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_hidden_cells_come_back(method, dtype):
+    x = planted((12, 10, 8), 2, dtype=dtype)
+    gappy = hidden(x, 0.2)
+    model = FITS[method](gappy, rank=2)
+    np.testing.assert_allclose(model.reconstruct(), x, atol=1e-6)
+    assert model.summary()["missing_cells"] == np.isnan(gappy).sum()
+
+
+@each_model
+@pytest.mark.parametrize("gaps", ["20%", "80%", "block", "fibres"])
+def test_noisy_data_is_completed_to_below_its_noise(method, gaps):
+    clean, x = planted((90, 70, 60), 3), planted((90, 70, 60), 3, 0.1, np.float32)
+    if gaps == "block":
+        x[10:50, 20:50, :40] = np.nan
+    elif gaps == "fibres":
+        x[np.random.default_rng(0).random((90, 70)) < 0.4] = np.nan
+    else:
+        x = hidden(x, int(gaps[:2]) / 100)
+    model = FITS[method](x, rank=3)
+    assert model.info.stop_reason == "converged"
+    assert model.info.relative_error == pytest.approx(observed_error(x, model), rel=1e-4)
+    assert model.relative_error(x) == pytest.approx(model.info.relative_error, rel=1e-4)
+    gone = np.isnan(x)
+    assert error(clean[gone], model.reconstruct().values[gone]) < (0.07 if method == "svd" else 0.02)
+
+
+@pytest.fixture
+def ocean():
+    x = xr.DataArray(planted((40, 12, 14), 3, 0.05) + 15, dims=("time", "lat", "lon"))
+    x[:, :5, :6] = x[:, 9, 11] = x[:, 11] = np.nan
+    return x.transpose("lat", "time", "lon")
+
+
+def test_svd_with_land_is_the_svd_without_it(ocean):
+    model = tnd.svd(ocean, rank=3, rows="time", center=True)
+    sea = ocean.stack(place=["lat", "lon"]).dropna("place")
+    u, s, vh = np.linalg.svd(sea - sea.mean("time"), full_matrices=False)
+    np.testing.assert_allclose(model.s, s[:3])
+    np.testing.assert_allclose(np.abs(model.u), np.abs(u[:, :3]), atol=1e-10)
+    patterns = model.vh.stack(place=["lat", "lon"]).dropna("place")
+    np.testing.assert_allclose(np.abs(patterns), np.abs(vh[:3]), atol=1e-10)
+
+
+@each_model
+def test_what_was_never_observed_stays_nan_and_survives_a_save(method, ocean, tmp_path):
+    land = ocean.isnull().copy()
+    land[:, 7] = True
+    gappy = ocean.copy(data=hidden(ocean.where(~land).values, 0.1))
+    FITS[method](gappy, rank=4, **({"rows": "time"} if method == "svd" else {})).save(tmp_path / "m.zarr")
+    model = tnd.load_model(tmp_path / "m.zarr")
+    xr.testing.assert_equal(model.reconstruct().isnull().compute(), land)
+    filled = model.impute(gappy).compute()
+    xr.testing.assert_equal(filled.where(gappy.notnull()), gappy)
+    xr.testing.assert_equal(filled.isnull(), land)
+    assert float(abs(filled - ocean).max()) < 1
+    if method in ("cp", "hooi"):
+        assert model.factors["time"].isnull().any("time").all()
+        assert np.flatnonzero(model.factors["lat"].isnull()[:, 0]).tolist() == [11]
+
+
+def test_places_that_scattered_gaps_empty_by_chance_are_filled():
+    x = planted((12, 50, 50), 2)
+    gappy = hidden(x, 0.7)
+    assert np.isnan(gappy).all(axis=0).any()
+    np.testing.assert_allclose(tnd.cp(gappy, rank=2).reconstruct(), x, atol=1e-6)
+
+
+@each_model
+def test_max_error_counts_the_observed_cells(method):
+    x = hidden(planted((50, 40, 30), 4, 0.1), 0.3)
+    model = FITS[method if method != "cp" else "sthosvd"](x, max_error=0.12)
+    assert observed_error(x, model) <= 0.12
+    assert np.min(model.rank) == 4
+
+
+def test_masked_cp_is_no_worse_than_tensorly_on_the_kinetic_data():
+    data = tl.datasets.load_kinetic()
+    mask = ~np.asarray(data.missing_values_position, bool)
+    theirs = tl.cp_to_tensor(parafac(np.where(mask, data.tensor, 0), 3, mask=mask, n_iter_max=150, tol=0))
+    ours = tnd.cp(np.where(mask, data.tensor, np.nan), rank=3)
+    assert ours.info.relative_error <= error(data.tensor[mask], theirs[mask])
+
+
+def test_streamed_cp_with_gaps_takes_few_passes(tmp_path):
+    x = hidden(planted((256, 160, 160), 6, 0.1, np.float32), 0.2)
+    tensor, reads = counted(tmp_path, x, (32, 80, 80))
+    with budget(0.7 * x.nbytes):
+        model = tnd.cp(tensor, rank=6)
+    assert 1 < max(reads.values()) == model.info.passes <= 12
+    assert model.info.relative_error < 0.1
+
+
+@each_model
+@settings(max_examples=3)
+@given(chunks=st.tuples(*[st.integers(15, 70)] * 3))
+def test_chunking_does_not_change_a_fit_with_gaps(method, chunks):
+    x = hidden(planted((70, 66, 60), [1, 0.5], 0.1), 0.3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tnd.engine.source.Source.keep_if_room", lambda self, demands: None)
+        model = FITS[method](da.from_array(x, chunks), rank=2)
+    assert_same_parts(FITS[method](x, rank=2), model, 1e-5)
+
+
+def test_gaps_on_a_cluster(client, tmp_path):
+    x = hidden(planted((150, 140, 130), [1, 0.5], 0.1), 0.3)
+    model = tnd.tucker(stored(tmp_path, x, (50, 70, 65)), rank=2, center=0, scale=0)
+    assert_same_parts(tnd.tucker(x, rank=2, center=0, scale=0), model, 1e-5)
+
+
+def test_masked_arrays_are_gaps_and_infinities_are_still_errors():
+    x = planted((12, 10, 8), 2)
+    masked = np.ma.masked_array(np.where(x > 2, 1e9, x), x > 2)
+    assert tnd.cp(masked, rank=2).info.details["missing_cells"] == np.sum(x > 2)
+    gappy = hidden(x, 0.1)
+    gappy[11, 9, 7] = np.inf
+    with pytest.raises(tnd.InputError, match="infinite value at dim_0=11"):
+        tnd.cp(gappy, rank=2)
+    with pytest.raises(tnd.InputError, match="every cell is missing"):
+        tnd.cp(x * np.nan, rank=2)
