@@ -107,7 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=250_000_000)
     parser.add_argument("--rank", type=int)
-    parser.add_argument("--nll", type=float, default=35.0)
+    parser.add_argument("--nll", type=float, default=41.0)
     parser.add_argument("--repeats", type=int, default=3)
     parsed = parser.parse_args()
     {"make": make, "fit": fit, "race": race}[parsed.task](parsed.folder, parsed)

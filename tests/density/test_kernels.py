@@ -97,7 +97,9 @@ def test_training_gradient_matches_differences_of_the_exact_loss(sizes, rank, ki
     ):
         step = 1e-6 * direction.astype(float)
         slope = (exact(params + step) - exact(params - step)) / 2e-6
-        assert (gradient * direction).sum() == pytest.approx(slope, abs=1e-4 * float(np.linalg.norm(gradient)))
+        assert (gradient * direction).sum() == pytest.approx(
+            slope, abs=1e-4 * float(np.linalg.norm(gradient))
+        )
     assert not jax.config.jax_enable_x64
 
 

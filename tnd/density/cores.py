@@ -19,7 +19,6 @@ from tnd.models.density import DensityModel, as_density
 from tnd.options.density import ChainOptions
 
 _COPIES_OF_PARAMETERS = 24  # moments, gradients, the best so far, and the walk's own tables
-_START_NOISE = 0.3
 
 Batch = tuple[tuple[Route, ...], tuple[Pieces, ...]]
 
@@ -109,10 +108,16 @@ class Likelihood:
         """Changes to all cores compound along the chain, so a long one starts closer and steps shorter."""
         return min(1, 32 / len(self.form.sizes)) ** 0.25
 
+    @property
+    def has_signs(self) -> bool:
+        """A real amplitude cannot change sign without ruling a row out, so a wrong sign tends to stay."""
+        return self.form.squared and self.form.purification == 1 and not self.form.is_complex
+
     def random_start(self, rng: np.random.Generator) -> Params:
         form = self.form
         shape = (1 + form.is_complex, sum(form.sizes), form.purification, form.rank, form.rank)
-        params = rng.normal(scale=_START_NOISE * self.calm / np.sqrt(form.rank * shape[0]), size=shape)
+        noise = 0.05 if self.has_signs else 0.3
+        params = rng.normal(scale=noise * self.calm / np.sqrt(form.rank * shape[0]), size=shape)
         params[0] += np.eye(form.rank)
         return params.astype(np.float32)
 

@@ -56,7 +56,9 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
         rate = options.learning_rate or 0.1
         return replace(base, optimizer="sgd", rate=rate, anneal=False, interval=interval, patience=10, cuts=0)
     # With nothing held out, the aim is the deepest minimum, which bolder and longer searching finds.
-    rate, patience = (0.1, 20) if watches_batch else (0.05, 5) if whole else (0.05, 3)
+    rate, patience = (0.1, 20) if watches_batch else (0.04, 5) if whole else (0.04, 3)
+    if objective.has_signs and not watches_batch:
+        rate *= 0.25 * min(1, 8 / options.rank) ** 0.5
     rate *= objective.calm * min(1, 8 / options.rank) ** 0.5
     return replace(base, rate=options.learning_rate or rate, patience=patience)
 

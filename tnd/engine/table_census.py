@@ -122,7 +122,13 @@ def _count(
     ], lengths
 
 
-def take_census(table: Table, options: ColumnOptions, aside: Sequence[str] = (), min_count: float = 0, uncounted: bool = False) -> Census:
+def take_census(
+    table: Table,
+    options: ColumnOptions,
+    aside: Sequence[str] = (),
+    min_count: float = 0,
+    uncounted: bool = False,
+) -> Census:
     """The categories of the chosen columns. Those in `aside` are used only if `columns` names them.
 
     With `uncounted`, labels that occur only in rows with a count of zero are categories too.

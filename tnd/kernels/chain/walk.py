@@ -105,7 +105,9 @@ def _summed_over_rows(values: Array, pieces: Pieces) -> Array:
     found = values.at[pieces.symbols].get(mode="promise_in_bounds")
     if pieces.slot_rows is not None and pieces.row_slots is not None:
         tile = pieces.slot_rows.shape[2] // found.shape[2]
-        found = jnp.take_along_axis(found, lax.div(pieces.row_slots, np.int32(tile)), 2, mode="promise_in_bounds")
+        found = jnp.take_along_axis(
+            found, lax.div(pieces.row_slots, np.int32(tile)), 2, mode="promise_in_bounds"
+        )
     return (pieces.weights * found.sum(axis=1)).sum()
 
 
@@ -205,7 +207,9 @@ def log_mass(operators: Array, form: Form, routes: Sequence[Route], groups: Sequ
     total = jnp.zeros((), operators.dtype)
     for route, pieces in zip(routes, groups, strict=True):
         table, logs = _table(operators, form, route)
-        total += _by_pieces(table, form, route, pieces) + (0 if logs is None else _summed_over_rows(logs, pieces))
+        total += _by_pieces(table, form, route, pieces) + (
+            0 if logs is None else _summed_over_rows(logs, pieces)
+        )
     return total
 
 
