@@ -1,6 +1,6 @@
 """A table larger than the workers' memory, on worker processes with 1 GiB and one core each.
 
-python -m benchmarks.density_scale make FOLDER [--rows N]    ingest 250 million rows × 32 columns (8 GB of codes)
+python -m benchmarks.density_scale make FOLDER [--rows N]    ingest 250 million rows × 32 columns (8 GB)
 python -m benchmarks.density_scale fit FOLDER                train and score on two workers
 python -m benchmarks.density_scale race FOLDER               time to a held-out NLL on one and two workers
 
@@ -16,9 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import dask
-from benchmarks.density_data import lazy_rows
 
 import tnd
+from benchmarks.density_data import lazy_rows
 from tnd.api.call import Call
 from tnd.api.density import SCORE
 from tnd.cluster.connect import connect
@@ -93,7 +93,7 @@ def race(folder: Path, arguments: argparse.Namespace) -> None:
         with workers(count):
             started = time.perf_counter()
             with suppress(Reached), reporting_to(finish):
-                model = tnd.fit_density(folder / "table.zarr", model="born", rank=arguments.rank or 32)
+                model = tnd.fit_density(folder / "table.zarr", model="positive", rank=arguments.rank or 32)
                 raise SystemExit(f"it converged at {model.info.details['validation_nll']}, above --nll")
             seconds, shuffling = time.perf_counter() - started, finish.training_began - started
             print(
@@ -107,7 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=250_000_000)
     parser.add_argument("--rank", type=int)
-    parser.add_argument("--nll", type=float, default=41.0)
+    parser.add_argument("--nll", type=float, default=38.5)
     parser.add_argument("--repeats", type=int, default=3)
     parsed = parser.parse_args()
     {"make": make, "fit": fit, "race": race}[parsed.task](parsed.folder, parsed)

@@ -93,9 +93,8 @@ def main() -> None:
     print("| Model | Rank | Batch | PyTorch | tnd | Ratio |\n| --- | --- | --- | --- | --- | --- |")
     for at, ((model, rank), batch) in enumerate(itertools.product(CASES, BATCHES)):
         peer, own = (statistics.median(run[at] for run in runs) for runs in (theirs, ours))
-        print(
-            f"| {model} | {rank} | {batch} | {round(peer, -2):,.0f} | {round(own, -2):,.0f} | {own / peer:.1f}× |"
-        )
+        figures = (f"{round(peer, -2):,.0f}", f"{round(own, -2):,.0f}", f"{own / peer:.1f}×")
+        print("", model, rank, batch, *figures, "", sep=" | ")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ from tnd.density.hmm import Markov
 from tnd.density.sources import held_out_table, training_sources
 from tnd.engine.table_census import take_census
 from tnd.engine.training import Schedule, State, first_state, train
-from tnd.engine.training_rows import Rows
 from tnd.engine.training_setup import Staged, Workload, staged
 from tnd.errors import InputError
 from tnd.kernels.chain.order import dependence_order

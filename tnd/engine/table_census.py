@@ -99,7 +99,8 @@ def _count(
     table: Table, names: Sequence[str], counts: str | None, most: int
 ) -> tuple[list[Categories], list[int]]:
     totals: list[Counter[str]] = [Counter() for _ in names]
-    types, lengths = {}, []
+    types: dict[str, str] = {}
+    lengths = []
     for part in map_table(partial(_tally, names, counts, most), table, "finding categories"):
         lengths.append(part.rows)
         for name, total, tally, kind in zip(names, totals, part.labels, part.types, strict=True):

@@ -76,7 +76,7 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
     for start in range(0, rows, step):
         stop = min(start + step, rows)
         first, last = np.searchsorted(starts, start, "right") - 1, np.searchsorted(starts, stop, "left")
-        parts = list(table.parts[first:last])
+        parts = list(table.parts[int(first) : int(last)])
         make = _Run if isinstance(parts[0], Part) else dask.delayed(_Run)
         runs.append(make(start, stop, int(starts[first]), parts))
     return runs

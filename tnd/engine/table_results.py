@@ -125,7 +125,7 @@ class RowResult:
         import dask.dataframe as dd
 
         tasks = part_tasks(partial(_part_frame, self._portable), self.parts)
-        divisions = [*self.starts[:-1], self.starts[-1] - 1] if all(np.diff(self.starts)) else None
+        divisions = (*self.starts[:-1], self.starts[-1] - 1) if all(np.diff(self.starts)) else None
         meta = dd.utils.clear_known_categories(_to_frame(self.schema.empty_table(), pd.RangeIndex(0)))
         with dask.config.set({"dataframe.convert-string": False}):
             return dd.from_delayed(tasks, meta, divisions, verify_meta=False)

@@ -213,7 +213,8 @@ class Share:
     def begin(self, objective: Objective, batching: Batching) -> None:
         self._objective, self._batching = objective, batching
         self._window: tuple[Any, Rows, np.ndarray] | None = None
-        self._whole = self._watched = None
+        self._whole: tuple[float, Any] | None = None
+        self._watched: tuple[float, Any] | None = None
 
     def batch(self, step: int) -> Rows:
         windows, steps = self._batching.windows, self._batching.steps_a_window

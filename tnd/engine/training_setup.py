@@ -14,7 +14,7 @@ from tnd.engine.training_team import Team, WorkerTeam
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.options.training import TrainingOptions
 
-_WINDOW_BYTES = 64 * 2**20
+_WINDOW_BYTES = 32 * 2**20
 _WATCHED_ROWS, _WATCHED_CELLS = 2**17, 2**22
 _BATCH_CELLS = 2**20
 _MERGED_ROWS = 4096
@@ -110,7 +110,7 @@ def staged(
         fraction = most_watched / totals[watched][0]
 
         most = min(_MERGED_ROWS, work.largest_batch)
-        merged = [None] if rows > batch == options.batch_size else team.ask("distinct", most)
+        merged: list[Any] = [None] if rows > batch == options.batch_size else team.ask("distinct", most)
         if None not in merged and len((sample := join(merged).distinct()).cells) <= most:
             sources = [Source(sample, _as_loaded, 0.0, whole=True)]
             if held_rows:

@@ -47,7 +47,7 @@ class DensityModel(Model):
     chain_categories: tuple[Categories, ...]
     #: In the table's order.
     columns: tuple[str, ...]
-    #: The training table's labels for a missing cell and its column of counts, which apply to later tables too.
+    #: The training table's labels for a missing cell and its column of counts, which later tables share.
     missing: tuple[str, ...] = ()
     counts: str | None = None
     info: FitInfo
@@ -101,7 +101,7 @@ class DensityModel(Model):
         )
 
     def score(self, table: Any, keep: Sequence[str] | str = (), unknown: str = "impossible") -> Any:
-        """A frame of the `keep` columns, `log_prob`, `n_missing` and `n_unknown`, indexed like the table's rows.
+        """A frame of the `keep` columns, `log_prob`, `n_missing` and `n_unknown` for each row.
 
         The lowest scores are the anomalies. Missing cells are summed out. A row with a category that was
         not seen in training scores -inf, unless `unknown` is "missing" or "error".
@@ -161,7 +161,7 @@ class DensityModel(Model):
         return (result if lazy else replace(result, index=pd.RangeIndex(result.starts[-1]))).frame()
 
     def marginal(self, columns: Sequence[str] | str, given: Mapping[Any, Any] | None = None) -> xr.DataArray:
-        """The joint probabilities of `columns`, with the others summed out; with `given`, conditional ones."""
+        """The probabilities of `columns`, with the others summed out; with `given`, conditional ones."""
         names = [columns] if isinstance(columns, str) else [str(name) for name in columns]
         positions, conditions = [self._position(name) for name in names], self._conditions(given or {})
         if not names or len(set(names)) < len(names) or conditions[positions].any():

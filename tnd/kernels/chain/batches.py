@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -120,7 +120,7 @@ def _route(form: Form, gaps: bool, runs: tuple[range, ...]) -> Route:
         maps = [np.r_[[total + c] * gaps, offsets[c] + np.arange(form.sizes[c])] for c in run]
         columns[: len(run), step] = run
         strides[: len(run), step] = [math.prod(map(len, maps[at + 1 :])) for at in range(len(run))]
-        entries = np.zeros(1)
+        entries = np.arange(1)
         for level, factors in enumerate([np.array([total + len(form.sizes)])] * (depth - len(run)) + maps):
             pairs = np.stack(np.meshgrid(entries, factors, indexing="ij")).reshape(2, -1).astype(np.int32)
             levels[level].append(pairs)
@@ -148,7 +148,7 @@ def _cheapest_route(form: Form, gaps: bool, rows: int, most: int) -> Route:
 class Pieces(NamedTuple):
     """Rows in pieces of one size, along the first axis of each array. Padding rows have no weight."""
 
-    weights: np.ndarray  # (pieces, rows)
+    weights: Any  # (pieces, rows); None while the steps are scanned
     symbols: np.ndarray  # (pieces, steps, rows or tiles)
     slot_rows: np.ndarray | None = None  # (pieces, steps, slots): the row in each slot of the tiles
     row_slots: np.ndarray | None = None  # (pieces, steps, rows): the inverse
@@ -186,7 +186,7 @@ class Arranger:
         self, codes: np.ndarray, weights: np.ndarray
     ) -> tuple[tuple[Route, ...], tuple[Pieces, ...]]:
         complete = codes.all(axis=0)
-        if self.form.states(True) != self.form.states(False) and 0 < complete.sum() < len(complete):
+        if self.form.states(True) != self.form.states(False) and 0 < complete.sum() < len(weights):
             groups = [
                 (codes[:, rows], weights[rows], gaps) for rows, gaps in ((complete, False), (~complete, True))
             ]

@@ -1,4 +1,4 @@
-"""A chain's values on a whole box of cells at once, in JAX: each half is expanded, then the two are joined."""
+"""A chain's values on a whole box of cells at once, in JAX: two halves, expanded and joined."""
 
 import math
 from collections.abc import Sequence

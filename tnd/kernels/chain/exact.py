@@ -162,7 +162,7 @@ class Chain:
     def log_prob(self, codes: np.ndarray) -> np.ndarray:
         """The log-probability of each row's observed cells."""
         complete = codes.all(axis=0)
-        logs = np.empty(len(complete))
+        logs = np.empty(codes.shape[1])
         for gaps, chosen in ((False, complete), (True, ~complete)):
             if chosen.any():
                 rows = codes if chosen.all() else codes.compress(chosen, axis=1)

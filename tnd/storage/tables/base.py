@@ -86,7 +86,7 @@ class Table:
                 raise InputError(f"{self.name}: {unknown_name('column', name, self.columns[:50])}")
 
     def summary(self) -> dict[str, Any]:
-        figures = {
+        figures: dict[str, Any] = {
             "format": self.format,
             "rows": self.rows,
             "columns": list(self.columns),

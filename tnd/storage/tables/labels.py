@@ -171,7 +171,7 @@ class Categories:
         return 0 if label_key in absent else self._codes.get(label_key, len(self) if self.pooled else -1)
 
     def encode(self, cells: pa.Array, absent: Collection[str | None], out: np.ndarray) -> np.ndarray | None:
-        """Write the cells' codes to `out`. Unknown labels get 0, and are marked in the result if any occur."""
+        """Write the cells' codes to `out`. Unknown labels get 0; if any occur, the result marks them."""
         positions, labels = factorize(cells, self.column)
         codes = np.array([self.code(label, absent) for label in labels.to_pylist()], np.int64)
         known = np.maximum(codes, 0).astype(out.dtype)
