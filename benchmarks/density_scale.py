@@ -9,7 +9,7 @@ FOLDER needs 7 GB, and the temporary folder 8 GB for the shuffled rows.
 
 import argparse
 import os
-import resource
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +27,10 @@ from tnd.engine.progress import Progress, reporting_to
 from tnd.options.cluster import ClusterOptions
 
 
+def peak_kib(process: int) -> int:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+
+
 @contextmanager
 def workers(count: int) -> Iterator[None]:
     with (
@@ -39,7 +43,7 @@ def workers(count: int) -> Iterator[None]:
             for thread in Path(f"/proc/{process}/task").iterdir():
                 os.sched_setaffinity(int(thread.name), {core})
         yield
-        peak = max(client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss).values())
+        peak = max(map(peak_kib, client.run(os.getpid).values()))
         restarts = len(set(client.run(os.getpid).values()) - set(before.values()))
         print(f"  {count} worker(s): peak {peak / 1024:.0f} MiB, {restarts} restarts")
 

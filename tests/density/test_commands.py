@@ -94,7 +94,7 @@ def test_formulas_are_written_as_text_and_read_back(folder, cli):
 
 def test_the_example_pipeline(tmp_path):
     results = tnd.run(Path(shutil.copytree(ROOT / "pipelines", tmp_path / "pipelines")) / "density.yaml")
-    assert results["scores"].summary()["nll"] == pytest.approx(results["fit"].info.loss, abs=0.1)
+    assert results.summaries["scores"]["nll"] == pytest.approx(results["fit"].info.loss, abs=0.1)
     assert pd.read_parquet(tmp_path / "runs/density/filled.parquet").notna().all(axis=None)
     assert set(pd.read_parquet(tmp_path / "runs/density/older.parquet")["age"]) == {"60+"}
 

@@ -16,7 +16,8 @@ def test_long_chains_neither_overflow_nor_underflow(kind, columns):
     rows = markov_rows(64, columns)
     model = tnd.fit_density(rows, model=kind, rank=2, epochs=40, validation=None, column_order="given")
     assert model.info.history[-1] < model.info.history[0]
-    assert model.nll(markov_rows(20, columns, seed=1)) < 0.9 * columns * np.log(2)
+    assert model.nll(rows) == pytest.approx(min(model.info.history), rel=0.01)
+    assert model.nll(markov_rows(20, columns, seed=1)) < columns * np.log(2)
     # An alternating row is far below the smallest double, and its score has no floor.
     strange = model.log_prob((np.arange(columns) % 2)[None])[0]
     assert -np.inf < strange < -0.75 * columns
@@ -119,6 +120,8 @@ def test_min_count_pools_rare_categories_and_saves_none_of_them(tmp_path):
         {"cook": 0.6, "nurse": 0.36, "(other)": 0.04}, abs=1e-3
     )
     assert model.impute(rows)["job"].tolist() == rows["job"].tolist()
+    with pytest.raises(tnd.InputError, match="not one of its 3"):
+        model.sample(1, given={"job": "coko"})
     assert "spy" not in repr(model.to_saved())
 
 

@@ -133,6 +133,7 @@ def test_a_category_not_seen_in_training(fitted):
     [
         (lambda model: model.sample(5, given={"age": "old"}), "not one of its 3 categories"),
         (lambda model: model.sample(5, given={"ages": "young"}), "did you mean 'age'"),
+        (lambda model: model.sample(10**10), "lazy=True"),
         (lambda model: model.sample(0), "rows cannot be 0"),
         (lambda model: model.marginal(["age", "age"]), "each once"),
         (lambda model: model.marginal("age", given={"age": "young"}), "none of those in given"),

@@ -70,6 +70,7 @@ def test_other_encodings_are_named_and_never_guessed(encoding, tmp_path):
         ("a,b\n1,x,y\n2,x,y\n3,y,y\n", "name every column"),
         ("a,a\n1,2\n", "more than one column named 'a'"),
         ("x,1\ny,2\nx,1\n", "looks like data"),
+        (CLEAN + "Total,3,\n,,\n", "row of totals"),
         (CLEAN + CLEAN, "header is repeated"),
         (b"PK\x03\x04\x00\x00", "not utf-8 text"),
     ],
@@ -78,6 +79,18 @@ def test_broken_files_are_refused_without_showing_a_value(content, message, tmp_
     with pytest.raises(tnd.InputError, match=message) as error:
         labels(opened(tmp_path, content))
     assert "secret" not in str(error.value)
+
+
+def test_a_last_row_called_total_can_be_data(tmp_path):
+    assert cells(opened(tmp_path, "a,b\npartial,1\ntotal,2\n", skip_rows=0))["a"] == ["partial", "total"]
+    assert cells(opened(tmp_path, "a,b\ntotal,1\ntotal,2\n"))["a"] == ["total", "total"]
+
+
+def test_doubtful_labels_are_kept_and_reported(tmp_path):
+    table = opened(tmp_path, "case,unit,fine\nAA,kg,x\nAa,1,y\nAA,2,x\naa,1,z\n")
+    model = tnd.fit_density(table, model="hmm", rank=1)
+    assert model.summary()["check_labels_of"] == ["case", "unit"]
+    assert model.categories["case"].tolist() == ["AA", "Aa", "aa"]
 
 
 def test_no_header(tmp_path):

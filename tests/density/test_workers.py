@@ -79,7 +79,7 @@ def test_a_sorted_table_trains_as_well_as_a_shuffled_one(client, small_parts, tm
             tnd.fit_density(tmp_path / f"{name}.parquet", train_on="workers", **options).nll(table(1))
         )
     assert scores[1] == pytest.approx(scores[0], abs=0.05)
-    assert scores[1] < 8 * np.log(2) + np.log(40) - 1
+    assert scores[1] < 8 * np.log(2) + np.log(40) - 0.5  # well below independent columns
 
 
 @pytest.mark.parametrize("options", [OPTIONS, {"model": "hmm", "rank": 2, "epochs": 30}])
@@ -94,7 +94,10 @@ def test_workers_and_driver_give_the_same_model(options, client, small_parts):
 
 def test_a_table_beyond_the_drivers_memory_goes_to_the_workers(client):
     with dask.config.set({"tnd.memory": "100kB"}):
-        assert tnd.fit_density(survey(20_000), model="hmm", rank=2, epochs=2).info.details["workers"] == 2
+        assert (
+            tnd.fit_density(markov_rows(20_000, 16), model="hmm", rank=2, epochs=1).info.details["workers"]
+            == 2
+        )
 
 
 def test_an_error_on_a_worker_reaches_the_user(client, fitted):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from dask.utils import format_bytes
 
@@ -19,7 +20,7 @@ _WATCHED_ROWS, _WATCHED_CELLS = 2**17, 2**22
 _BATCH_CELLS = 2**20
 _MERGED_ROWS = 4096
 # Multiplications a step from which a second thread, or a round trip to the workers, pays.
-_THREADS_PAY, _WORKERS_PAY = 4e6, 5e7
+_THREADS_PAY, _WORKERS_PAY = 3e7, 5e7
 
 
 @dataclass(frozen=True)

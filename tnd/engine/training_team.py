@@ -100,9 +100,8 @@ class WorkerTeam(Team):
     def _call(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
         future = self._futures[member]
         try:
-            with self._client.as_current():
-                self._shares[member] = self._shares[member] or future.result()
-                answer = getattr(self._shares[member], method)(*arguments)
+            self._shares[member] = self._shares[member] or future.result()
+            answer = getattr(self._shares[member], method)(*arguments)
         except (RuntimeError, CancelledError) as error:
             raise _Lost from error
         # dask never resolves some calls to a dead actor, so keep an eye on the actor itself.

@@ -13,9 +13,10 @@ import pandas as pd
 import pyarrow as pa
 import xarray as xr
 
+from tnd.cluster.resources import memory_budget
 from tnd.engine.table_passes import map_table
 from tnd.engine.table_results import RowResult, survey
-from tnd.errors import InputError, unknown_name
+from tnd.errors import InputError, MemoryBudgetError, unknown_name
 from tnd.kernels.chain.exact import Chain, row_slices
 from tnd.models.base import FitInfo, Model
 from tnd.models.density_rows import SCORES, Reader, conclude_scores, sample_part
@@ -80,7 +81,8 @@ class DensityModel(Model):
         codes = np.zeros(len(self.columns), code_type(self.chain_categories))
         for name, label in given.items():
             column = self.chain_categories[position := self._position(name)]
-            if (code := column.code(text_of(label, column.column))) <= 0:
+            # The pool would take a mistyped label without a word.
+            if (code := replace(column, pooled=False).code(text_of(label, column.column))) <= 0:
                 raise InputError(
                     f"the label given for column {name!r} is not one of its {len(column)} categories"
                 )
@@ -158,11 +160,15 @@ class DensityModel(Model):
     ) -> Any:
         """Independent exact draws, as a frame; with `given`, from the conditional distribution."""
         result = self.sampling(SampleOptions.parse({"rows": rows, "given": given or {}, "seed": seed}))
+        if not lazy and 24 * result.starts[-1] * len(self.columns) > memory_budget():
+            raise MemoryBudgetError(
+                f"{rows:,} rows do not fit in the memory budget; pass lazy=True to stream them"
+            )
         return (result if lazy else replace(result, index=pd.RangeIndex(result.starts[-1]))).frame()
 
     def marginal(self, columns: Sequence[str] | str, given: Mapping[Any, Any] | None = None) -> xr.DataArray:
         """The probabilities of `columns`, with the others summed out; with `given`, conditional ones."""
-        names = [columns] if isinstance(columns, str) else [str(name) for name in columns]
+        names = [str(name) for name in ([columns] if isinstance(columns, str | int) else columns)]
         positions, conditions = [self._position(name) for name in names], self._conditions(given or {})
         if not names or len(set(names)) < len(names) or conditions[positions].any():
             raise InputError("name one or more columns, each once, and none of those in given")

@@ -77,6 +77,6 @@ class ImputeOptions(Options):
 
 
 class SampleOptions(Options):
-    rows: Count = Field(description="The number of rows to draw, 1 or more.")
+    rows: Count = Field(le=10**10, description="The number of rows to draw, from 1 to 10^10.")
     given: dict[str | int, Any] = Field({}, description="Labels that every row has, by column.")
     seed: DrawSeed = None

@@ -108,6 +108,10 @@ def from_text(texts: pa.Array, name: str) -> pa.Array:
     return texts.cast(type_named(name.removeprefix("category of ")))
 
 
+def _is_digits(label: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[0-9][0-9.,]*", label))
+
+
 def _sort_order(label_key: str) -> tuple[bool, Decimal | str]:
     return (False, Decimal(label_key)) if _NUMBER.fullmatch(label_key) else (True, label_key)
 
@@ -146,6 +150,17 @@ class Categories:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether labels differ only in case, width or a full stop, or a lone word stands among numbers.
+
+        Either may be meant (the genotypes AA and Aa; 1, 2, "more"), so they are kept and reported.
+        """
+        listed = self.labels[: len(self) - self.pooled]
+        loose = {unicodedata.normalize("NFKC", label).casefold().rstrip(".") for label in listed}
+        words = [total for label, total in zip(listed, self.totals, strict=False) if not _is_digits(label)]
+        return self.type == "string" and (len(loose) < len(listed) or (words == [1] and len(listed) > 2))
 
     def keeping(self, chosen: Iterable[bool]) -> Self:
         kept = [at for at, keep in enumerate(chosen) if keep]

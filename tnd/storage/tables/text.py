@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from tnd.storage.tables.base import Part
 #: Spreadsheets run a cell that starts like this. The writer puts an apostrophe first; the reader drops it.
 FORMULA = r"'*[=+\-@\t\r]"
 
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _PART_BYTES = 2**24
 _HEAD_BYTES = 2**21
 _HEAD_RECORDS = 200
@@ -36,6 +38,8 @@ class Dialect:
     columns: tuple[str, ...]
     #: The title and the header, in characters.
     preamble: int
+    #: Whether the user has said which rows hold data.
+    rows_given: bool
 
 
 def _decode(raw: bytes, path: Path, encoding: str, final: bool = True) -> str:
@@ -121,7 +125,14 @@ def sniff(path: Path, options: TableOptions) -> Dialect:
     cells, start, end = records[title]
     names = [""] * len(cells) if options.header is False else _tidy(pa.array(cells)).to_pylist()
     columns = tuple(name or f"x{position}" for position, name in enumerate(names))
-    return Dialect(path, options.encoding, delimiter, columns, start if options.header is False else end)
+    return Dialect(
+        path,
+        options.encoding,
+        delimiter,
+        columns,
+        start if options.header is False else end,
+        options.skip_rows is not None,
+    )
 
 
 def _tidy(labels: pa.Array) -> pa.Array:
@@ -136,6 +147,7 @@ class TextPart(Part):
     start: int
     stop: int
     first_line: int
+    is_last: bool = True
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
         cells = {}
@@ -146,7 +158,19 @@ class TextPart(Part):
             cells[name] = pa.DictionaryArray.from_arrays(column.indices, labels, safe=False)
             if not filled.all():
                 filled = filled | labels.is_valid().to_numpy(zero_copy_only=False)[column.indices.to_numpy()]
+        if self.is_last and not self.dialect.rows_given and filled.any():
+            last = int(np.flatnonzero(filled)[-1]) if not filled.all() else -1
+            self._refuse_totals(cells[self.dialect.columns[0]], last)
         return (cells[name] if filled.all() else cells[name].filter(filled) for name in columns)
+
+    def _refuse_totals(self, first_column: pa.DictionaryArray, last: int) -> None:
+        codes = first_column.indices.to_numpy()
+        label = first_column[last].as_py() if len(codes) else None
+        if _TOTALS.fullmatch(label or "") and np.count_nonzero(codes == codes[last]) == 1:
+            raise InputError(
+                f"the last row of {self.dialect.path} looks like a row of totals; remove it, "
+                "or give skip_rows (0 where there is no title) to read every row as data"
+            )
 
     def _parse(self) -> pa.Table:
         dialect = self.dialect
@@ -220,6 +244,6 @@ def split(dialect: Dialect) -> list[TextPart]:
             stop, lines = nearest if quotes % 2 else (stop, lines)
             if stop - start > _LARGEST_UNSPLIT:
                 raise InputError(f"{dialect.path} has no line feeds; save it with LF or CRLF line ends")
-            parts.append(TextPart(dialect, start, stop, line))
+            parts.append(TextPart(dialect, start, stop, line, is_last=False))
             start, line = file.seek(stop), line + lines
     return [*parts, TextPart(dialect, start, size, line)]
