@@ -14,7 +14,6 @@ from tnd.density.hmm import Markov
 from tnd.density.sources import held_out_table, training_sources
 from tnd.engine.table_census import take_census
 from tnd.engine.training import Schedule, State, first_state, train
-from tnd.engine.training_rows import Rows
 from tnd.engine.training_setup import Staged, Workload, staged
 from tnd.errors import InputError
 from tnd.kernels.chain.order import dependence_order
@@ -56,7 +55,9 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
         rate = options.learning_rate or 0.1
         return replace(base, optimizer="sgd", rate=rate, anneal=False, interval=interval, patience=10, cuts=0)
     # With nothing held out, the aim is the deepest minimum, which bolder and longer searching finds.
-    rate, patience = (0.1, 20) if watches_batch else (0.05, 5) if whole else (0.05, 3)
+    rate, patience = (0.1, 20) if watches_batch else (0.04, 5) if whole else (0.04, 3)
+    if objective.has_signs and not watches_batch:
+        rate *= 0.25 * min(1, 8 / options.rank) ** 0.5
     rate *= objective.calm * min(1, 8 / options.rank) ** 0.5
     return replace(base, rate=options.learning_rate or rate, patience=patience)
 
@@ -113,6 +114,7 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         "rows": round(stage.weight),
         "held_out_rows": round(stage.held_out_weight),
         "empty_columns": list(census.empty) or None,
+        "check_labels_of": [column.column for column in categories if column.is_doubtful] or None,
         "steps": state.step,
         "epochs": state.step / stage.batching.steps,
         "workers": len(stage.team) if stage.on_workers else None,
