@@ -1,9 +1,9 @@
 """Fits a density model to a table."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tnd.density.hmm import Markov
 from tnd.density.sources import held_out_table, training_sources
 from tnd.engine.table_census import take_census
 from tnd.engine.training import Schedule, State, first_state, train
-from tnd.engine.training_rows import Rows
+from tnd.engine.training_checkpoints import last_state
 from tnd.engine.training_setup import Staged, Workload, staged
 from tnd.errors import InputError
 from tnd.kernels.chain.order import dependence_order
@@ -73,7 +73,8 @@ def _train_starts(
         else:
             params = objective.random_start(np.random.default_rng([options.seed, start]))
         label = f"start {start + 1} of {options.starts}" if options.starts > 1 else "training"
-        return deque(train(stage.team, first_state(params, schedule), schedule, label), maxlen=1)[0]
+        states = partial(train, stage.team, schedule=schedule, label=label)
+        return last_state(states, first_state(params, schedule), objective, schedule, stage.batching)
 
     return min(map(run, range(options.starts)), key=lambda state: state.best_loss)
 
