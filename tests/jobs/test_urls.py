@@ -12,12 +12,13 @@ import cloudpickle
 import dask
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
 
 import tnd
-from tests.jobs.support import assert_same_fit, finished, write_tensor, write_yaml
+from tests.jobs.support import ROOT, assert_same_fit, finished, write_tensor, write_yaml
 from tnd.storage.urls import Url
 
 X = xr.DataArray(np.random.default_rng(0).random((8, 6, 5)), {"t": np.arange(8) * 10}, ("t", "y", "x"), "v")
@@ -58,6 +59,30 @@ def test_a_netcdf_file_reads_as_it_does_on_disk(root, tmp_path):
     graph = cloudpickle.dumps(tnd.open_tensor(f"{root}/x.nc"))
     assert os.environ.get("AWS_SECRET_ACCESS_KEY", "no secret").encode() not in graph
     xr.testing.assert_identical(pickle.loads(graph).compute(), tnd.open_tensor(tmp_path / "x.nc").compute())
+
+
+def test_tables_in_and_rows_out(root, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr("tnd.storage.tables.text._PART_BYTES", 4000)  # several parts
+    survey = ROOT / "pipelines/survey.csv"
+    frame = pd.read_csv(survey)
+    Url.parse(f"{root}/t.csv").write_bytes(survey.read_bytes())
+    for number, half in enumerate((frame[:100], frame[100:])):
+        Url.parse(f"{root}/t/half={number}/p.parquet").write_bytes(half.to_parquet(index=False))
+    cli("ingest", f"{root}/t.csv", "--keep=id", "--exclude=id", "-o", f"{root}/t.zarr")
+    model = tnd.fit_density(f"{root}/t.csv", exclude="id", rank=2, epochs=5)
+    model.save(f"{root}/m.zarr")
+    for source, output in [
+        ("t.csv", "s.csv"),
+        ("t", "s.parquet"),
+        ("t.zarr", "s.csv"),
+        ("t.csv", "s.parquet"),
+    ]:
+        cli("score", f"{root}/m.zarr", f"{root}/{source}", "-o", f"{root}/{output}", "--overwrite")
+        scores = (pd.read_csv if output == "s.csv" else pd.read_parquet)(f"{root}/{output}")
+        np.testing.assert_allclose(scores["log_prob"], model.log_prob(frame), rtol=1e-6)
+    parts = cloudpickle.dumps(tnd.open_table(f"{root}/t").parts)
+    assert os.environ.get("AWS_SECRET_ACCESS_KEY", "no secret").encode() not in parts
+    assert [set(next(part.read(["half"])).to_pylist()) for part in pickle.loads(parts)] == [{0}, {1}]
 
 
 def test_a_pipeline_notices_a_rewritten_chunk(root, tmp_path):

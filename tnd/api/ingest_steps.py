@@ -1,7 +1,6 @@
 """Stores what `ingest` was given, as a tensor or as a table."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tnd.api.results import write_tensor
@@ -9,12 +8,13 @@ from tnd.engine.table_ingest import ingest_table
 from tnd.errors import InputError
 from tnd.options.tables import IngestOptions
 from tnd.storage.destination import Destination, is_own_output
+from tnd.storage.locations import Location
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.frames import is_frame
 from tnd.storage.tables.opening import open_table
 
 
-def is_own_data(path: Path, kind: str) -> bool:
+def is_own_data(path: Location, kind: str) -> bool:
     return is_own_output(path, "tensor") or is_own_output(path, "table")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import dask
@@ -20,11 +19,13 @@ from tnd.errors import InputError
 from tnd.options.tables import IngestOptions
 from tnd.storage import saved
 from tnd.storage.destination import Destination
+from tnd.storage.locations import Location
 from tnd.storage.tables.base import Part, Table, rows_per_part
 from tnd.storage.tables.coded import categories_record
 from tnd.storage.tables.encoder import Encoder, code_type, plain
 from tnd.storage.tables.labels import as_text
 from tnd.storage.tables.opening import open_table
+from tnd.storage.url_store import zarr_store
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class _Run:
     parts: list[Part]
 
 
-def _write_run(encoder: Encoder, keep: Sequence[str], path: Path, run: _Run, position: int) -> None:
-    arrays = dict(zarr.open_group(path, mode="r+").arrays())
+def _write_run(encoder: Encoder, keep: Sequence[str], path: Location, run: _Run, position: int) -> None:
+    arrays = dict(zarr.open_group(zarr_store(path), mode="r+").arrays())
     size, written, read = arrays["codes"].chunks[1], run.start, run.first_row
     waiting: dict[str, list[np.ndarray]] = {}
     for part in run.parts:
@@ -106,7 +107,7 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
     }
     encoder = Encoder(census.categories, table.missing, census.counts)
 
-    with destination.staged() as staging:
+    with destination.staged_store() as staging:
 
         def fill(group: zarr.Group) -> None:
             if keep:

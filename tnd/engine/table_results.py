@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import dask
@@ -15,6 +14,7 @@ import pyarrow as pa
 
 from tnd.engine.table_passes import map_parts, map_table, part_tasks
 from tnd.storage.destination import Destination
+from tnd.storage.locations import Location
 from tnd.storage.tables import output
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.encoder import plain
@@ -79,7 +79,7 @@ def _part_array(result: "RowResult", name: str, part: Any, position: int) -> np.
     return result.compute(part, position)[0][name].to_numpy().copy()
 
 
-def _write_part(result: "RowResult", folder: Path, suffix: str, part: Any, position: int) -> Counter[str]:
+def _write_part(result: "RowResult", folder: Location, suffix: str, part: Any, position: int) -> Counter[str]:
     rows, figures = result.compute(part, position)
     if result.numbered:
         rows = rows.add_column(0, "row", pa.array(np.arange(*result.starts[position : position + 2])))
@@ -142,7 +142,7 @@ class RowResult:
     def write(self, destination: Destination) -> Table:
         suffix = output.check_suffix(destination.path)
         figures: Counter[str] = Counter()
-        with destination.staged() as folder:
+        with destination.staged_store() as folder:
             folder.mkdir()
             write = partial(_write_part, self._portable, folder, suffix)
             for part_figures in map_parts(write, self.parts, "writing rows", local=self.index is not None):

@@ -48,6 +48,13 @@ def children(folder: Location) -> list[Location]:
         return []
 
 
+def files_under(folder: Location) -> dict[str, Location]:
+    """Each file at any depth, by its relative path."""
+    if isinstance(folder, Url):
+        return {name: folder / name for name in folder.files()}
+    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+
+
 def write_whole(location: Location, content: bytes | memoryview) -> None:
     """A reader finds the old content or the new, and never a part."""
     if isinstance(location, Url):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ import pyarrow as pa
 import zarr
 
 from tnd.storage import saved
+from tnd.storage.locations import Location
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.labels import Categories, from_text
+from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 
@@ -28,14 +29,14 @@ def categories_from(record: Sequence[dict[str, Any]]) -> tuple[Categories, ...]:
 
 @dataclass(frozen=True)
 class CodedStore:
-    path: Path
+    path: Location
     categories: tuple[Categories, ...]
     counts: str | None
     #: The type of each column that rides along as text.
     kept: dict[str, str]
 
     def read(self, variable: str, rows: slice) -> np.ndarray:
-        array = zarr.open_array(self.path / variable, mode="r")
+        array = zarr.open_array(zarr_store(self.path / variable), mode="r")
         if variable == "kept":
             return np.asarray(array[:, rows])
         lines = [slice(0, size) for size in array.shape[:-1]]
@@ -67,10 +68,10 @@ class CodedPart(Part):
                 )
 
 
-def open_coded(path: Path) -> Table:
+def open_coded(path: Location) -> Table:
     dataset, record = saved.read(path, "table")
     store = CodedStore(path, categories_from(record["categories"]), record["counts"], dict(record["kept"]))
-    rows, size = dataset.sizes["row"], zarr.open_array(path / "codes", mode="r").chunks[1]
+    rows, size = dataset.sizes["row"], zarr.open_array(zarr_store(path / "codes"), mode="r").chunks[1]
     modelled = [column.column for column in store.categories]
     return Table(
         columns=tuple(dict.fromkeys([*store.kept, *modelled, *filter(None, [store.counts])])),

@@ -2,18 +2,20 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
 from tnd.storage import saved
+from tnd.storage.locations import Location, locate
+from tnd.storage.replacement import whole
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
 from tnd.storage.tables.formats import files_in, is_parquet, is_zarr
 from tnd.storage.tables.frames import frame_table
 from tnd.storage.tensors import open_tensor
+from tnd.storage.urls import Url
 
 
 def open_table(source: Any, **options: Any) -> Table:
@@ -23,8 +25,8 @@ def open_table(source: Any, **options: Any) -> Table:
     missing cell; `delimiter`, `skip_rows` and `header` overrule what is sniffed; `encoding` is UTF-8.
     """
     parsed = TableOptions.parse(options)
-    if isinstance(source, str | os.PathLike):
-        table = _open_path(Path(source).expanduser().absolute(), parsed)
+    if isinstance(source, str | os.PathLike | Url):
+        table = _open_path(whole(locate(source)), parsed)
     else:
         table = source if isinstance(source, Table) else frame_table(source)
     if not table.is_text and (unused := parsed.model_fields_set - {"missing"}):
@@ -32,7 +34,7 @@ def open_table(source: Any, **options: Any) -> Table:
     return replace(table, missing=(*table.missing, *parsed.missing)) if parsed.missing else table
 
 
-def _open_path(path: Path, options: TableOptions) -> Table:
+def _open_path(path: Location, options: TableOptions) -> Table:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if is_zarr(path) or path.suffix.lower() == ".npy":
@@ -54,7 +56,7 @@ def _open_path(path: Path, options: TableOptions) -> Table:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _open_text(path: Path, files: list[Path], options: TableOptions) -> Table:
+def _open_text(path: Location, files: list[Location], options: TableOptions) -> Table:
     if not files:
         raise InputError(f"{path} holds no CSV, TSV or Parquet file")
     dialects = [text.sniff(file, options) for file in files]

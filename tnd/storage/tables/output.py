@@ -1,8 +1,8 @@
 """Writes rows as CSV or Parquet: one file a part, gathered at the end."""
 
-import json
 import shutil
-from pathlib import Path
+import tempfile
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,43 +11,50 @@ import pyarrow.parquet as pq
 
 from tnd.errors import InputError
 from tnd.storage import saved
+from tnd.storage.locations import Location, children, remove, stamp, write_whole
 from tnd.storage.tables.encoder import plain
 from tnd.storage.tables.text import FORMULA
+from tnd.storage.urls import Url
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MARK = {saved.MARKER.encode(): b"rows"}
 
 
-def check_suffix(path: Path) -> str:
+def check_suffix(path: Location) -> str:
     suffix = path.suffix.lower()
     if suffix not in (*DELIMITERS, ".parquet"):
         raise InputError(f"{path} must end in .csv, .tsv or .parquet")
     return suffix
 
 
-def _receipt(path: Path) -> Path:
+def _receipt(path: Location) -> Location:
     """CSV has no place for a marker, so one lies beside it."""
     return path.with_name(f".{path.name}.tnd")
 
 
-def _stamp(path: Path) -> str:
-    return json.dumps({"bytes": path.stat().st_size, "modified": path.stat().st_mtime_ns})
+def _stamp(path: Location) -> bytes:
+    return str(stamp(path, strict=False).digest).encode()
 
 
-def leave_receipt(path: Path) -> None:
+def leave_receipt(path: Location) -> None:
     if path.suffix.lower() in DELIMITERS:
-        _receipt(path).write_text(_stamp(path))
+        write_whole(_receipt(path), _stamp(path))
 
 
-def is_own_rows(path: Path, kind: str) -> bool:
+def is_own_rows(path: Location, kind: str) -> bool:
     """Whether tnd wrote the rows at `path`, and nobody has changed or added to them."""
     try:
         if path.suffix.lower() in DELIMITERS:
-            return _receipt(path).read_text() == _stamp(path)
+            return _receipt(path).read_bytes() == _stamp(path)
         files = path.iterdir() if path.is_dir() else [path]
-        return all(_MARK.items() <= (pq.read_schema(file).metadata or {}).items() for file in files)
+        return all(_MARK.items() <= _metadata(file).items() for file in files)
     except (OSError, pa.ArrowException):
         return False
+
+
+def _metadata(file: Location) -> dict[bytes, bytes]:
+    with file.open("rb") as stream:
+        return pq.read_schema(stream).metadata or {}
 
 
 def _as_plain_text(cells: pa.Array) -> pa.Array:
@@ -62,8 +69,15 @@ def _as_plain_text(cells: pa.Array) -> pa.Array:
     return pc.if_else(runs, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
 
-def write_part(rows: pa.Table, folder: Path, position: int, suffix: str) -> None:
-    file = folder / f"part-{position:06d}{suffix}"
+def write_part(rows: pa.Table, folder: Location, position: int, suffix: str) -> None:
+    place = folder / f"part-{position:06d}{suffix}"
+    file: Any = pa.BufferOutputStream() if isinstance(place, Url) else place
+    _write_rows(rows, file, position, suffix)
+    if isinstance(place, Url):
+        write_whole(place, file.getvalue())
+
+
+def _write_rows(rows: pa.Table, file: Any, position: int, suffix: str) -> None:
     if suffix == ".parquet":
         repetitive = [field.name for field in rows.schema if field.name not in ("row", "log_prob")]
         pq.write_table(rows.replace_schema_metadata(_MARK), file, use_dictionary=repetitive)
@@ -74,20 +88,28 @@ def write_part(rows: pa.Table, folder: Path, position: int, suffix: str) -> None
     pyarrow.csv.write_csv(safe, file, options)
 
 
-def gather(folder: Path, parts: int, suffix: str) -> None:
+def gather(folder: Location, parts: int, suffix: str) -> None:
     """Put one file in the folder's place, unless it holds several Parquet files."""
-    files = sorted(folder.iterdir())
+    files = children(folder)
     if len(files) != parts:
         raise InputError(
             f"the workers cannot write to {folder.parent}: the output must be on a shared file system"
         )
     if suffix == ".parquet" and parts > 1:
         return
-    with files[0].open("ab") as whole:
-        for file in files[1:]:
+    if isinstance(folder, Url):
+        with tempfile.NamedTemporaryFile() as joined:
+            joined.writelines(file.read_bytes() for file in files)
+            joined.flush()
+            remove(folder)
+            folder.each("put_file", [joined.name], [str(folder)])
+        return
+    first, *rest = (folder / file.name for file in files)
+    with first.open("ab") as whole:
+        for file in rest:
             with file.open("rb") as part:
                 shutil.copyfileobj(part, whole, 2**22)
             file.unlink()
-    aside = files[0].rename(folder.with_name(f"{folder.name}.whole"))
+    aside = first.rename(folder.with_name(f"{folder.name}.whole"))
     folder.rmdir()
     aside.rename(folder)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.dataset as ds
 
 from tnd.errors import InputError
+from tnd.storage.locations import Location
 from tnd.storage.tables.base import Part, rows_per_part
+from tnd.storage.tables.url_arrow import url_filesystem
+from tnd.storage.urls import Url
 
 _COLUMNS_A_READ = 8
 
@@ -61,10 +63,13 @@ def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[Parque
         yield ParquetPart(fragment, schema, tuple(run), 0, rows)
 
 
-def open_parquet(files: Sequence[Path], folder: Path | None) -> tuple[tuple[str, ...], list[ParquetPart]]:
+def open_parquet(
+    files: Sequence[Location], folder: Location | None
+) -> tuple[tuple[str, ...], list[ParquetPart]]:
     try:
         keyed = {"partitioning": "hive", "partition_base_dir": str(folder)} if folder else {}
-        dataset = ds.dataset([str(file) for file in files], format="parquet", **keyed)
+        filesystem = url_filesystem() if isinstance(files[0], Url) else None
+        dataset = ds.dataset([str(file) for file in files], format="parquet", filesystem=filesystem, **keyed)
         fragments = list(dataset.get_fragments())
         for fragment in fragments:
             if set(fragment.physical_schema.names) != set(fragments[0].physical_schema.names):

@@ -17,6 +17,7 @@ import pyarrow.csv
 
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
+from tnd.storage.locations import Location
 from tnd.storage.tables.base import Part
 
 #: Spreadsheets run a cell that starts like this. The writer puts an apostrophe first; the reader drops it.
@@ -30,7 +31,7 @@ _LARGEST_UNSPLIT = 2**28
 
 @dataclass(frozen=True)
 class Dialect:
-    path: Path
+    path: Location
     encoding: str
     delimiter: str
     columns: tuple[str, ...]
@@ -38,7 +39,7 @@ class Dialect:
     preamble: int
 
 
-def _decode(raw: bytes, path: Path, encoding: str, final: bool = True) -> str:
+def _decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str:
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(raw, final)
     except LookupError:
@@ -52,7 +53,7 @@ def _decode(raw: bytes, path: Path, encoding: str, final: bool = True) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _sniff_delimiter(head: str, path: Path) -> str:
+def _sniff_delimiter(head: str, path: Location) -> str:
     import duckdb
 
     query = """select Delimiter from sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false,
@@ -85,7 +86,7 @@ def _usual_width(rows: Sequence[list[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _below_title(rows: Sequence[list[str]], path: Path) -> int:
+def _below_title(rows: Sequence[list[str]], path: Location) -> int:
     """The first row that spans the table. A title fills half of the columns at most."""
     width = _usual_width(rows)
     used = sorted({at for row in rows if len(row) == width for at, cell in enumerate(row) if cell})
@@ -102,7 +103,7 @@ def _below_title(rows: Sequence[list[str]], path: Path) -> int:
     return 0
 
 
-def sniff(path: Path, options: TableOptions) -> Dialect:
+def sniff(path: Location, options: TableOptions) -> Dialect:
     with path.open("rb") as file:
         head = _decode(file.read(_HEAD_BYTES), path, options.encoding, final=False)
     if not head.strip():
