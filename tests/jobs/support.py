@@ -97,19 +97,20 @@ class Cluster:
     address: str
     folder: Path
     processes: list
+    flags: tuple
 
-    def add_worker(self, *arguments, **environment):
+    def add_worker(self):
         options = ["--nthreads=1", "--memory-limit=2GiB", "--no-nanny", "--host=127.0.0.1"]
-        return self.start("worker", self.address, *options, *arguments, **environment)
+        return self.start("worker", self.address, *options)
 
-    def start(self, *arguments, **environment):
+    def start(self, *arguments):
         quiet = ["--no-dashboard", "--dashboard-address=127.0.0.1:0"]
         with (self.folder / "log").open("a") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", "dask", *arguments, *quiet],
+                [sys.executable, "-m", "dask", *arguments, *quiet, *self.flags],
                 stderr=log,
                 cwd=self.folder,
-                env={**os.environ, **EVERY_PASS, "OPENBLAS_NUM_THREADS": "1", **environment},
+                env={**os.environ, **EVERY_PASS, "OPENBLAS_NUM_THREADS": "1"},
             )
         self.processes.append(process)
         return process
@@ -123,9 +124,9 @@ class Cluster:
 
 
 @contextmanager
-def dask_cluster(folder, workers):
+def dask_cluster(folder, workers, *flags):
     """`dask scheduler` and `dask worker` as a user starts them."""
-    cluster, note = Cluster("", folder, []), folder / "scheduler.json"
+    cluster, note = Cluster("", folder, [], flags), folder / "scheduler.json"
     try:
         cluster.start("scheduler", "--host=127.0.0.1", "--port=0", f"--scheduler-file={note}")
         until(lambda: note.exists() and note.read_text().rstrip().endswith("}"), "the scheduler listens")

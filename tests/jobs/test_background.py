@@ -82,6 +82,7 @@ def test_a_job_whose_process_died_shows_as_failed(sleeper):
     assert sleeper.status().state == "running"
     with dask.config.set({"tnd.lease-seconds": 1}):
         assert "was last heard of" in sleeper.status().error
+    write_json(sleeper.folder / "status.json", note)
 
 
 def test_a_job_waits_for_its_time_and_for_the_job_that_makes_its_input(tmp_path):

@@ -55,6 +55,14 @@ def test_a_run_on_another_machine_holds_its_claim_only_while_it_is_heard_of(fold
         assert children(folder) == [own]
 
 
+def test_a_claim_that_could_not_be_removed_does_not_block_its_own_process(folder, monkeypatch):
+    with monkeypatch.context() as patch, claim(folder, "it"):
+        patch.setattr("tnd.storage.claims.remove", lambda note: (folder / "absent").read_bytes())
+    assert len(children(folder)) == 1
+    with claim(folder, "it") as own:
+        assert children(folder) == [own]
+
+
 def test_a_run_that_lost_its_claim_stores_nothing(folder, tmp_path):
     with claim(folder, "it") as own:
         remove(own)

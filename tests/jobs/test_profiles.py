@@ -43,7 +43,7 @@ def test_the_users_own_settings_hold_where_the_profile_is_silent(kind, flag):
     own = {"cores": 8, "memory": "8GB", "queue": "mine", "worker-extra-args": ["--lifetime", "55m"]}
     with dask.config.set({f"jobqueue.{kind}.{key}": value for key, value in own.items()}):
         script = worker_job(
-            Profile.parse({"type": kind, "options": {"cores": 3, "processes": 1}})
+            Profile.parse({"type": kind, "options": {"cores": "3", "processes": 1}})
         ).job_script()
     for expected in (f"{flag} mine", "--nthreads 3", "--lifetime 55m"):
         assert expected in script

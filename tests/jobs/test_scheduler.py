@@ -5,6 +5,7 @@ import signal
 import sys
 from contextlib import contextmanager
 
+import dask
 import pytest
 
 import tnd
@@ -14,6 +15,7 @@ from tests.jobs.support import (
     assert_same_fit,
     checkpoints,
     command,
+    dask_cluster,
     finished,
     long_fit,
     submitted,
@@ -61,6 +63,23 @@ def test_cancel_and_a_dead_driver(tmp_path, cluster):
         while_running(job, lambda job=job: "running" in job.logs(), "the script has its client")
     os.kill(jobs[1].status().pid, signal.SIGKILL)
     assert [jobs[0].cancel().state, jobs[1].wait(PATIENCE, check=False).state] == ["cancelled", "failed"]
+
+
+def test_a_scheduler_that_requires_tls(tmp_path):
+    from distributed import Security
+
+    made, files = Security.temporary(), {}
+    for name, content in (("cert", made.tls_ca_file), ("key", made.tls_client_key)):
+        files[name] = tmp_path / f"{name}.pem"
+        files[name].write_text(content)
+    flags = [f"--tls-ca-file={files['cert']}", f"--tls-cert={files['cert']}", f"--tls-key={files['key']}"]
+    settings = {"ca-file": files["cert"], "client.cert": files["cert"], "client.key": files["key"]}
+    (tmp_path / "p.py").write_text("import distributed\nprint(distributed.get_client().scheduler.address)")
+    with (
+        dask.config.set({f"distributed.comm.tls.{key}": str(path) for key, path in settings.items()}),
+        dask_cluster(tmp_path, 1, *flags) as secured,
+    ):
+        assert "tls://127.0.0.1" in finished(tnd.submit(tmp_path / "p.py", cluster=secured.address)).logs()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 
+import dask
 import psutil
 import pytest
 
@@ -24,6 +25,8 @@ from tests.jobs.support import (
     while_running,
     write_yaml,
 )
+from tnd.cluster.connect import connect
+from tnd.options.cluster import ClusterOptions
 
 pytestmark = pytest.mark.usefixtures("slurm")
 AWKWARD = "a \"b\" 'c' $(touch ran) `touch ran`;\n#SBATCH --hold\ntouch ran"
@@ -61,7 +64,7 @@ def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, dat
     family = [psutil.Process(job.status().pid), *nannies, *(c for n in nannies for c in n.children())]
     sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-    assert {stat.S_IMODE(key.stat().st_mode) for key in (own_state / "keys").iterdir()} == {0o600}
+    assert {stat.S_IMODE(key.stat().st_mode) for key in own_state.glob("keys/.*")} == {0o600}
 
     finished(job)
     expected = long_fit(data)
@@ -113,6 +116,16 @@ def test_a_killed_slurm_job_shows_as_failed(tmp_path):
     os.kill(job.status().pid, signal.SIGKILL)
     assert job.wait(PATIENCE, check=False).state == "failed"
     assert "working" in command("logs", job.id)
+
+
+def test_a_job_of_workers_that_ends_early_is_replaced(tmp_path):
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),
+        connect(ClusterOptions(cluster=str(profile(tmp_path, 1)))) as client,
+    ):
+        first = set(client.nthreads())
+        subprocess.run(["scancel", *queue("%i")], check=True)
+        until(lambda: set(client.nthreads()) - first, "another worker joins")
 
 
 def test_workers_that_cannot_start_are_reported(data, tmp_path):

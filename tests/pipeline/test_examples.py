@@ -1,5 +1,6 @@
 """The shipped pipelines run, and scripts run as pipelines do."""
 
+import pandas as pd
 import pytest
 
 import tnd
@@ -26,6 +27,12 @@ def test_the_large_tensor_is_streamed(tmp_path):
     fit = tnd.run(ROOT / "pipelines/larger-than-memory.yaml", set=settings)["fit"]
     assert fit.info.passes > 1
     assert fit.info.relative_error == pytest.approx(0.0995, rel=0.03)
+
+
+def test_the_density_example_draws_rows_that_meet_its_condition(tmp_path):
+    example("density.yaml", tmp_path, **{"fit.epochs": 20})
+    assert set(pd.read_parquet(tmp_path / "older.parquet")["age"]) == {"60+"}
+    assert not pd.read_parquet(tmp_path / "filled.parquet").isna().any(axis=None)
 
 
 def test_the_script_takes_parameters(tmp_path):

@@ -33,6 +33,7 @@ def test_only_new_points_are_fitted(pipeline):
     results = tnd.run(path, set={"fit.sweep.rank": [3, 2]})
     assert results.ran == ["fit/rank=2,seed=0", "fit/rank=2,seed=1"]
     assert list(results["fit"]["rank"]) == [3, 3, 2, 2]
+    assert results["fit/rank=2,seed=1"].info.options["seed"] == 1
 
 
 def test_each_model_meets_the_data_that_it_was_fitted_to(pipeline):

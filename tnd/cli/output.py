@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,16 +52,19 @@ def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
 
 
 def _format_rows(rows: list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        return (
-            ""
-            if value is None
-            else f"{value:.7g}"
-            if isinstance(value, float)
-            else " ".join(str(value).split())
-        )
+    return aligned([[name.replace("_", " ") for name in rows[0]], *(row.values() for row in rows)])
 
-    cells = [[name.replace("_", " ") for name in rows[0]], *([*map(cell, row.values())] for row in rows)]
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_cell(item)}" for key, item in value.items())
+    return (
+        "" if value is None else f"{value:.7g}" if isinstance(value, float) else " ".join(str(value).split())
+    )
+
+
+def aligned(lines: Iterable[Iterable[Any]]) -> str:
+    cells = [list(map(_cell, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 

@@ -62,9 +62,10 @@ def _job(id: str) -> Any:
 
 
 def _show(status: Any, as_json: bool) -> None:
-    printing.show(
-        {key: value for key, value in status.summary().items() if as_json or value is not None}, as_json
-    )
+    if as_json:
+        printing.show(status.summary(), as_json)
+    else:
+        click.echo(printing.aligned(pair for pair in status.summary().items() if pair[1] is not None))
 
 
 @click.command(params=[printing.JSON])

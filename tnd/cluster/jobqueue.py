@@ -64,6 +64,9 @@ def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
                 f"say what {name} each job of workers gets: under options in the profile, or as "
                 f"jobqueue.{kind.job_cls.config_name}.{name} in dask's configuration"
             )
+    for name in ("cores", "processes"):
+        if isinstance(options.get(name), str) and options[name].isdecimal():
+            options[name] = int(options[name])
     scheduler = setting(kind, options, "scheduler_options") or {}
     options["scheduler_options"] = {"dashboard_address": _LOOPBACK, **scheduler}
     options["log_directory"] = setting(kind, options, "log_directory") or str(private_folder("workers"))

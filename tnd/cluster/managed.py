@@ -52,13 +52,7 @@ def managed_client(profile: Profile) -> Iterator[Any]:
     from distributed import Client
 
     kind, arguments = class_and_arguments(profile)
-    try:
-        cluster = kind(**arguments)
-    except (TypeError, ValueError) as error:
-        # dask-jobqueue goes on to list every argument, which may include secrets.
-        reason = str(error).partition(" Very likely")[0]
-        raise InputError(f"{kind.__name__} refuses the profile's options: {reason}") from None
-    with cluster:
+    with _started(kind, arguments) as cluster:
         _require_tls(cluster.scheduler_address, profile)
         with Client(cluster) as client:
             wanted = profile.adapt.minimum if profile.adapt else profile.workers
@@ -78,6 +72,24 @@ def managed_client(profile: Profile) -> Iterator[Any]:
             if watch:
                 _replace_lost_jobs(cluster)
             yield client
+
+
+@contextmanager
+def _started(kind: Any, arguments: dict[str, Any]) -> Iterator[Any]:
+    try:
+        cluster = kind(**arguments)
+    except (TypeError, ValueError) as error:
+        # dask-jobqueue goes on to list every argument, which may include secrets.
+        reason = str(error).partition(" Very likely")[0]
+        raise InputError(f"{kind.__name__} refuses the profile's options: {reason}") from None
+    try:
+        with cluster:
+            yield cluster
+    finally:
+        # dask-jobqueue keeps the workers' keys in temporary files, and never closes them.
+        for role in ("ca_file", "cert", "key"):
+            if file := getattr(cluster, f"_job_{role}", None):
+                file.close()
 
 
 def _require_tls(address: str, profile: Profile) -> None:

@@ -67,7 +67,7 @@ class Execution:
         return plans
 
     def preview(self) -> dict[str, Any]:
-        """Each task's state and plan. Nothing is written, and no cluster is started."""
+        """Each task's state and plan. Nothing is written, and no job of workers is submitted."""
         cluster = self._pipeline.cluster
         profile, pending = cluster.profile(), self._pending()
         is_planned_here = profile is None or profile.type == "local"

@@ -32,13 +32,17 @@ class Values:
         return Call(task.operation, {**task.values, **linked, **values}, output, overwrite)
 
     def inputs(self, task: Task) -> list[Any]:
-        """The tasks of a sweep share them."""
+        """Tasks share what they have in common; of stored results, only the latest are kept."""
         sources = {key: task.references[key] for key in task.operation.inputs}
         own = task.operation.options.model_fields
-        key = (task.step, *sources.values(), repr({k: v for k, v in task.values.items() if k not in own}))
+        opening = repr({name: value for name, value in task.values.items() if name not in own})
+        key = (*task.operation.inputs.values(), *sources.values(), opening)
         if key not in self._opened:
             given = {name: self._given(source) for name, source in sources.items()}
-            self._opened = {key: Call(task.operation, task.values).open(given)}
+            for earlier in list(self._opened):
+                if any(isinstance(part, Task) and part.output for part in earlier):
+                    del self._opened[earlier]
+            self._opened[key] = Call(task.operation, task.values).open(given)
         return self._opened[key]
 
     def of(self, task: Task) -> Any:
@@ -53,7 +57,10 @@ class Values:
 
 
 class Results(Mapping[str, Any]):
-    """Each step's result by name, loaded when asked for. That of a sweep is a frame with a row a point."""
+    """Each step's result by name, loaded when asked for. That of a sweep is a frame with a row a point.
+
+    One point's result is under a name such as "fit/rank=4".
+    """
 
     def __init__(self, steps: dict[str, list[Task]], values: Values) -> None:
         self._steps, self._values = steps, values
@@ -63,6 +70,8 @@ class Results(Mapping[str, Any]):
         self.ran: list[str] = []
 
     def __getitem__(self, step: str) -> Any:
+        if "/" in step:
+            return self._values.of({task.name: task for task in self._steps[step.partition("/")[0]]}[step])
         first = self._steps[step][0]
         if first.choices:
             import pandas as pd

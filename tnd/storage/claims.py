@@ -14,6 +14,7 @@ from typing import Any
 from tnd.errors import InputError, TndError
 from tnd.storage.locations import Location, children, read_json, remove, write_json
 from tnd.storage.presence import heartbeat, is_alive, lease_seconds, presence
+from tnd.storage.urls import tidying
 
 _TRIES = 4
 _BEATS_A_LEASE = 10
@@ -21,6 +22,8 @@ _BEATS_A_LEASE = 10
 _CLOCK_SKEW_SECONDS = 600
 
 _held: ContextVar[tuple[Location, ...]] = ContextVar("claims", default=())
+#: Notes of this process that it could not remove, as when the server was down.
+_given_up: set[Location] = set()
 
 
 @contextmanager
@@ -39,8 +42,10 @@ def claim(folder: Location, output: object) -> Iterator[Location]:
             yield own
     finally:
         _held.reset(token)
-        with suppress(TndError, OSError):
+        _given_up.add(own)
+        with tidying():
             remove(own)
+            _given_up.discard(own)
             folder.rmdir()
 
 
@@ -77,10 +82,10 @@ def _holder(own: Location) -> dict[str, Any] | None:
 
 
 def _lives(place: Location, note: dict[str, Any]) -> bool:
+    if place in _given_up or time.time() - note["heard"] > _CLOCK_SKEW_SECONDS:
+        return False
     if (alive := is_alive(note)) is not None:
         return alive
-    if time.time() - note["heard"] > _CLOCK_SKEW_SECONDS:
-        return False
     deadline = time.monotonic() + lease_seconds()
     while time.monotonic() < deadline:
         time.sleep(lease_seconds() / (3 * _BEATS_A_LEASE))

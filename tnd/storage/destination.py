@@ -4,15 +4,15 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tnd.errors import InputError, TndError
+from tnd.errors import InputError
 from tnd.storage import claims, replacement, saved
 from tnd.storage.locations import LEFT_BY_FILE_BROWSERS, Location, children, locate, overlap, remove, resolved
-from tnd.storage.urls import Url
+from tnd.storage.urls import Url, tidying
 
 
 def is_own_output(path: Location, kind: str) -> bool:
@@ -100,7 +100,7 @@ class Destination:
             claims.confirm()
             replacement.replace(path, new)
         except BaseException:
-            with suppress(TndError, OSError):
+            with tidying():
                 if replacement.whole(path) != new:  # once the swap has begun, it is the only whole one
                     remove(new)
             raise

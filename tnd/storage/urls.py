@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from pkgutil import resolve_name
@@ -18,7 +18,7 @@ import dask.config
 
 from tnd.errors import InputError, TndError
 
-_RETRY_SECONDS = 120
+_RETRY_SECONDS, _TIDYING_SECONDS = 120, 2
 _FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
 #: What the server said about the place, and not a failure to ask it.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
@@ -57,6 +57,13 @@ class Patience:
             logging.getLogger("tnd").info("a request to %s failed; trying again", self._url)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return self._pause
+
+
+@contextmanager
+def tidying() -> Iterator[None]:
+    """For clearing up: it neither waits long for a server that is down, nor hides the error before it."""
+    with dask.config.set({"tnd.retry-seconds": _TIDYING_SECONDS}), suppress(TndError, OSError):
+        yield
 
 
 class FileStatus(NamedTuple):
