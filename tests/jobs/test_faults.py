@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -110,12 +109,8 @@ def test_a_failed_write(pipeline, tmp_path):
     tnd.run(pipeline)
     earlier = stored(output)
 
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
-
     failed = subprocess.run(
-        [*TND, "run", pipeline, "--set=fit.rank=4"],
-        preexec_fn=fill_disk,
+        ["bash", "-c", 'ulimit -f 8; exec "$@"', "no room", *TND, "run", pipeline, "--set=fit.rank=4"],
         env={**os.environ, **EVERY_PASS, "PYTHONDONTWRITEBYTECODE": "1"},
         capture_output=True,
         text=True,

@@ -75,5 +75,11 @@ def show_steps(summaries: Any, as_json: bool) -> None:
         return
     for step, summary in summaries.items():
         click.secho(f"[{step}]", bold=True)
-        show(summary, as_json)
+        show(_differences(summary) if isinstance(summary, list) else summary, as_json)
         click.echo()
+
+
+def _differences(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A sweep's table without the columns that are the same throughout, so that it fits a terminal."""
+    names = [name for name, first in rows[0].items() if any(row[name] != first for row in rows)]
+    return [{name: row[name] for name in names} for row in rows] if names else rows
