@@ -13,6 +13,8 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
 import dask
 import numpy as np
@@ -40,6 +42,10 @@ class Checkpoints:
         """The totals of a pass over the dask array of this name."""
         return compute()
 
+    def condensed(self, array: str | None, asked: Any, compute: Callable[[], Sums]) -> Sums:
+        """What `compute` makes of some passes, which is kept in place of their larger totals."""
+        return compute()
+
     def is_due(self, seconds: float, nbytes: int) -> bool:
         """Whether work that took so long is worth saving so many bytes for."""
         return False
@@ -57,8 +63,10 @@ class Journal(Checkpoints):
     def __init__(self, folder: Location, arrays: Sequence[str]) -> None:
         self._folder, self._arrays = folder, list(arrays)
         self._stored = {place.name.removesuffix(".npz") for place in children(folder)}
-        self._stored_passes = {name.rpartition("-")[0] for name in self._stored}
-        self._passes = self._bytes = 0
+        self._stored_passes = {int(name.split("-")[1]) for name in self._stored if name.startswith("pass-")}
+        #: The bytes of each file of totals that this run has written or used.
+        self._kept: dict[str, int] = {}
+        self._passes, self._room = 0, math.inf
         self._failed = False
         self.replayed = 0
 
@@ -67,24 +75,50 @@ class Journal(Checkpoints):
         if array not in self._arrays or not work.demand.totals:
             return compute()
         self._passes += 1
-        label = f"pass-{self._passes}"
-
-        def name() -> str:
-            asked = (work.kernel, list(work.operands), list(work.demand.totals), work.demand.spanning)
-            return f"{label}-{dask.base.tokenize(self._arrays.index(array), schedule.region, asked)}"
-
-        if label in self._stored_passes:
+        asked = (work.kernel, list(work.operands), list(work.demand.totals), work.demand.spanning)
+        name = partial(self._name, self._passes, array, schedule.region, asked)
+        if self._passes in self._stored_passes:
             if (sums := self.load(name())) is not None:
-                self._bytes += sum(total.nbytes for total in sums)
+                self._kept[name()] = _nbytes(sums)
                 return sums
             self._forget_rest()
         started = time.perf_counter()
         sums = compute()
-        nbytes = sum(total.nbytes for total in sums)
-        if self.is_due(time.perf_counter() - started, nbytes) and self._bytes + nbytes <= _room(schedule):
-            self._bytes += nbytes
-            self.save(name(), sums)
+        self._room = _room(schedule)
+        self._keep(name, sums, time.perf_counter() - started)
         return sums
+
+    def condensed(self, array: str | None, asked: Any, compute: Callable[[], Sums]) -> Sums:
+        if array not in self._arrays:
+            return compute()
+        first, earlier = self._passes + 1, len(self._kept)
+        name = partial(self._name, first, array, asked)
+        if first in self._stored_passes and (stored := self.load(name())) is not None:
+            self._kept[name()], self._passes = _nbytes(stored), int(stored[0])
+            return stored[1:]
+        started = time.perf_counter()
+        # In the order in which they would be loaded, since that decides how later sums are rounded.
+        results = [np.asarray(result, order="C") for result in compute()]
+        inner = list(self._kept)[earlier:]
+        self._keep(name, [np.array(self._passes), *results], time.perf_counter() - started, inner)
+        return results
+
+    def _name(self, number: int, array: str, *asked: Any) -> str:
+        return f"pass-{number}-{dask.base.tokenize(self._arrays.index(array), asked)}"
+
+    def _keep(
+        self, name: Callable[[], str], arrays: Sums, seconds: float, replaced: Sequence[str] = ()
+    ) -> None:
+        """Save the arrays if that pays and there is room, in place of the files `replaced`."""
+        nbytes = _nbytes(arrays)
+        if not (replaced or self.is_due(seconds, nbytes)):
+            return
+        if sum(self._kept.values()) - sum(map(self._kept.__getitem__, replaced)) + nbytes <= self._room:
+            self.save(label := name(), arrays)
+            self._kept[label] = nbytes
+            for old in () if self._failed else replaced:
+                remove(self._folder / f"{old}.npz")
+                del self._kept[old]
 
     def _forget_rest(self) -> None:
         """The run has left the stored one's path, so later totals are of no use."""
@@ -121,6 +155,10 @@ class Journal(Checkpoints):
         except (OSError, TndError) as error:
             self._failed = True
             log.warning("going on without checkpoints: %s", error)
+
+
+def _nbytes(arrays: Sums) -> int:
+    return sum(array.nbytes for array in arrays)
 
 
 def _room(schedule: Schedule) -> float:
