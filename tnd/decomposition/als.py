@@ -106,6 +106,8 @@ class Objective:
     constraints: Constraints
     #: For modes whose factors are at full size while the tensor is in these bases' coordinates.
     bases: Mapping[int, np.ndarray]
+    #: `Source.condensed`, where sweeps are passes.
+    condensed: Callable[[Starts, Callable[[], Starts]], Starts] = lambda start, compute: compute()
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,19 @@ class Result:
 
 
 def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:
+    *factors, explained = objective.condensed(start, lambda: _updated(objective, start))
+    errors, constraints = objective.errors(factors, explained), objective.constraints
+    if not constraints.ridge:
+        return factors, errors
+    # The penalty is least when a component's vectors are equally long, which sweeps alone reach slowly.
+    weights, units = unit_rows(factors)
+    lengths = weights ** (1 / len(factors))
+    penalty = constraints.weight * len(factors) * np.sum(lengths**2, axis=1)
+    return [unit * lengths[..., None] for unit in units], errors + penalty
+
+
+def _updated(objective: Objective, start: Starts) -> list[np.ndarray]:
+    """The factors after one sweep, and then what each start explains."""
     factors, grams = list(start), [row_gram(factor) for factor in start]
     constraints, bases = objective.constraints, objective.bases
 
@@ -138,14 +153,8 @@ def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:
         del partial
     count = len(mttkrp)
     inner = np.vecdot(factors[mode].reshape(count, -1), mttkrp.reshape(count, -1))
-    errors = objective.errors(factors, 2 * inner.real - (normal * grams[mode]).sum(axis=(1, 2)).real)
-    if not constraints.ridge:
-        return factors, errors
-    # The penalty is least when a component's vectors are equally long, which sweeps alone reach slowly.
-    weights, units = unit_rows(factors)
-    lengths = weights ** (1 / len(factors))
-    penalty = constraints.weight * len(factors) * np.sum(lengths**2, axis=1)
-    return [unit * lengths[..., None] for unit in units], errors + penalty
+    explained = 2 * inner.real - (normal * grams[mode]).sum(axis=(1, 2)).real
+    return [*factors, explained]
 
 
 def alternate(

@@ -53,6 +53,5 @@ def cp_sweeps(
     def enough(found: np.ndarray) -> np.ndarray:
         return negligible(source, found, tol) + source.floor * tol
 
-    return alternate(
-        Objective(contract, windows, errors, enough, constraints, {}), starts, max_sweeps, 2, momentum
-    )
+    objective = Objective(contract, windows, errors, enough, constraints, {}, source.condensed)
+    return alternate(objective, starts, max_sweeps, 2, momentum)

@@ -57,8 +57,13 @@ def random_factors(
 def hooi_sweeps(source: Source, start: Factors, windows: Sequence[Modes], tol: float) -> Iterator[Tucker]:
     """The fit after each sweep."""
     factors, errors = dict(start), []
+
+    def swept() -> list[np.ndarray]:
+        return [sweep(lambda bases: project_source(source, bases), factors, windows), *factors.values()]
+
     while True:
-        core = sweep(lambda bases: project_source(source, bases), factors, windows)
+        core, *updated = source.condensed(list(factors.values()), swept)
+        factors.update(zip(list(factors), updated, strict=True))
         errors.append(max(source.energy - squared_norm(core), 0.0))
         report_error(source, errors[-1])
         enough = negligible(source, errors[-1], tol) + source.floor * tol

@@ -200,6 +200,20 @@ class Source:
             return operand
         return replace(operand, array=np.ascontiguousarray(operand.array, self.dtype))
 
+    def condensed(self, start: Sums, compute: Callable[[], Sums]) -> Sums:
+        """What `compute` makes of `start` by passes. Checkpoints keep that in place of their totals."""
+        if not self._surveyed:  # the survey must ride on a pass, or be replayed with it
+            return compute()
+        before = np.array([self._cells_read, self._cells_visited])
+
+        def counted() -> Sums:
+            return [*compute(), np.array([self._cells_read, self._cells_visited]) - before]
+
+        asked = (start, self._energy, self.dtype)
+        *results, counts = checkpoint.current().condensed(self._name, asked, counted)
+        self._cells_read, self._cells_visited = (before + counts).tolist()
+        return results
+
     def dense_demand(self) -> Demand:
         return Demand(held=6 * self.size * np.promote_types(self.dtype, np.float64).itemsize)
 
