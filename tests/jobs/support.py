@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -68,6 +69,11 @@ def finished(job):
 
 def checkpoints(output, step="fit"):
     return list((output / ".tnd/checkpoints" / step).glob("*.npz"))
+
+
+def replayed(job):
+    """How many checkpoints it went on from."""
+    return int(re.search(r"went on from (\d+) checkpoints", job.logs())[1])
 
 
 def while_running(job, condition, what):

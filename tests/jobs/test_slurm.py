@@ -20,6 +20,7 @@ from tests.jobs.support import (
     command,
     finished,
     long_fit,
+    replayed,
     submitted,
     until,
     while_running,
@@ -92,7 +93,7 @@ def test_after_slurms_termination_signal_submitting_again_resumes(data, tmp_path
     saved = len(checkpoints(tmp_path / "out"))
     until(lambda: not queue(), "the workers' jobs are cancelled too")
 
-    assert f"went on from {saved} checkpoints" in finished(tnd.submit(pipeline)).logs()
+    assert replayed(finished(tnd.submit(pipeline))) >= max(1, saved - 2)  # a sweep may just have replaced two
     assert_same_fit(tmp_path / "out/fit.zarr", long_fit(data, max_iter=40))
 
 

@@ -60,6 +60,7 @@ def assert_same(found, expected, tolerance=0.0):
         {"do": "svd", "rank": 3, "center": True},
         {"do": "tucker", "rank": 3},
         {"do": "tucker", "rank": 3, "method": "hosvd"},
+        {"do": "tucker", "rank": 5, "method": "hooi-sweeps", "tol": 0, "max_iter": 5},
         {"do": "tt", "rank": 3},
     ],
     ids=lambda step: step["do"],
@@ -99,12 +100,24 @@ def test_checkpoints_that_no_longer_hold_are_not_used(streamed, passes, tmp_path
     assert_same(tnd.run(path)["fit"], tnd.run(path, set={"output": "unbroken"})["fit"])
 
 
+def space_taken(output):
+    return sum(file.stat().st_size for file in checkpoints(output))
+
+
+def test_a_sweep_takes_the_space_of_its_factors_and_not_of_its_totals(streamed, passes, tmp_path):
+    passes.interrupt(streamed(LONG), 4)
+    early = space_taken(tmp_path / "out")
+    passes.interrupt(streamed(LONG), 16)
+    factors = (400 + 48 + 40) * 7 * 8
+    assert 8 * factors < space_taken(tmp_path / "out") - early < 8.5 * factors
+
+
 def test_checkpoints_stay_within_their_space(streamed, passes, tmp_path):
     path = streamed(LONG)
-    with dask.config.set({"tnd.checkpoint-space": "400kB"}):
+    with dask.config.set({"tnd.checkpoint-space": "250kB"}):
         passes.interrupt(path, 20)
         passes.interrupt(path, 10)
-    assert 200_000 < sum(file.stat().st_size for file in checkpoints(tmp_path / "out")) < 410_000
+    assert 200_000 < space_taken(tmp_path / "out") < 260_000
 
 
 def test_passes_that_are_quicker_to_repeat_are_not_saved(streamed, passes, tmp_path):
