@@ -8,6 +8,7 @@ import zarr
 
 import tnd
 from tests.jobs.support import assert_same_fit
+from tnd.evaluation.measures import evaluate
 
 STEPS = {
     "data": {"do": "open", "path": "x.zarr"},
@@ -45,6 +46,18 @@ def test_a_chunk_rewritten_in_place_counts_even_with_its_size_and_time_kept(pipe
     results = tnd.run(path)
     assert results.ran == ["data", "fit", "score"]
     assert results["score"] != old
+
+
+def test_a_change_during_the_run_is_an_error_that_the_next_run_mends(pipeline, tmp_path, monkeypatch):
+    def change_data(*arguments):
+        zarr.open_array(tmp_path / "x.zarr/x_")[0, 0, 0] = 50
+        return evaluate(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tnd.evaluation.measures.evaluate", change_data)
+        with pytest.raises(tnd.TndError, match="changed during the run"):
+            tnd.run(pipeline(STEPS))
+    assert tnd.run(pipeline(STEPS)).ran == ["data", "fit", "score"]
 
 
 def test_a_change_behind_a_link_counts(pipeline, tmp_path):

@@ -28,6 +28,13 @@ def test_a_grid_comes_back_as_one_table_and_later_steps_follow_it(pipeline, tmp_
             assert all((folder / row["result"]).exists() for row in table)
 
 
+def test_a_users_own_table_is_not_replaced(pipeline, tmp_path, refused):
+    (tmp_path / "fit").mkdir()
+    (tmp_path / "fit/table.csv").write_text("mine")
+    assert "table.csv exists" in refused("run", pipeline({"fit": FIT}, output="."), "--overwrite")
+    assert (tmp_path / "fit/table.csv").read_text() == "mine"
+
+
 def test_only_new_points_are_fitted(pipeline):
     tnd.run(path := pipeline({"fit": FIT}))
     results = tnd.run(path, set={"fit.sweep.rank": [3, 2]})

@@ -12,11 +12,11 @@ from tnd.api.results import summarize
 from tnd.cluster.connect import connect
 from tnd.cluster.resources import active_client, current_resources
 from tnd.engine import checkpoint, progress
-from tnd.errors import InputError, MemoryBudgetError
+from tnd.errors import InputError, MemoryBudgetError, TndError
 from tnd.pipeline import side_by_side
 from tnd.pipeline.file import Pipeline
 from tnd.pipeline.ledger import STATE, Ledger
-from tnd.pipeline.table import sweep_rows, write_table
+from tnd.pipeline.table import TABLES, sweep_rows, write_table
 from tnd.pipeline.tasks import Task, in_step
 from tnd.pipeline.values import Results, Values
 from tnd.storage import claims
@@ -43,6 +43,12 @@ class Execution:
         for task in pending:
             with in_step(task.name):
                 self._destination(task)
+        for step in {task.step for task in pending if task.choices and task.output}:
+            for table in (self._pipeline.output / step / name for name in TABLES):
+                if table.exists() and not self._ledger.has_swept(step):
+                    raise InputError(
+                        f"step {step!r}: {table} exists and is not a sweep's; choose another output"
+                    )
         return pending
 
     def _destination(self, task: Task) -> Destination | None:
@@ -106,6 +112,8 @@ class Execution:
             self._plans(pending)
             for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
                 self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
+        for source in self._ledger.changed_sources() if pending else ():
+            raise TndError(f"{source} changed during the run, so results may mix old and new data; run again")
         return self._results
 
     def _run_step(self, step: str, tasks: list[Task], position: str) -> None:

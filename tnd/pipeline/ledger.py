@@ -10,7 +10,7 @@ from tnd.pipeline.file import Pipeline
 from tnd.pipeline.tasks import Task
 from tnd.storage import replacement
 from tnd.storage.encoding import from_json, to_json
-from tnd.storage.locations import Location, read_json, remove, stamp, write_json
+from tnd.storage.locations import Location, children, read_json, remove, stamp, write_json
 
 STATE = ".tnd"
 
@@ -25,7 +25,7 @@ class Ledger:
     def __init__(self, pipeline: Pipeline, overwrite: bool) -> None:
         self._pipeline, self._overwrite = pipeline, overwrite
         # Before anything is read, so that a change during the run is noticed by the next one.
-        self._sources = {source: stamp(source).digest for source in pipeline.sources}
+        self._sources = {source: stamp(source) for source in pipeline.sources}
         self._records: dict[Task, dict[str, Any]] = {}
         #: What the tasks that follow a finished one are made from.
         self._versions: dict[Task, str] = {}
@@ -48,7 +48,7 @@ class Ledger:
     def _origin(self, task: Task) -> dict[str, Any] | None:
         """Digests of the task's options and inputs, or None while it waits for another task."""
         inputs = {
-            key: self._versions.get(source) if isinstance(source, Task) else (self._sources[source],)
+            key: self._versions.get(source) if isinstance(source, Task) else (self._sources[source].digest,)
             for key, source in task.references.items()
         }
         if None in inputs.values():
@@ -87,6 +87,13 @@ class Ledger:
 
     def may_replace(self, task: Task) -> bool:
         return self._overwrite or self._record(task).get("pipeline") == self._pipeline.path.name
+
+    def has_swept(self, step: str) -> bool:
+        return bool(children(self._pipeline.output / STATE / "steps" / step))
+
+    def changed_sources(self) -> list[Location]:
+        """Those that are no longer as they were when the run began."""
+        return [source for source, then in self._sources.items() if then.is_known and stamp(source) != then]
 
     def tidy(self, task: Task) -> None:
         """Clear away what a killed run left of this task."""

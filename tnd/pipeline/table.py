@@ -10,6 +10,8 @@ from tnd.pipeline.figures import strict
 from tnd.pipeline.tasks import Task, columns
 from tnd.storage.locations import Location, write_whole
 
+TABLES = ("table.csv", "table.json")
+
 
 def sweep_rows(summaries: dict[Task, dict[str, Any]]) -> list[dict[str, Any]]:
     headings, rows = columns(list(summaries)), []
@@ -33,8 +35,8 @@ def _cell(value: Any) -> Any:
 def write_table(rows: list[dict[str, Any]], folder: Location) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, line) for line in [rows[0], *(row.values() for row in rows)])
-    contents = {"table.csv": text.getvalue(), "table.json": json.dumps(strict(rows), indent=1, default=str)}
-    for name, content in contents.items():
+    contents = (text.getvalue(), json.dumps(strict(rows), indent=1, default=str))
+    for name, content in zip(TABLES, contents, strict=True):
         with suppress(FileNotFoundError):
             if (folder / name).read_bytes() == content.encode():
                 continue

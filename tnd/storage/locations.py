@@ -98,6 +98,8 @@ class Stamp(NamedTuple):
     #: It changes whenever a file is added, removed or written, and is None where there is no file.
     digest: str | None
     nbytes: int
+    #: False where the server does not tell what has changed; the digest is then new each time.
+    is_known: bool = True
 
 
 def stamp(location: Location, strict: bool = True) -> Stamp:
@@ -110,9 +112,12 @@ def stamp(location: Location, strict: bool = True) -> Stamp:
     elif location.is_listable:
         files = [(name, *status) for name, status in location.files().items()]
     else:
-        files = [("", 0, uuid.uuid4().hex)]  # it may have changed
+        files = [("", 0, "")]
+    nbytes = sum(file[1] for file in files)
+    if any(file[2] == "" for file in files):
+        return Stamp(uuid.uuid4().hex, nbytes, is_known=False)
     digest = hashlib.sha256(repr(sorted(files)).encode()).hexdigest() if files else None
-    return Stamp(digest, sum(file[1] for file in files))
+    return Stamp(digest, nbytes)
 
 
 def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:

@@ -5,7 +5,6 @@ import errno
 import logging
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -68,13 +67,13 @@ def tidying() -> Iterator[None]:
 
 class FileStatus(NamedTuple):
     st_size: int
-    #: It differs between any two contents of the file, and is always new where the server does not tell.
+    #: It differs between any two contents of the file, or is empty where the server does not tell.
     version: str
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
         told = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
-        return cls(info["size"] or 0, next(told, None) or uuid.uuid4().hex)
+        return cls(info["size"] or 0, next(told, ""))
 
 
 @dataclass(frozen=True)
