@@ -28,11 +28,19 @@ def test_a_grid_comes_back_as_one_table_and_later_steps_follow_it(pipeline, tmp_
             assert all((folder / row["result"]).exists() for row in table)
 
 
+def test_a_users_own_table_is_not_replaced(pipeline, tmp_path, refused):
+    (tmp_path / "fit").mkdir()
+    (tmp_path / "fit/table.csv").write_text("mine")
+    assert "table.csv exists" in refused("run", pipeline({"fit": FIT}, output="."), "--overwrite")
+    assert (tmp_path / "fit/table.csv").read_text() == "mine"
+
+
 def test_only_new_points_are_fitted(pipeline):
     tnd.run(path := pipeline({"fit": FIT}))
     results = tnd.run(path, set={"fit.sweep.rank": [3, 2]})
     assert results.ran == ["fit/rank=2,seed=0", "fit/rank=2,seed=1"]
     assert list(results["fit"]["rank"]) == [3, 3, 2, 2]
+    assert results["fit/rank=2,seed=1"].info.options["seed"] == 1
 
 
 def test_each_model_meets_the_data_that_it_was_fitted_to(pipeline):

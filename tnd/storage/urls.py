@@ -5,9 +5,8 @@ import errno
 import logging
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from pkgutil import resolve_name
@@ -18,7 +17,7 @@ import dask.config
 
 from tnd.errors import InputError, TndError
 
-_RETRY_SECONDS = 120
+_RETRY_SECONDS, _TIDYING_SECONDS = 120, 2
 _FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
 #: What the server said about the place, and not a failure to ask it.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
@@ -59,15 +58,22 @@ class Patience:
         return self._pause
 
 
+@contextmanager
+def tidying() -> Iterator[None]:
+    """For clearing up: it neither waits long for a server that is down, nor hides the error before it."""
+    with dask.config.set({"tnd.retry-seconds": _TIDYING_SECONDS}), suppress(TndError, OSError):
+        yield
+
+
 class FileStatus(NamedTuple):
     st_size: int
-    #: It differs between any two contents of the file, and is always new where the server does not tell.
+    #: It differs between any two contents of the file, or is empty where the server does not tell.
     version: str
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
         told = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
-        return cls(info["size"] or 0, next(told, None) or uuid.uuid4().hex)
+        return cls(info["size"] or 0, next(told, ""))
 
 
 @dataclass(frozen=True)
