@@ -3,7 +3,7 @@
 python pipelines/paper_comparison.py DATA_FOLDER OUTPUT_FOLDER [--ranks 2 4 8] [--starts 3]
 
 For each CSV file in DATA_FOLDER it plots the training NLL against rank for each model, and for uniform random
-20 × 20 matrices the KL against rank. The figures go to a new OUTPUT_FOLDER as CSV and PNG. Needs `.[plot]`.
+20 × 20 matrices the KL against rank. The figures go to a new OUTPUT_FOLDER as CSV and PNG.
 """
 
 import argparse

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tnd.api.density import fit_pmf as fit_pmf
     from tnd.api.ingest import ingest as ingest
     from tnd.api.loading import load_model as load_model
+    from tnd.api.presenting import report as report
     from tnd.api.tensors import cp as cp
     from tnd.api.tensors import evaluate as evaluate
     from tnd.api.tensors import generate as generate
@@ -43,6 +44,7 @@ _EXPORTS = {
     "api.density": ["fit_density", "fit_pmf"],
     "api.ingest": ["ingest"],
     "api.loading": ["load_model"],
+    "api.presenting": ["report"],
     "api.tensors": ["cp", "evaluate", "generate", "select_rank", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
     "evaluation.rank": ["RankSelection"],

@@ -3,6 +3,7 @@
 from tnd.api.density import DENSITY, IMPUTE, PMF, SAMPLE, SCORE
 from tnd.api.ingest import INFO, INGEST
 from tnd.api.operation import Operation
+from tnd.api.presenting import EXPORT, REPORT
 from tnd.api.select import SELECT
 from tnd.api.tensors import (
     CP,
@@ -19,7 +20,7 @@ from tnd.api.tensors import (
 )
 
 _FITS = (SVD, TUCKER, TT, CP, SELECT_RANK, DENSITY, PMF)
-_USES = (EVALUATE, RECONSTRUCT, TRANSFORM, TRUNCATE, SCORE, SAMPLE, IMPUTE)
+_USES = (EVALUATE, RECONSTRUCT, TRANSFORM, TRUNCATE, SCORE, SAMPLE, IMPUTE, EXPORT, REPORT)
 _DATA = (INGEST, INFO, GENERATE, OPEN, SELECT)
 
 OPERATIONS: dict[str, Operation] = {operation.name: operation for operation in (*_FITS, *_USES, *_DATA)}

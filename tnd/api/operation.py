@@ -6,7 +6,7 @@ Functions are named as "module:function", so that listing operations imports not
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
@@ -41,6 +41,8 @@ class Output:
     required: bool = True
     #: `(path, kind) -> bool`: whether overwriting may replace what is at the path.
     replaceable: str = "tnd.storage.destination:is_own_output"
+    #: A step's suffix for each value of the option `format`, where it is not `suffix`.
+    formats: Mapping[str | None, str] = field(default_factory=dict, hash=False)
 
 
 MODEL_OUTPUT = Output("model", ".zarr", "tnd.api.results:write_model")

@@ -7,13 +7,14 @@ from typing import Any
 import xarray as xr
 
 from tnd.engine import writing
+from tnd.models import exports
 from tnd.models.base import Model
 from tnd.models.decomposition import as_decomposition
 from tnd.models.labels import as_labelled
 from tnd.options.base import Options
-from tnd.options.data import WriteOptions
 from tnd.options.decomposition import TransformOptions, TruncateOptions
-from tnd.storage import saved
+from tnd.options.presenting import ReconstructOptions
+from tnd.storage import netcdf_output, saved
 from tnd.storage.destination import Destination
 from tnd.storage.encoding import to_json
 from tnd.storage.readable import readables_behind
@@ -42,10 +43,18 @@ def write_tensor(x: Any, destination: Destination, options: Options) -> xr.DataA
     return open_tensor(destination.path)
 
 
-def write_reconstruction(model: Model, destination: Destination, options: WriteOptions) -> xr.DataArray:
+def write_reconstruction(model: Model, destination: Destination, options: ReconstructOptions) -> xr.DataArray:
+    by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
+    if (options.format or by_suffix) == "netcdf":
+        exports.write_netcdf(as_decomposition(model), destination, options.chunks)
+        return open_tensor(destination.path)
     # An approximation must not take the place of the data that it came from.
     guarded = replace(destination, inputs=(*destination.inputs, *model.info.inputs))
     return write_tensor(as_decomposition(model).reconstruct(), guarded, options)
+
+
+def write_factors(model: Model, destination: Destination, options: Options) -> dict[str, Any]:
+    return {"files": exports.write_csv(as_decomposition(model), destination)}
 
 
 def write_summary(value: Any, destination: Destination, options: Options) -> Any:
@@ -63,7 +72,8 @@ def summarize(value: Any) -> dict[str, Any]:
         return _summarize_tensor(value)
     if isinstance(value, xr.Dataset):
         labels = {str(dim): [str(label) for label in index] for dim, index in value.indexes.items()}
-        return {str(name): measure.values.tolist() for name, measure in value.items()} | labels
+        along = {"along": [str(dim) for dim in value.dims]} if value.dims else {}
+        return {str(name): measure.values.tolist() for name, measure in value.items()} | labels | along
     return value.summary()
 
 

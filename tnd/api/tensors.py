@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tnd.api.operation import MEASURES_OUTPUT, MODEL, MODEL_OUTPUT, TENSOR, TENSOR_OUTPUT, Operation, Output
 from tnd.options.base import Options
-from tnd.options.data import EvaluateOptions, GenerateOptions, WriteOptions
+from tnd.options.data import EvaluateOptions, GenerateOptions
 from tnd.options.decomposition import (
     CpOptions,
     SelectRankOptions,
@@ -15,6 +15,7 @@ from tnd.options.decomposition import (
     TtOptions,
     TuckerOptions,
 )
+from tnd.options.presenting import ReconstructOptions
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -49,9 +50,15 @@ RECONSTRUCT = Operation(
     "reconstruct",
     "Write the tensor that a decomposition stands for.",
     {"model": MODEL},
-    WriteOptions,
+    ReconstructOptions,
     "tnd.api.results:unchanged",
-    Output("tensor", ".zarr", "tnd.api.results:write_reconstruction"),
+    Output(
+        "tensor",
+        ".zarr",
+        "tnd.api.results:write_reconstruction",
+        replaceable="tnd.storage.netcdf_output:is_own_tensor",
+        formats={"netcdf": ".nc"},
+    ),
 )
 SELECT_RANK = Operation(
     "select-rank",

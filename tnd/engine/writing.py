@@ -31,12 +31,10 @@ def write_tensor(
     data = direct(x.data)
     layout = layout_of(data)
     resources = thread_resources() if isinstance(data, np.ndarray) else current_resources()
-    chunk = _chunk_shape(layout, [str(dim) for dim in x.dims], chunks)
+    chunk = chunk_shape(layout, [str(dim) for dim in x.dims], chunks)
     schedule = _schedule(layout, chunk, data.dtype, resources)
     require_room(schedule)
-    variable = x.name if isinstance(x.name, str) and x.name.isidentifier() else "values"
-    while variable in x.coords or variable in x.dims:
-        variable += "_"
+    variable = variable_name(x)
 
     def fill(group: zarr.Group) -> None:
         progress.current().begin("writing", layout.nbytes)
@@ -48,7 +46,14 @@ def write_tensor(
         saved.write(staging, x.to_dataset(name=variable), "tensor", record, {variable: chunk}, fill)
 
 
-def _chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
+def variable_name(x: xr.DataArray) -> str:
+    variable = x.name if isinstance(x.name, str) and x.name.isidentifier() else "values"
+    while variable in x.coords or variable in x.dims:
+        variable += "_"
+    return variable
+
+
+def chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
     """By default, the source's own chunks merged up to a good size, so that each is read once."""
     limit = _CHUNK_BYTES // layout.itemsize
     unit = list(layout.unit(2 * limit)) if layout.units else [1] * len(dims)

@@ -61,18 +61,18 @@ def format_summary(summary: dict[str, Any], indent: str = "") -> str:
     width = max(map(len, summary), default=0)
     return "\n".join(
         f"{indent}{name.replace('_', ' '):<{width}}  "
-        + (format_bytes(value) if name.endswith("bytes") else _format_value(value))
+        + (format_bytes(value) if name.endswith("bytes") else format_value(value))
         for name, value in summary.items()
     )
 
 
-def _format_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.7g}"
     if isinstance(value, dict):
-        return ", ".join(f"{key}: {_format_value(item)}" for key, item in value.items())
+        return ", ".join(f"{key}: {format_value(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        shown = [_format_value(item) for item in value]
+        shown = [format_value(item) for item in value]
         return ", ".join(shown if len(shown) <= 24 else [*shown[:12], "…", *shown[-3:]])
     return str(value)
 
@@ -110,3 +110,8 @@ class Model(ABC):
 
     def __repr__(self) -> str:
         return f"<tnd.{type(self).__name__}>\n{format_summary(self.summary(), '  ')}"
+
+    def _repr_html_(self) -> str:
+        from tnd.models.markup import notebook_view
+
+        return notebook_view(f"tnd.{type(self).__name__}", self.summary())

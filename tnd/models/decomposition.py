@@ -21,6 +21,7 @@ from tnd.kernels.preparation import Adjustment, Expand, restore
 from tnd.models import preprocessing as steps
 from tnd.models.base import FitInfo, Model
 from tnd.models.labels import Labels, take_labels
+from tnd.models.presenting import Presenting
 from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.storage.readable import Readable, lazy_array
 
@@ -39,7 +40,7 @@ class Expansion(Readable):
         return restore(self.expand(*(part.take(box) for part in self.parts)), self.adjustments, box)
 
 
-class Decomposition(Model):
+class Decomposition(Presenting, Model):
     """`parts` model the data after `preprocessing`. They hold zeros where users see NaN."""
 
     #: Which part carries the scale; the others are orthonormal or have unit columns.

@@ -184,6 +184,12 @@ class DensityModel(Model):
 
         return divergence(self.chain, self.categories, self.column_order, counts)
 
+    def plot(self, columns: Sequence[str] | str | None = None) -> Any:
+        """A figure of the marginals of `columns` (by default the first ten) and their mutual information."""
+        from tnd.models.plots.models import sheet_of
+
+        return sheet_of(self, columns=columns).figure()
+
     def summary(self) -> dict[str, Any]:
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
         figures = {

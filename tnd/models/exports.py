@@ -5,7 +5,6 @@ from typing import Any
 
 from tnd.cluster.resources import thread_resources
 from tnd.engine import netcdf_writing
-from tnd.storage.csv_folder import is_own_folder, write_folder
 from tnd.storage.destination import Destination
 from tnd.storage.netcdf_output import is_own_tensor
 
@@ -17,6 +16,8 @@ def _guarded(model: Any, destination: Destination, replaceable: Any) -> Destinat
 
 def write_csv(model: Any, destination: Destination) -> list[str]:
     """The arrays that are saved with the model, so that preprocessing is not left out. It gives the files."""
+    from tnd.storage.csv_folder import is_own_folder, write_folder  # it loads pyarrow's writers
+
     arrays = {str(name): array for name, array in model.to_saved()[0].items()}
     if model.kind == "svd":
         arrays |= {"scores": model.scores, "explained_variance_ratio": model.explained_variance_ratio}

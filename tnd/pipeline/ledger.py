@@ -7,12 +7,11 @@ from importlib.metadata import version
 from typing import Any
 
 from tnd.pipeline.file import Pipeline
-from tnd.pipeline.tasks import Task
+from tnd.pipeline.tasks import Task, columns
 from tnd.storage import replacement
 from tnd.storage.encoding import from_json, to_json
 from tnd.storage.locations import Location, read_json, remove, stamp, write_json
-
-STATE = ".tnd"
+from tnd.storage.runs import STATE
 
 
 def _digest(value: Any) -> str:
@@ -103,9 +102,22 @@ class Ledger:
         self._write(task, done=record.get("done"), begun={**begun, "seed": seed})
         return seed
 
+    def _about(self, task: Task) -> dict[str, Any]:
+        """What a report needs to know of the pipeline; `tnd.storage.runs` reads it."""
+        earlier = [source for source in task.references.values() if isinstance(source, Task)]
+        headings = columns(self._pipeline.steps[task.step]) if task.choices else {}
+        return {
+            "do": task.operation.name,
+            "position": self._pipeline.tasks.index(task),
+            "suffix": task.output and task.output.suffix,
+            "follows": {source.name: self._record(source)["done"]["result"] for source in earlier},
+            "choices": to_json({headings[key]: value for key, value in task.choices.items()}),
+        }
+
     def finish(self, task: Task, summary: dict[str, Any]) -> None:
         origin, result = self._origin(task), self._result(task)
-        self._write(task, done={"origin": origin, "result": result, "summary": to_json(summary)})
+        done = {"origin": origin, "result": result, "summary": to_json(summary), "task": self._about(task)}
+        self._write(task, done=done)
         self._versions[task] = _digest([origin, result])
         if task.output:
             remove(self.checkpoints(task))

@@ -158,5 +158,6 @@ def _named(tasks: list[Task], output: Location) -> list[Task]:
         name, stored = f"{task.step}/{label}" if label else task.step, task.operation.output
         if name in named:
             raise InputError(f"the sweep has {label} twice")
-        named[name] = replace(task, name=name, output=output / f"{name}{stored.suffix}" if stored else None)
+        suffix = stored and stored.formats.get(task.values.get("format"), stored.suffix)
+        named[name] = replace(task, name=name, output=output / f"{name}{suffix}" if stored else None)
     return list(named.values())
