@@ -23,7 +23,7 @@ from tnd.storage.destination import Destination, is_own_output
 from tnd.storage.encoding import from_json
 from tnd.storage.locations import Location, locate, read_json
 
-_MODELS_OF_A_SWEEP = 4
+_MODELS_OF_A_SWEEP = 3
 
 
 def _of_value(title: str, value: Any) -> Section:
@@ -50,6 +50,11 @@ def _of_task(task: runs.Finished) -> Section:
     return sections.of_figures(title, task.summary)
 
 
+def _error(task: runs.Finished) -> float:
+    measures = ("relative_error", "validation_nll", "loss")
+    return next((task.summary[name] for name in measures if name in task.summary), 0.0)
+
+
 def _of_step(tasks: Sequence[runs.Finished]) -> Iterator[Section]:
     first = tasks[0]
     if not first.choices:
@@ -59,10 +64,11 @@ def _of_step(tasks: Sequence[runs.Finished]) -> Iterator[Section]:
     table = sections.of_sweep(f"{first.step} ({first.operation})", rows, list(first.choices))
     models = [task for task in tasks if _is_model(task.output)]
     if len(models) > _MODELS_OF_A_SWEEP:
-        note = f"The first {_MODELS_OF_A_SWEEP} of {len(models)} models follow. Any other can have its own report."
+        models = sorted(models, key=_error)[:_MODELS_OF_A_SWEEP]
+        note = f"The {len(models)} models with the least error follow. Any other can have its own report."
         table = replace(table, note=note)
     yield table
-    yield from map(_of_task, models[:_MODELS_OF_A_SWEEP])
+    yield from map(_of_task, models)
 
 
 def _of_run(run: Location) -> Page:

@@ -39,7 +39,8 @@ def _factor(array: xr.DataArray, numbers: list[int], title: str) -> list[Panel]:
 
 
 def _convergence(model: Any) -> list[Panel]:
-    iterated = len(model.info.history) > 1
+    # Methods that go from dim to dim record the error after each, which rises.
+    iterated = len(model.info.history) > 1 and not model.info.method.endswith(("hosvd", "tt-svd"))
     return [partial(panels.convergence, info=model.info, measure="relative error")] if iterated else []
 
 
@@ -59,8 +60,8 @@ def _by_dim(model: Any, method: str, spectrum: Panel, factors: list[Panel]) -> S
 
 def svd(model: Any, components: Components = None) -> Sheet:
     shares, scores, patterns = 100 * model.explained_variance_ratio.values, model.scores, model.vh
-    spectrum = partial(panels.series, lines={"": shares}, title="Explained share (%)", along="component")
-    values = partial(panels.series, lines={"": model.s.values}, title="Singular values", along="component")
+    spectrum = partial(panels.spectrum, lines={"": shares}, title="Explained share (%)")
+    values = partial(panels.spectrum, lines={"": model.s.values}, title="Singular values")
     shown: list[Panel] = []
     for number in _chosen(components, model.rank, 4):
         titles = f"Pattern {number} ({shares[number]:.3g}%)", f"Scores {number}"
@@ -76,7 +77,7 @@ def cp(model: Any, components: Components = None) -> Sheet:
         for dim, factor in model.factors.items()
         for panel in _factor(factor, numbers, f"Factor of {literal(dim, 24)}")
     ]
-    weights = partial(panels.series, lines={"": model.weights.values}, title="Weights", along="component")
+    weights = partial(panels.spectrum, lines={"": model.weights.values}, title="Weights")
     return _by_dim(model, "CP", weights, factors)
 
 
@@ -96,7 +97,7 @@ def tucker(model: Any, components: Components = None) -> Sheet:
             norms = model.labels.put_on(_slice_norms(core, mode))
             shown.append(partial(panels.pattern, array=norms, title=f"Core's norm along {literal(dim, 24)}"))
     spectra = {dim: _slice_norms(core, model.dims.index(dim)).values for dim in factors}
-    spectrum = partial(panels.series, lines=spectra, title="Norms of the core's slices", along="component")
+    spectrum = partial(panels.spectrum, lines=spectra, title="Norms of the core's slices")
     return _by_dim(model, "Tucker", spectrum, shown) if spectra else Sheet(_title(model, "Tucker"), shown)
 
 
@@ -125,5 +126,5 @@ def tt(model: Any, components: Components = None) -> Sheet:
     spectra = {
         f"bond {bond}": values for bond, values in enumerate(bond_spectra([core.data for core in cores]), 1)
     }
-    spectrum = partial(panels.series, lines=spectra, title="Singular values at each bond", along="component")
+    spectrum = partial(panels.spectrum, lines=spectra, title="Singular values at each bond")
     return _by_dim(model, "Tensor train", spectrum, shown)

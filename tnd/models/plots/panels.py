@@ -137,9 +137,16 @@ def series(axes: Axes, lines: Mapping[str, Any], title: str, along: str, places:
         _legend(axes, len(lines))
 
 
+def spectrum(axes: Axes, lines: Mapping[str, Any], title: str) -> None:
+    series(axes, lines, title, "component")
+    if axes.get_yscale() == "linear":
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+
+
 def convergence(axes: Axes, info: FitInfo, measure: str, along: str = "iteration") -> None:
     steps = np.arange(1, len(info.history) + 1)
-    series(axes, {measure: info.history}, f"Convergence ({literal(info.stop_reason)})", along, steps)
+    ending = "" if info.stop_reason == "converged" else f" (stopped: {literal(info.stop_reason)})"
+    series(axes, {measure: info.history}, f"Convergence{ending}", along, steps)
     axes.set_ylabel(measure)
     if axes.get_yscale() == "linear":
         axes.ticklabel_format(axis="y", useOffset=False)

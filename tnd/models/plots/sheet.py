@@ -34,7 +34,7 @@ class Sheet:
         size = (_PANEL_INCHES[0] * max(columns, 1.5), _PANEL_INCHES[1] * rows + 0.4)
         figure = new_figure(figsize=size, layout="constrained")
         figure.suptitle(literal(self.title, 100))
-        grid = figure.add_gridspec(rows, columns)
+        grid = figure.add_gridspec(rows, columns, hspace=0.06, wspace=0.04)
         for place, panel in enumerate(self.panels):
             if panel is not None:
                 axes = figure.add_subplot(grid[place])

@@ -1,0 +1,127 @@
+"""Converts decompositions to and from TensorLy's types."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tnd.cluster.resources import memory_budget
+from tnd.errors import InputError, MemoryBudgetError
+from tnd.kernels.boxes import Aligned
+from tnd.kernels.tucker import mode_product
+from tnd.models.base import FitInfo
+from tnd.models.cp import CpModel
+from tnd.models.decomposition import Decomposition
+from tnd.models.labels import Labels, take_labels
+from tnd.models.tt import TtModel
+from tnd.models.tucker import TuckerModel
+from tnd.storage.labelled import default_dims
+from tnd.storage.tensors import paths_behind
+
+
+def _tensorly() -> ModuleType:
+    try:
+        import tensorly
+    except ImportError:
+        raise InputError("converting to or from TensorLy's types needs: pip install tensorly") from None
+    return tensorly
+
+
+def to_tensorly(model: Any, preprocessed: bool) -> Any:
+    if model.mean is not None and not preprocessed:
+        raise InputError(
+            "TensorLy's types have no place for this model's centring, scaling or weights; "
+            "preprocessed=True gives the model of the preprocessed data"
+        )
+    tl = _tensorly()
+    whole = [dim for dim in model.dims if model.kind == "tucker" and dim not in model.factors]
+    cells = sum(part.array.size for part in model.parts)
+    cells += sum(model.shape[model.dims.index(dim)] ** 2 for dim in whole)
+    if cells * model.dtype.itemsize > memory_budget():
+        raise MemoryBudgetError(
+            f"TensorLy holds a model in memory, and this one's {cells:,} numbers are over the memory budget"
+        )
+
+    def tensor(array: Any) -> Any:
+        return tl.tensor(np.array(array))
+
+    if model.kind == "tt":
+        return tl.tt_tensor.TTTensor([*map(tensor, model.cores)])
+    if model.kind == "tucker":
+        identities = {dim: np.eye(model.core.sizes[dim], dtype=model.dtype) for dim in whole}
+        factors = [tensor((model.factors | identities)[dim]) for dim in model.dims]
+        return tl.tucker_tensor.TuckerTensor((tensor(model.core), factors))
+    # The parts of an SVD, with each side's dims merged, are those of a CP model of its matrix.
+    weights, *sides = (np.asarray(part.array) for part in model.parts)
+    factors = [tensor(side.reshape(-1, model.rank)) for side in sides]
+    return tl.cp_tensor.CPTensor((tensor(weights), factors))
+
+
+def _split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Q and R, with signs such that an orthonormal matrix stays as it is. Rows of NaN stay NaN."""
+    absent = np.isnan(matrix).any(axis=1, keepdims=True)
+    basis, triangle = np.linalg.qr(np.where(absent, 0, matrix))
+    signs = np.where(triangle.diagonal().real < 0, -1, 1).astype(matrix.dtype)
+    return np.where(absent, np.nan, basis * signs), triangle * signs[:, None]
+
+
+def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
+    norms = [np.linalg.norm(np.nan_to_num(factor), axis=0) for factor in factors]
+    units = [factor / np.where(norm, norm, 1) for factor, norm in zip(factors, norms, strict=True)]
+    units[0] = units[0] * np.where(weights == 0, 1, np.sign(weights))
+    weights = np.abs(weights) * np.prod(norms, axis=0)
+    order = np.argsort(-weights, kind="stable")
+    return [Aligned(weights[order]), *(Aligned(unit[:, order], (mode,)) for mode, unit in enumerate(units))]
+
+
+def _tucker_parts(core: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
+    parts = []
+    for mode, (basis, triangle) in enumerate(map(_split, factors)):
+        core = mode_product(core, triangle.T, mode)
+        parts.append(Aligned(basis, (mode,)))
+    return [Aligned(core), *parts]
+
+
+def _tt_parts(*given: np.ndarray) -> list[Aligned]:
+    cores = list(given)
+    for mode in range(len(cores) - 1):
+        left, size, right = cores[mode].shape
+        basis, triangle = _split(cores[mode].reshape(-1, right))
+        cores[mode] = basis.reshape(left, size, -1)
+        cores[mode + 1] = np.tensordot(triangle, cores[mode + 1], 1)
+    return [Aligned(core.swapaxes(0, 1), (mode,)) for mode, core in enumerate(cores)]
+
+
+def _labels(like: Any, shape: tuple[int, ...]) -> Labels:
+    if like is None:
+        return Labels(default_dims(len(shape)), shape)
+    labels = like.labels if isinstance(like, Decomposition) else take_labels(like)[1]
+    if labels.shape != shape:
+        raise InputError(f"like has shape {labels.shape}, but the TensorLy model has shape {shape}")
+    return labels
+
+
+def from_tensorly(value: Any, like: Any = None) -> Any:
+    """A model from TensorLy's `CPTensor`, `TuckerTensor` or `TTTensor`.
+
+    `like` is a tensor or a model whose dims and labels it takes. The model stands for the same tensor, in
+    tnd's form: unit columns and falling weights for CP, and orthonormal factors or cores for the others.
+    """
+    tl = _tensorly()
+    forms: dict[type, tuple[type[Decomposition], Any]] = {
+        tl.cp_tensor.CPTensor: (CpModel, _cp_parts),
+        tl.tucker_tensor.TuckerTensor: (TuckerModel, _tucker_parts),
+        tl.tt_tensor.TTTensor: (TtModel, _tt_parts),
+    }
+    if type(value) not in forms:
+        raise InputError(f"give TensorLy's CPTensor, TuckerTensor or TTTensor, not a {type(value).__name__}")
+    model_type, to_parts = forms[type(value)]
+    arrays = [tl.to_numpy(array) for array in (value if model_type is TtModel else [value[0], *value[1]])]
+    if len(arrays) - (model_type is not TtModel) < 2 or any(np.isinf(array).any() for array in arrays):
+        raise InputError("the TensorLy model must have two or more dims, and no infinite value")
+    dtype = np.result_type(*arrays, np.float32)
+    parts = to_parts(*(array.astype(dtype) for array in arrays))
+    shape = tuple(len(part.array) for part in parts if part.modes)
+    inputs = like.info.inputs if isinstance(like, Decomposition) else paths_behind(like)
+    info = FitInfo(method="tensorly", passes=0, seconds=0.0, stop_reason="converted", inputs=inputs)
+    return model_type(_labels(like, shape), parts, None, info)
