@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tnd.api.tensors import tucker as tucker
     from tnd.engine.progress import show_progress as show_progress
     from tnd.evaluation.rank import RankSelection as RankSelection
+    from tnd.models.conversion import from_tensorly as from_tensorly
     from tnd.models.cp import CpModel as CpModel
     from tnd.models.density import DensityModel as DensityModel
     from tnd.models.svd import SvdModel as SvdModel
@@ -48,6 +49,7 @@ _EXPORTS = {
     "api.tensors": ["cp", "evaluate", "generate", "select_rank", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
     "evaluation.rank": ["RankSelection"],
+    "models.conversion": ["from_tensorly"],
     "models.cp": ["CpModel"],
     "models.density": ["DensityModel"],
     "models.svd": ["SvdModel"],
