@@ -22,7 +22,9 @@ def write_csv(model: Any, destination: Destination) -> list[str]:
     if model.kind == "svd":
         arrays |= {"scores": model.scores, "explained_variance_ratio": model.explained_variance_ratio}
     if model.kind == "tt":
-        arrays = {name: array.transpose(*model.dims, ..., missing_dims="ignore") for name, array in arrays.items()}
+        arrays = {
+            name: array.transpose(*model.dims, ..., missing_dims="ignore") for name, array in arrays.items()
+        }
     write_folder(arrays, model.dims, _guarded(model, destination, is_own_folder), thread_resources().threads)
     return [f"{name}.csv" for name in arrays]
 

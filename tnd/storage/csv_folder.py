@@ -44,7 +44,11 @@ def _cells(labels: xr.Variable) -> pa.Array:
     index = pd.Index(labels.data if labels.ndim == 1 else labels.values.ravel(), tupleize_cols=False)
     if index.dtype.kind in "biuf":
         return pa.array(index, from_pandas=True)
-    if isinstance(index, pd.DatetimeIndex) and index.tz is None and not (index.microsecond | index.nanosecond).any():
+    if (
+        isinstance(index, pd.DatetimeIndex)
+        and index.tz is None
+        and not (index.microsecond | index.nanosecond).any()
+    ):
         return pa.array(index.as_unit("s"))
     texts = [label.decode("latin-1") if isinstance(label, bytes) else str(label) for label in index.tolist()]
     return pa.array(texts, pa.string(), mask=np.asarray(index.isna()))

@@ -85,7 +85,8 @@ def field(axes: Axes, array: xr.DataArray, title: str) -> None:
     steps = [math.ceil(size / _MAP_SIDE) for size in array.shape]
     values = array.variable[:: steps[0], :: steps[1]].values
     rows, columns = (
-        ruler.at(np.arange(0, size, step)) for ruler, size, step in zip(rulers, array.shape, steps, strict=True)
+        ruler.at(np.arange(0, size, step))
+        for ruler, size, step in zip(rulers, array.shape, steps, strict=True)
     )
     finite = values[np.isfinite(values)]
     reach, signed = np.abs(finite).max(initial=0) or 1, (finite < 0).any()
