@@ -25,7 +25,7 @@ _PART_CELLS = 2**19
 
 def _digest(file: Location) -> str:
     with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def is_own_folder(path: Location, kind: str) -> bool:

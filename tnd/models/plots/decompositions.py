@@ -39,9 +39,12 @@ def _factor(array: xr.DataArray, numbers: list[int], title: str) -> list[Panel]:
 
 
 def _convergence(model: Any) -> list[Panel]:
-    # Methods that go from dim to dim record the error after each, which rises.
-    iterated = len(model.info.history) > 1 and not model.info.method.endswith(("hosvd", "tt-svd"))
-    return [partial(panels.convergence, info=model.info, measure="relative error")] if iterated else []
+    info = model.info
+    # Methods that go once from dim to dim record the error after each, which rises.
+    by_dim = info.method.endswith(("hosvd", "tt-svd")) and not info.details.get("filled")
+    if len(info.history) < 2 or by_dim or info.method.endswith("truncated"):
+        return []
+    return [partial(panels.convergence, info=info, measure="relative error")]
 
 
 def _title(model: Any, method: str) -> str:
@@ -109,7 +112,7 @@ def bond_spectra(cores: Sequence[Any]) -> list[np.ndarray]:
         triangle, step = np.zeros((0, left)), max(1, _CORE_CELLS // (left * right))
         for start in range(0, size, step):
             block = np.nan_to_num(double(np.asarray(core[:, start : start + step]))) @ carried
-            triangle = np.linalg.qr(np.vstack([triangle, block.reshape(left, -1).T]), mode="r")
+            triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block.reshape(left, -1).T]), mode="r"))
         spectra.append(np.linalg.svd(carried := triangle.T, compute_uv=False))
     return spectra[::-1]
 

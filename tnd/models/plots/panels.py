@@ -91,7 +91,7 @@ def field(axes: Axes, array: xr.DataArray, title: str) -> None:
     finite = values[np.isfinite(values)]
     reach, signed = np.abs(finite).max(initial=0) or 1, (finite < 0).any()
     colours = colormaps["RdBu_r" if signed else "Reds"]
-    limits = {"vmin": -reach if signed else 0, "vmax": reach}
+    limits: dict[str, Any] = {"vmin": -reach if signed else 0, "vmax": reach}
     mesh = axes.pcolormesh(columns, rows, values, cmap=colours, shading="nearest", rasterized=True, **limits)
     axes.set_facecolor(_ABSENT)
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.035, 1))).ax.tick_params(labelsize="small")
