@@ -142,7 +142,7 @@ def test_a_lazy_factor_is_streamed_and_each_chunk_computed_once(monkeypatch):
     model.parts[1] = Aligned(da.from_array(values, (200, 2)).map_blocks(noted, meta=values[:0]), (0,))
     model.to_csv("out")
     table = pd.read_csv("out/factor_dim_0.csv")
-    assert computed == [200, 200, 100]
+    assert sorted(computed) == [100, 200, 200]
     assert table.pop("dim_0").tolist() == list(range(500))
     np.testing.assert_array_equal(table.astype(values.dtype), values)
 

@@ -87,6 +87,17 @@ def test_a_long_factor_is_thinned_without_losing_a_spike(wrap):
     assert (position, height) == (pytest.approx(31_337, abs=100), 9)
 
 
+@pytest.mark.parametrize("rows", [(6000,), (500, 12)])
+def test_lazy_scores_are_computed_once_for_all_components(rows):
+    model, computed = tnd.svd(tnd.generate(shape=(*rows, 4), rank=3), 3, rows=list(range(len(rows)))), []
+    part = model.parts[1]
+    lazy = da.from_array(np.asarray(part.array), -1)
+    lazy = lazy.map_blocks(lambda block: computed.append(1) or block, meta=lazy._meta)
+    model.parts[1] = Aligned(lazy, part.modes)
+    assert panel(model.plot(), "Scores 2").collections
+    assert computed == [1]
+
+
 @pytest.mark.parametrize("components", [0, [3], [-1], [], "all", 1.5])
 def test_components_that_are_not_there_are_refused(components, x):
     with pytest.raises(tnd.InputError, match="from 0 to 2"):

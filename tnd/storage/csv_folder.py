@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
@@ -71,13 +71,14 @@ def _table(piece: xr.DataArray, corner: Mapping[str, int], across: str | None) -
     return pa.table([cells for _, cells in columns], [name for name, _ in columns])
 
 
-def _loaded(array: xr.DataArray) -> Iterator[tuple[int, xr.DataArray]]:
-    """Runs of rows, each with its start. Those of a lazy array are its chunks, so each is computed once."""
-    for start, stop in pairwise(np.cumsum([0, *(array.chunks[0] if array.chunks else [len(array)])])):
+def _loaded(array: xr.DataArray, threads: int) -> Iterator[tuple[int, xr.DataArray]]:
+    """Runs of rows, each with its start. Those of a lazy array are whole chunks, so each is computed once."""
+    starts = np.cumsum([0, *(array.chunks[0][:-1] if array.chunks else ())])
+    for start, stop in pairwise([*starts[::threads], len(array)]):
         yield int(start), array[start:stop].compute()
 
 
-def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], pool: Executor) -> None:
+def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], threads: int) -> None:
     inner = [str(dim) for dim in array.dims if dim not in data_dims and dim not in array.coords]
     across = inner[0] if len(inner) == 1 < array.ndim else None
     array = array.transpose(..., across) if across else array
@@ -88,9 +89,10 @@ def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], poo
         write_part(_table(run[box], corner | {rows[0]: start + box[0].start}, across), file, position, ".csv")
 
     file.mkdir()
-    for start, run in _loaded(array):
-        boxes = split(whole(run.shape), slab(run.shape, _PART_CELLS, [len(rows)] if across else []))
-        written += len(list(pool.map(partial(write, run, start), boxes, positions)))
+    with ThreadPoolExecutor(threads) as pool:
+        for start, run in _loaded(array, threads):
+            boxes = split(whole(run.shape), slab(run.shape, _PART_CELLS, [len(rows)] if across else []))
+            written += len(list(pool.map(partial(write, run, start), boxes, positions)))
     gather(file, written, ".csv")
 
 
@@ -98,9 +100,9 @@ def write_folder(
     arrays: Mapping[str, xr.DataArray], data_dims: Collection[str], destination: Destination, threads: int
 ) -> None:
     """A file for each array. Where it has one dim besides `data_dims`, as a factor has, that runs across."""
-    with destination.staged() as staging, ThreadPoolExecutor(threads) as pool:
+    with destination.staged() as staging:
         staging.mkdir()
         for name, array in arrays.items():
             cells = array if array.ndim else array.expand_dims("row")
-            _write_file(cells.rename(name), staging / f"{name}.csv", data_dims, pool)
+            _write_file(cells.rename(name), staging / f"{name}.csv", data_dims, threads)
         write_json(staging / _RECEIPT, {file.name: _digest(file) for file in staging.iterdir()})

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from tnd.kernels.boxes import Box, Shape, split, whole
 from tnd.storage import encoding, saved
 from tnd.storage.destination import Destination, is_own_output
 from tnd.storage.locations import Location
+from tnd.storage.url_files import netcdf_at
 
 SUFFIXES = (".nc", ".nc4", ".cdf")
 
@@ -35,12 +37,11 @@ def is_own_tensor(path: Location, kind: str) -> bool:
     """Whether `path` is a zarr store of tnd's, or a NetCDF file of tnd's to which nothing was added."""
     if not path.is_file():
         return is_own_output(path, kind)
-    import h5py
-
     try:
-        with path.open("rb") as raw, h5py.File(raw) as file:
-            return bool(set(file) <= set(json.loads(file.attrs[saved.MARKER])["names"]))
-    except (OSError, ValueError, KeyError, TypeError):
+        source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
+        with xr.open_datatree(source, engine=engine, decode_cf=False) as file:
+            return {*file.variables, *file.children} <= {*json.loads(file.attrs[saved.MARKER])["names"]}
+    except (ImportError, OSError, ValueError, KeyError, TypeError):
         return False
 
 
@@ -89,7 +90,7 @@ def write_netcdf(
         raise InputError("NetCDF has no complex numbers; write this tensor to a .zarr store")
     plain = _plain(x, name)
     labels, others = plain.drop_vars(name), [str(key) for key in plain.coords if key not in plain.dims]
-    marker = {"format_version": saved.FORMAT_VERSION, "names": [*plain.variables, *plain.dims]}
+    marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
     with destination.staged() as staging:
         try:
             unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}

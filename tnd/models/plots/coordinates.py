@@ -35,7 +35,7 @@ class Ruler:
             style: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(ticks, texts, **(style if slanted else {}))
         elif self.places is None:
-            axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+            axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         elif self.places.dtype.kind == "M":
             axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))

@@ -62,14 +62,14 @@ def _by_dim(model: Any, method: str, spectrum: Panel, factors: list[Panel]) -> S
 
 
 def svd(model: Any, components: Components = None) -> Sheet:
-    shares, scores, patterns = 100 * model.explained_variance_ratio.values, model.scores, model.vh
+    shares = 100 * model.explained_variance_ratio.values
     spectrum = partial(panels.spectrum, lines={"": shares}, title="Explained share (%)")
     values = partial(panels.spectrum, lines={"": model.s.values}, title="Singular values")
-    shown: list[Panel] = []
-    for number in _chosen(components, model.rank, 4):
-        titles = f"Pattern {number} ({shares[number]:.3g}%)", f"Scores {number}"
-        for array, title in zip((patterns[number], scores[..., number]), titles, strict=True):
-            shown.append(partial(panels.pattern, array=array, title=title, number=number))
+    numbers = _chosen(components, model.rank, 4)
+    titles = [f"Pattern {number} ({shares[number]:.3g}%)" for number in numbers]
+    left = panels.patterns(model.vh[numbers].transpose(..., model.s.dims[0]), titles, numbers)
+    right = panels.patterns(model.scores[..., numbers], [f"Scores {number}" for number in numbers], numbers)
+    shown = [panel for pair in zip(left, right, strict=True) for panel in pair]
     return Sheet(_title(model, "SVD"), [*shown, spectrum, *(_convergence(model) or [values])])
 
 

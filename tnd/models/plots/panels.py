@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import dask
@@ -13,7 +14,7 @@ from matplotlib.axes import Axes
 
 from tnd.models.base import FitInfo
 from tnd.models.plots.coordinates import Ruler, ruler_of
-from tnd.models.plots.sheet import literal
+from tnd.models.plots.sheet import Panel, literal
 
 MOST_POINTS = 4000
 _BINS = 600
@@ -44,19 +45,18 @@ def envelope(values: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([*map(np.add, edges, starts)]), np.concatenate(found, axis=1)
 
 
-def curves(axes: Axes, array: xr.DataArray, title: str, numbers: Sequence[int] | None = None) -> None:
-    """`array` is (dim, curve). `numbers` name the curves and choose their colours."""
+def curves(axes: Axes, array: xr.DataArray, title: str, numbers: Sequence[int], ranges: Any = None) -> None:
+    """`array` is (dim, curve), and `ranges` its envelope if known. `numbers` name and colour the curves."""
     array, title = as_real(array, title)
     is_long = len(array) > MOST_POINTS
     ruler = ruler_of(array, array.dims[0], in_order=is_long)
-    styles: list[dict[str, Any]] = [
-        {"color": f"C{number % 10}", "label": str(number)} for number in numbers or range(array.shape[1])
-    ]
+    styles: list[dict[str, Any]] = [{"color": f"C{number % 10}", "label": str(number)} for number in numbers]
     if is_long:
-        starts, (least, greatest) = envelope(array.data)
+        starts, (least, greatest) = ranges or envelope(array.data)
         for low, high, style in zip(least.T, greatest.T, styles, strict=True):
-            axes.fill_between(ruler.at(starts), low, high, alpha=0.55, **style)
-        title += f"\nrange of each {starts[1]:,} rows"
+            colours = {"facecolor": (style["color"], 0.15), "edgecolor": style["color"]}
+            axes.fill_between(ruler.at(starts), low, high, lw=0.8, label=style["label"], **colours)
+        title += f"\nrange in runs of up to {np.diff(starts).max():,} rows"
     else:
         places = ruler.at(np.arange(len(array)))
         order = np.argsort(places, kind="stable")
@@ -67,7 +67,7 @@ def curves(axes: Axes, array: xr.DataArray, title: str, numbers: Sequence[int] |
             axes.plot(places[order], values, ls=line, lw=1.2, marker=marker, ms=size, **style)
     ruler.mark(axes.xaxis)
     axes.set_title(title)
-    if numbers is not None and len(numbers) > 1:
+    if len(numbers) > 1:
         _legend(axes, len(numbers))
 
 
@@ -76,14 +76,22 @@ def _legend(axes: Axes, entries: int) -> None:
     axes.legend(ncols=-(-entries // 10), frameon=False, fontsize="small", handlelength=1, **place)
 
 
-def field(axes: Axes, array: xr.DataArray, title: str) -> None:
+def _map_steps(array: xr.DataArray) -> list[int]:
+    return [math.ceil(size / _MAP_SIDE) for size in array.shape[:2]]
+
+
+def _thinned(array: xr.DataArray) -> np.ndarray:
+    return array.variable[tuple(slice(None, None, step) for step in _map_steps(array))].values
+
+
+def field(axes: Axes, array: xr.DataArray, title: str, thinned: np.ndarray | None = None) -> None:
     """A map of a two-dimensional array. Missing cells, such as land, are grey."""
     array, title = as_real(array, title)
+    values = _thinned(array) if thinned is None else thinned
     if str(array.dims[0]).lower() in _EASTWARD:
-        array = array.T
+        array, values = array.T, values.T
     rulers = [ruler_of(array, dim, in_order=True) for dim in array.dims]
-    steps = [math.ceil(size / _MAP_SIDE) for size in array.shape]
-    values = array.variable[:: steps[0], :: steps[1]].values
+    steps = _map_steps(array)
     rows, columns = (
         ruler.at(np.arange(0, size, step))
         for ruler, size, step in zip(rulers, array.shape, steps, strict=True)
@@ -115,6 +123,30 @@ def pattern(axes: Axes, array: xr.DataArray, title: str, number: int = 0) -> Non
         where = ", ".join(f"{dim} = {array[dim].to_index()[index]}" for dim, index in place.items())
         array, title = array.isel(place), f"{title}\nstrongest slice: {literal(where, 36)}"
     field(axes, array, title)
+
+
+def patterns(array: xr.DataArray, titles: Sequence[str], numbers: Sequence[int]) -> list[Panel]:
+    """A `pattern` for each index of the last dim. A lazy array is read once for all of them."""
+    real, each = as_real(array, "")[0], list(enumerate(zip(titles, numbers, strict=True)))
+    if array.ndim == 2 and len(array) > MOST_POINTS:
+        starts, extremes = envelope(real.data)
+        return [
+            partial(
+                curves,
+                array=array[:, k : k + 1],
+                title=title,
+                numbers=[number],
+                ranges=(starts, extremes[..., [k]]),
+            )
+            for k, (title, number) in each
+        ]
+    if array.ndim == 3 and min(array.shape[:2]) > 1:
+        thinned = _thinned(real)
+        return [
+            partial(field, array=array[..., k], title=title, thinned=thinned[..., k])
+            for k, (title, _) in each
+        ]
+    return [partial(pattern, array=array[..., k], title=title, number=number) for k, (title, number) in each]
 
 
 def _scale_to_fit(axes: Axes, values: np.ndarray) -> None:
