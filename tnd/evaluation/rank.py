@@ -38,6 +38,7 @@ from tnd.kernels.survey import zero_gaps
 from tnd.kernels.tucker import project
 from tnd.models.decomposition import Decomposition
 from tnd.models.labels import Labels, take_labels
+from tnd.models.markup import notebook_view
 from tnd.models.preprocessing import for_new_samples
 from tnd.options.decomposition import CpOptions, DecompositionOptions, SelectRankOptions
 from tnd.storage.tensors import paths_behind
@@ -56,6 +57,16 @@ class RankSelection:
 
     def __repr__(self) -> str:
         return f"<tnd.RankSelection: rank {self.suggested} suggested>\n{self.table}"
+
+    def _repr_html_(self) -> str:
+        rows = self.table.reset_index().to_dict("records")
+        return notebook_view("tnd.RankSelection", {"suggested": self.suggested}, rows)
+
+    def plot(self) -> Any:
+        """A figure of the errors, the core consistency and the agreement against rank."""
+        from tnd.models.plots.figures import rank_choice
+
+        return rank_choice(self.summary()).figure()
 
 
 def _problem(labels: Labels, options: SelectRankOptions, rank: int, **changes: Any) -> CpProblem:
