@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tnd.api.density import fit_pmf as fit_pmf
     from tnd.api.ingest import ingest as ingest
     from tnd.api.loading import load_model as load_model
+    from tnd.api.presenting import report as report
     from tnd.api.tensors import cp as cp
     from tnd.api.tensors import evaluate as evaluate
     from tnd.api.tensors import generate as generate
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tnd.api.tensors import tucker as tucker
     from tnd.engine.progress import show_progress as show_progress
     from tnd.evaluation.rank import RankSelection as RankSelection
+    from tnd.models.conversion import from_tensorly as from_tensorly
     from tnd.models.cp import CpModel as CpModel
     from tnd.models.density import DensityModel as DensityModel
     from tnd.models.svd import SvdModel as SvdModel
@@ -43,9 +45,11 @@ _EXPORTS = {
     "api.density": ["fit_density", "fit_pmf"],
     "api.ingest": ["ingest"],
     "api.loading": ["load_model"],
+    "api.presenting": ["report"],
     "api.tensors": ["cp", "evaluate", "generate", "select_rank", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
     "evaluation.rank": ["RankSelection"],
+    "models.conversion": ["from_tensorly"],
     "models.cp": ["CpModel"],
     "models.density": ["DensityModel"],
     "models.svd": ["SvdModel"],
