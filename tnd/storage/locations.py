@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tnd.errors import InputError
+from tnd.storage.patterns import is_pattern, matches, would_match
 from tnd.storage.urls import Url
 
 Location = Path | Url
@@ -36,7 +37,13 @@ def resolved(location: Location) -> Location:
 
 
 def overlap(first: Location, second: Location) -> bool:
-    """Whether the two are the same, or one lies in the other."""
+    """Whether the two are the same, or one lies in the other. The second may be a pattern."""
+    if is_pattern(second):
+        return would_match(second, first) or any(_nested(first, found) for found in matches(second))
+    return _nested(first, second)
+
+
+def _nested(first: Location, second: Location) -> bool:
     one, other = (f"{resolved(place)}".rstrip(os.sep).replace(os.sep, "/") + "/" for place in (first, second))
     return one.startswith(other) or other.startswith(one)
 
@@ -98,7 +105,11 @@ def stamp(location: Location, strict: bool = True) -> Stamp:
 
     `strict` also notices a write after which the time was set back, and with that any change of permissions.
     """
-    if isinstance(location, Path):
+    files: list[tuple[Any, ...]]
+    if is_pattern(location):
+        stamps = {str(found): stamp(found, strict) for found in matches(location)}
+        files = [(name, each.nbytes, each.digest) for name, each in stamps.items()]
+    elif isinstance(location, Path):
         files = _local_files(location, strict)
     elif location.is_listable:
         files = [(name, *status) for name, status in location.files().items()]
