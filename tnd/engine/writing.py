@@ -1,7 +1,8 @@
 """Writes a tensor to zarr in bounded memory, with each task writing whole chunks."""
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,10 +20,14 @@ from tnd.kernels.boxes import Box, Shape, grow
 from tnd.storage import saved
 from tnd.storage.destination import Destination
 from tnd.storage.locations import Location
+from tnd.storage.readable import Readable
+from tnd.storage.unfinished import is_resumable, unfinished
 from tnd.storage.url_store import zarr_store
 
 _CHUNK_BYTES = 16 * 2**20
 _LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
+
+log = logging.getLogger("tnd")
 
 
 def write_tensor(
@@ -38,14 +43,46 @@ def write_tensor(
     while variable in x.coords or variable in x.dims:
         variable += "_"
 
-    def fill(group: zarr.Group) -> None:
+    def write(array: Location, written: np.ndarray | None = None) -> None:
         progress.current().begin("writing", layout.nbytes)
-        kernel = partial(_write, staging / variable)
-        execution.execute(data, Pass(kernel, [position(x.ndim)], Demand()), schedule)
+        source = data if written is None else _Remaining(data, chunk, written)  # type: ignore[arg-type]
+        work = Pass(partial(_write, array), [position(x.ndim)], Demand())
+        execution.execute(source, work, schedule)
 
-    with destination.staged_store() as staging:
-        record = {"variable": variable, "name": x.name}
-        saved.write(staging, x.to_dataset(name=variable), "tensor", record, {variable: chunk}, fill)
+    def store(fill: Callable[[Location], None]) -> None:
+        with destination.staged_store() as staging:
+            record, dataset = {"variable": variable, "name": x.name}, x.to_dataset(name=variable)
+            saved.write(
+                staging, dataset, "tensor", record, {variable: chunk}, lambda _: fill(staging / variable)
+            )
+
+    if not (x.ndim and is_resumable(data)):
+        store(write)
+        return
+    destination.check()
+    with unfinished(destination.path, data, chunk) as earlier:  # type: ignore[arg-type]
+        if count := np.count_nonzero(earlier.written):
+            log.info("going on from %d of %d chunks", count, earlier.written.size)
+
+        def finish(array: Location) -> None:
+            write(earlier.place, earlier.written)
+            earlier.hand_over(array)
+
+        store(finish)
+
+
+class _Remaining(Readable):
+    """A block whose chunks are all written is not read, and comes as an empty array."""
+
+    def __init__(self, source: Readable, chunk: Shape, written: np.ndarray) -> None:
+        self._source, self._chunk, self._written = source, chunk, written
+        self.shape, self.dtype, self.units = source.shape, source.dtype, source.units
+
+    def read(self, box: Box) -> np.ndarray:
+        sides = zip(box, self._chunk, strict=True)
+        if self._written[tuple(slice(s.start // size, math.ceil(s.stop / size)) for s, size in sides)].all():
+            return np.empty((0,) * self.ndim, self.dtype)
+        return self._source.read(box)
 
 
 def _chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
@@ -91,5 +128,6 @@ def _schedule(layout: Layout, chunk: Shape, dtype: np.dtype, resources: Resource
 
 
 def _write(path: Location, block: np.ndarray, box: Box) -> Sums:
-    zarr.open_array(zarr_store(path), mode="r+").with_config({"write_empty_chunks": True})[box] = block
+    if block.size:
+        zarr.open_array(zarr_store(path), mode="r+").with_config({"write_empty_chunks": True})[box] = block
     return []

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from tnd.options.base import Count, Dims, Options, Seed
+from tnd.options.base import Count, Dims, Options, Seed, _as_sequence
 
 Chunks = Annotated[
     tuple[Count, ...] | dict[str, Count] | None,
@@ -13,7 +13,26 @@ Chunks = Annotated[
 
 
 class OpenOptions(Options):
-    variable: str | None = Field(None, description="The variable to read, where the file holds several.")
+    variable: Annotated[str, Field(coerce_numbers_to_str=True)] | None = Field(
+        None,
+        description="The variable to read, where the file holds several; a long table's column of values.",
+    )
+    dims: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_sequence)] | None = Field(
+        None,
+        description="A long table's columns of labels (default: all others), or names for a file's dims.",
+    )
+    concat_dim: str | None = Field(
+        None, description="The dim to join files along. Default: the one whose labels differ, or a new one."
+    )
+    absent: Literal["missing", "zero"] = Field(
+        "missing", description="A cell that a long table has no row for."
+    )
+    date_format: str | None = Field(
+        None, description="How a long table spells dates, such as %d/%m/%Y; text keeps them as they are."
+    )
+    decimal: Literal[".", ","] | None = Field(
+        None, description="A long table's decimal mark. Default: sniffed."
+    )
 
 
 class WriteOptions(Options):

@@ -1,32 +1,56 @@
 """Reads boxes of .npy and NetCDF files, and unpacks CF-encoded values."""
 
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from tnd.kernels.boxes import Box
+from tnd.kernels.boxes import Box, Shape
 from tnd.storage.readable import Readable, contiguous_unit, native
 
 PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+_SMALLEST_SENTINEL = 999
+
+
+class NpyHeader(NamedTuple):
+    shape: Shape
+    fortran: bool
+    dtype: np.dtype
+
+
+def read_npy_header(file: IO[bytes]) -> NpyHeader:
+    first = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    return NpyHeader(*read(file))
 
 
 class NpyArray(Readable):
+    """A .npy file, or one that begins at `start` in an archive."""
+
     path: str
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, start: int = 0) -> None:
         self.path = path
-        mapped = self._map()
-        self.shape, self.dtype = mapped.shape, native(mapped.dtype)
-        self._fortran = not mapped.flags.c_contiguous
+        with self._file().open("rb") as file:
+            file.seek(start)
+            self._header, self._start = read_npy_header(file), file.tell()
+        if self._header.dtype.hasobject:
+            raise ValueError("it holds pickled objects")
+        self.shape, self.dtype = self._header.shape, native(self._header.dtype)
+        self._map()  # it notices a file that is cut short
 
     @property
     def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
-        return (contiguous_unit(self.shape, self.dtype, self._fortran),)
+        return (contiguous_unit(self.shape, self.dtype, self._header.fortran),)
+
+    def _file(self) -> Path:
+        return Path(self.path)
 
     def _map(self) -> np.ndarray:
         # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
-        return np.lib.format.open_memmap(self.path, mode="r")
+        shape, fortran, dtype = self._header
+        return np.memmap(self._file(), dtype, "r", self._start, shape, "F" if fortran else "C")
 
     def read(self, box: Box) -> np.ndarray:
         return np.array(self._map()[box], self.dtype, order="C")
@@ -57,6 +81,10 @@ class Unpacked(Readable):
         self.shape, self.units, self.path = stored.shape, stored.units, stored.path
         self.dtype = self._unpack(np.zeros(1, stored.dtype)).dtype
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.stored.paths
+
     def _unpack(self, values: np.ndarray) -> np.ndarray:
         flat = xr.Variable("cell", values.reshape(-1), dict(self.packing))
         return xr.conventions.decode_cf_variable("values", flat).values.reshape(values.shape)
@@ -69,6 +97,11 @@ class Unpacked(Readable):
 
     def absent_chunks(self) -> int:
         return self.stored.absent_chunks()
+
+
+def marks_missing(fill: Any) -> bool:
+    """Whether the value of unwritten cells is a mark such as -9999, and no everyday number."""
+    return bool(fill) and abs(float(fill.real)) >= _SMALLEST_SENTINEL
 
 
 def unpack(stored: Readable, attrs: dict[str, Any]) -> Readable:

@@ -1,9 +1,11 @@
 """Puts names, coordinates and attributes on stored values, whatever file they came from."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError, unknown_name
@@ -31,17 +33,28 @@ def _described_by(raw: xr.Dataset, attribute: str) -> set[str]:
 
 def only_variable(raw: xr.Dataset, variable: str | None, path: object) -> str:
     """The variable that was asked for, or the only one that can be meant."""
-    if variable is not None:
-        if variable not in raw.variables:
-            raise unknown_name("variable", variable, raw.data_vars)
-        return variable
+    if variable in raw.variables:
+        return str(variable)
     helpers = _described_by(raw, "coordinates") | _described_by(raw, "bounds")
-    names = [str(name) for name in raw.data_vars if name not in helpers]
-    tensors = [name for name in names if raw.variables[name].ndim >= 2] or names
+    orders = {str(name): raw.variables[name].ndim for name in raw.data_vars if name not in helpers}
+    return only_array(orders, variable, path)
+
+
+def only_array(orders: Mapping[str, int], variable: str | None, path: object) -> str:
+    """The same among arrays with these names and numbers of dims."""
+    if variable is not None:
+        if variable not in orders:
+            raise unknown_name("variable", variable, orders)
+        return variable
+    tensors = [name for name, order in orders.items() if order >= 2] or list(orders)
     if len(tensors) != 1:
-        found = f"several variables ({', '.join(sorted(tensors))}); choose one with variable"
+        found = f"several variables ({', '.join(sorted(tensors)[:50])}); choose one with variable"
         raise InputError(f"{path} holds {found if tensors else 'no variable'}")
     return tensors[0]
+
+
+def shown_label(label: Any) -> str:
+    return str(pd.Timestamp(label) if isinstance(label, np.datetime64) else label).removesuffix(" 00:00:00")
 
 
 def labelled(

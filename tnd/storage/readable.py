@@ -3,7 +3,7 @@
 import math
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
@@ -16,6 +16,12 @@ RUN_BYTES = 256 * 2**10
 _PREFIX = "tnd-read-"
 
 
+class Recipe(NamedTuple):
+    options: dict[str, Any]
+    #: The files in order, each with its stamp from before it was opened; None for a store or a URL.
+    files: dict[str, str | None]
+
+
 class Readable(ABC):
     """A task that holds one of these reads its own blocks, so passes need no task for each chunk."""
 
@@ -25,6 +31,13 @@ class Readable(ABC):
     units: tuple[Shape, ...]
     #: Where the data lives, so that no output replaces it.
     path: str | None = None
+    #: Set where the values depend on nothing but files, so that an ingest of them can resume.
+    recipe: Recipe | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """All files and stores that are read."""
+        return (self.path,) if self.path else ()
 
     @property
     def ndim(self) -> int:
@@ -90,6 +103,11 @@ def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
         name=_PREFIX + uuid.uuid4().hex,
         meta=np.empty((0,) * readable.ndim, readable.dtype),
     )
+
+
+def readable_of(x: Any) -> Readable:
+    """What a freshly opened tensor reads from."""
+    return readables_behind(x.data)[x.data.name]
 
 
 def readables_behind(array: Any) -> dict[str, Readable]:

@@ -1,6 +1,7 @@
-"""Opens a tensor in any supported format as a lazy, labelled array."""
+"""Opens a tensor in any supported format, from one file or many, as a lazy, labelled array."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,38 +9,100 @@ import xarray as xr
 from zarr.abc.store import Store
 
 from tnd.errors import InputError
-from tnd.storage.file_arrays import NpyArray, VariableArray, unpack
-from tnd.storage.labelled import default_dims, labelled, only_variable
-from tnd.storage.locations import Location, locate
-from tnd.storage.readable import readables_behind
-from tnd.storage.replacement import whole
-from tnd.storage.url_files import UrlNpyArray, netcdf_at
+from tnd.options.tables import OpenDataOptions
+from tnd.storage import hdf5
+from tnd.storage.file_arrays import NpyArray
+from tnd.storage.joined import Piece, join
+from tnd.storage.labelled import default_dims, labelled
+from tnd.storage.locations import Location, stamp
+from tnd.storage.netcdf import open_netcdf
+from tnd.storage.npz import open_npz
+from tnd.storage.readable import Recipe, readable_of, readables_behind
+from tnd.storage.tensor_files import files_of, format_of
+from tnd.storage.tiff import open_tiff
+from tnd.storage.url_files import UrlNpyArray
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
+_FOR_ARRAYS = {"variable", "dims", "concat_dim"}
 
-def open_tensor(path: str | os.PathLike[str] | Location | Store, variable: str | None = None) -> xr.DataArray:
-    """Open a zarr store, a NetCDF file or a .npy file as a lazy `xarray.DataArray`.
+Place = str | os.PathLike[str] | Location
 
-    Only metadata and coordinates are read. Fill values become NaN and packed integers are unpacked.
-    `variable` chooses among several variables; in nested groups it is a path such as `"model/sst"`.
+
+def open_tensor(
+    path: Place | Sequence[Place] | Store, variable: str | None = None, **options: Any
+) -> xr.DataArray:
+    """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz or a long CSV or Parquet table as a lazy `xarray.DataArray`.
+
+    Fill values become NaN and packed integers are unpacked. `variable` chooses among several variables; in
+    nested groups it is a path such as `"model/sst"`. `dims` names the dims of a file that does not.
+
+    A pattern such as `"archive/*.nc"`, a folder or a list is joined along `concat_dim`: by default the dim
+    whose labels differ between the files, or else a new one.
+
+    In a long table, `variable` is the column of values and `dims` are the columns of labels. Cells without
+    a row are NaN unless `absent="zero"`. `date_format`, `decimal` and `open_table`'s options apply.
     """
+    parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
-        return open_zarr_tensor(path, variable)
-    location = whole(locate(path))
-    if location.is_dir():
-        return open_zarr_tensor(location, variable)
-    if not location.exists():
-        raise InputError(f"{path} does not exist")
-    if location.suffix.lower() == ".npy":
-        return _open_npy(location, variable)
-    return _open_netcdf(location, variable)
+        return _named(open_zarr_tensor(path, parsed.variable), parsed.dims, path)
+    files = files_of(path)
+    # Before anything is read, so that what was learned from a file never passes for a newer one's.
+    states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
+    x = _open_files(files, parsed)
+    readable_of(x).recipe = Recipe(parsed.record(), states)
+    return x
 
 
 def paths_behind(x: Any) -> tuple[str, ...]:
     """The files and stores that a tensor is read from, as far as they are known."""
-    paths = [readable.path for readable in readables_behind(x).values()]
+    paths = [path for readable in readables_behind(x).values() for path in readable.paths]
     paths.append(getattr(x, "encoding", {}).get("source"))
     return tuple(dict.fromkeys(str(path) for path in paths if path))
+
+
+def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
+    if format_of(files[0]) == "table":
+        from tnd.storage.long_table import open_long_table
+
+        return open_long_table(files, options)
+    if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
+        raise InputError(f"{min(unused)} applies only to CSV and Parquet tables, and {files[0]} is neither")
+    pieces, covered = [], set()
+    for file in files:
+        if str(file) not in covered:  # each file of an OME-TIFF set opens the whole set
+            pieces.append(Piece(str(file), _open_file(file, options, one_of_many=len(files) > 1)))
+            covered.update(readable_of(pieces[-1].x).paths)
+    if len(pieces) == 1 and options.concat_dim is None:
+        return pieces[0].x
+    return join(pieces, options.concat_dim)
+
+
+def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> xr.DataArray:
+    kind, variable = format_of(file), options.variable
+    openers = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "HDF5": hdf5.open_hdf5, "TIFF": open_tiff}
+    try:
+        if kind == "table":
+            raise InputError(f"{file} is a table, and the files before it are not")
+        if kind == ".npz":
+            return _named(open_npz(file, variable, options.dims), options.dims, file)
+        return _named((openers | {".npy": _open_npy})[kind](file, variable), options.dims, file)  # type: ignore[operator]
+    except InputError as error:
+        if one_of_many and str(file) not in str(error):
+            raise InputError(f"{file}: {error}") from error
+        raise
+
+
+def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.DataArray:
+    if dims is None or tuple(dims) == x.dims:
+        return x
+    if len(dims) != x.ndim or len(set(dims)) < len(dims):
+        raise InputError(f"dims needs {x.ndim} different names for {file}, whose shape is {x.shape}")
+    # Names go by position, so a known name in another place would mislabel the data.
+    if moved := [
+        new for old, new in zip(x.dims, dims, strict=True) if new != old and new in (*x.dims, *x.coords)
+    ]:
+        raise InputError(f"{file} has the dims {x.dims}; dims renames them, and cannot move {moved[0]!r}")
+    return x.rename({old: new for old, new in zip(x.dims, dims, strict=True) if old != new})
 
 
 def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
@@ -50,24 +113,3 @@ def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))
-
-
-def _open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
-    try:
-        import netCDF4
-    except ImportError:
-        raise InputError(
-            f"{path} is not a zarr store or a .npy file, and NetCDF needs: pip install netCDF4"
-        ) from None
-    group, _, name = (variable or "").rpartition("/")
-    source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
-    try:
-        raw = xr.open_dataset(source, engine=engine, group=group or None, decode_cf=False, cache=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path} as zarr, NetCDF or .npy: {error}") from error
-    name = only_variable(raw, name or None, path)
-    stored, attrs = raw.variables[name], dict(raw[name].attrs)
-    if stored.dtype.kind == "f":
-        # Cells that were never written hold the library's default, which no attribute announces.
-        attrs.setdefault("_FillValue", netCDF4.default_fillvals[stored.dtype.str[1:]])
-    return labelled(unpack(VariableArray(stored, str(path)), attrs), stored.dims, name, attrs, raw)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
+from tnd.storage.file_arrays import read_npy_header
 from tnd.storage.readable import BLOCK_BYTES, RUN_BYTES, Readable, contiguous_unit
 from tnd.storage.urls import Url
 
@@ -59,11 +60,7 @@ def netcdf_at(url: Url) -> tuple[Any, str]:
 class UrlNpyArray(Readable):
     def __init__(self, url: Url) -> None:
         with UrlFile(url) as file:
-            first = np.lib.format.read_magic(file) == (1, 0)
-            read_header = (
-                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            )
-            self.shape, fortran, self._stored = read_header(file)
+            self.shape, fortran, self._stored = read_npy_header(file)
             self._start = file.tell()
             if file.seek(0, io.SEEK_END) < self._start + math.prod(self.shape) * self._stored.itemsize:
                 raise ValueError("the file is cut short")

@@ -11,13 +11,12 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.storage import saved
-from tnd.storage.file_arrays import unpack
+from tnd.storage.file_arrays import marks_missing, unpack
 from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location
+from tnd.storage.ome_zarr import Image, only_image
 from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
-
-_SMALLEST_SENTINEL = 999
 
 
 def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.DataArray:
@@ -31,7 +30,10 @@ def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.Dat
         return open_zarr_array(node, path)
     if saved.MARKER in node.attrs:
         return _open_own(node, location, path, variable)
-    parent, _, name = (variable or "").strip("/").rpartition("/")
+    wanted = (variable or "").strip("/")
+    if (image := _open_image(node, wanted, location, path)) is not None:
+        return image
+    parent, _, name = wanted.rpartition("/")
     group = node.get(parent) if parent else node
     if not isinstance(group, zarr.Group):
         raise InputError(f"{location} has no group {parent!r}")
@@ -75,12 +77,31 @@ def _open_own(
     return x
 
 
+def _open_image(root: zarr.Group, wanted: str, location: object, path: str | None) -> xr.DataArray | None:
+    """The OME-Zarr image at `wanted` in full resolution, or the level of one that it names."""
+    names = wanted.split("/") if wanted else []
+    for depth in range(len(names), -1, -1):
+        group = root.get("/".join(names[:depth])) if depth else root
+        try:
+            if isinstance(group, zarr.Group) and (
+                image := Image.of(group := group if wanted else only_image(group))
+            ):
+                level = "/".join(names[depth:]) or image.levels[0]
+                if level in image.levels:
+                    array = zarr.open_array(group.store_path / level, mode="r")
+                    dims, raw = image.labels(level, array.shape)
+                    return labelled(ZarrArray(array, path), dims, "image", raw=raw)
+        except (LookupError, TypeError, ValueError, AttributeError, OSError) as error:
+            raise InputError(
+                f"the OME-Zarr metadata of {location} does not fit its arrays: {error!r}"
+            ) from error
+    return None
+
+
 def _open_in_group(group: zarr.Group, name: str | None, location: object, path: str | None) -> xr.DataArray:
     arrays = dict(group.arrays())
     if not arrays and (subgroups := sorted(group.group_keys())):
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
-    full_resolution, axes = _pyramid(group)
-    name = name or full_resolution
     variables = {
         key: xr.Variable(_dims(a) or default_dims(a.ndim), _unread(a), _attributes(a))
         for key, a in arrays.items()
@@ -98,7 +119,7 @@ def _open_in_group(group: zarr.Group, name: str | None, location: object, path: 
         raise InputError(f"the arrays in {location} do not fit together: {error}") from error
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
-    names = _dims(array) or (axes if len(axes) == array.ndim else default_dims(array.ndim))
+    names = _dims(array) or default_dims(array.ndim)
     return labelled(unpack(ZarrArray(array, path), attrs), names, name, attrs, raw)
 
 
@@ -110,16 +131,6 @@ def _unread(array: zarr.Array) -> da.Array:
     dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
     name = f"coordinate-{id(array)}"
     return da.Array({(name, *(0,) * array.ndim): (read,)}, name, [(size,) for size in array.shape], dtype)
-
-
-def _pyramid(group: zarr.Group) -> tuple[str | None, tuple[str, ...]]:
-    """The full-resolution array of an OME-Zarr image, and the names of its axes."""
-    attrs: Any = group.attrs.get("ome", group.attrs)
-    if not attrs.get("multiscales"):
-        return None, ()
-    image = attrs["multiscales"][0]
-    axes = tuple(axis if isinstance(axis, str) else axis["name"] for axis in image.get("axes", ()))
-    return image["datasets"][0]["path"], axes
 
 
 def _dims(array: zarr.Array) -> tuple[str, ...] | None:
@@ -146,4 +157,4 @@ def _marks_missing(fill: Any, written_for_xarray: bool) -> bool:
 
     Zero is always data, and without xarray so is any everyday number.
     """
-    return bool(fill) and (written_for_xarray or abs(float(fill.real)) >= _SMALLEST_SENTINEL)
+    return bool(fill) and (written_for_xarray or marks_missing(fill))

@@ -1,0 +1,130 @@
+"""Datasets in HDF5 files, with their dimension scales as coordinates."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, extent
+from tnd.storage.extras import library
+from tnd.storage.file_arrays import marks_missing, unpack
+from tnd.storage.labelled import default_dims, labelled, only_array
+from tnd.storage.locations import Location
+from tnd.storage.readable import Readable, contiguous_unit, native
+
+_BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS"}
+
+
+@contextmanager
+def _opened(path: Location) -> Iterator[Any]:
+    h5py = library("h5py", "hdf5", path)
+    try:
+        with ExitStack() as stack:
+            source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
+            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=0))  # blocks are whole chunks
+    except OSError as error:
+        raise InputError(f"cannot read {path} as HDF5: {error}") from error
+
+
+def is_netcdf(path: Location) -> bool:
+    with _opened(path) as file:
+        return "_NCProperties" in file.attrs
+
+
+class Hdf5Array(Readable):
+    def __init__(self, path: Location, name: str, dataset: Any) -> None:
+        self._file, self._name, self.path = path, name, str(path)
+        self.shape, self.dtype, self._chunks = dataset.shape, native(dataset.dtype), dataset.chunks
+        self.units = (self._chunks or contiguous_unit(self.shape, self.dtype),)
+        self._linked = _linked_files(dataset) if isinstance(path, Path) else []
+        settings = dataset.id.get_create_plist()
+        filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+        self._needs_plugin = any(code >= 256 and code != 32000 for code in filters)  # 32000 is h5py's LZF
+        if self._needs_plugin:
+            library("hdf5plugin", "hdf5", path)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([str(self._file), *self._linked]))
+
+    def read(self, box: Box) -> np.ndarray:
+        if self._needs_plugin:
+            import_module("hdf5plugin")
+        out = np.empty(extent(box), self.dtype)
+        with _opened(self._file) as file:
+            file[self._name].read_direct(out, box)
+        return out
+
+    def storage(self) -> dict[str, Any]:
+        return {"chunks": self._chunks, "absent_chunks": self.absent_chunks()} if self._chunks else {}
+
+    def absent_chunks(self) -> int:
+        if not self._chunks:
+            return 0
+        grid = math.prod(math.ceil(size / step) for size, step in zip(self.shape, self._chunks, strict=True))
+        with _opened(self._file) as file:
+            return grid - file[self._name].id.get_num_chunks()
+
+
+def _linked_files(dataset: Any) -> list[str]:
+    """The files that hold the values. HDF5 would read a virtual dataset's lost ones as its fill value."""
+    home = Path(dataset.file.filename)
+    names = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
+    files = [home.parent / name for name in sorted(names - {"."})]
+    for file in files:
+        if not file.exists():
+            raise InputError(f"{dataset.name} in {home} takes values from {file}, which does not exist")
+    return [str(file) for file in (home, *files)]
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    attrs = {}
+    for key in dataset.attrs.keys() - _BOOKKEEPING:
+        with suppress(OSError, TypeError):  # a type that NumPy has no match for
+            value = np.asarray(dataset.attrs[key])
+            if value.dtype.kind in "biufcSU":
+                value = np.char.decode(value, errors="replace") if value.dtype.kind == "S" else value
+                attrs[key] = value.reshape(())[()] if value.size == 1 else value
+    return dict(sorted(attrs.items()))
+
+
+def _labels(dataset: Any) -> tuple[list[str], xr.Dataset]:
+    dims, coordinates = [], {}
+    for axis, size, default in zip(dataset.dims, dataset.shape, default_dims(dataset.ndim), strict=True):
+        scale = next((scale for scale in axis.values() if scale.shape == (size,)), None)
+        dims.append(axis.label or (default if scale is None else scale.name.rpartition("/")[2]))
+        # NetCDF leaves such a stand-in for a dim without a coordinate.
+        if scale is not None and "not a netCDF variable" not in str(scale.attrs.get("NAME")):
+            values = scale.asstr(errors="replace")[()] if scale.dtype.kind in "OS" else scale[()]
+            coordinates[dims[-1]] = xr.Variable(dims[-1], values, _attributes(scale))
+    return dims, xr.Dataset(coordinates)
+
+
+def open_hdf5(path: Location, variable: str | None) -> xr.DataArray:
+    dataset_type = library("h5py", "hdf5", path).Dataset
+    orders: dict[str, int] = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, dataset_type) and item.dtype.kind in "biufc":
+            orders[name] = item.ndim
+
+    with _opened(path) as file:
+        name = variable and variable.strip("/")
+        if not (name and isinstance(file.get(name), dataset_type)):
+            file.visititems(note)
+            name = only_array(orders, name, path)
+        dataset = file[name]
+        if not dataset.shape:
+            raise InputError(f"{name} in {path} has no dims")
+        attrs = _attributes(dataset)
+        if dataset.dtype.kind in "iuf" and marks_missing(dataset.fillvalue):
+            attrs.setdefault("_FillValue", dataset.fillvalue)
+        dims, raw = _labels(dataset)
+        values = unpack(Hdf5Array(path, name, dataset), attrs)
+    return labelled(values, dims, name.rpartition("/")[2], attrs, raw)

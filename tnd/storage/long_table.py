@@ -1,0 +1,234 @@
+"""A long table as a tensor: a column of labels for each dim, and a column of values."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import xarray as xr
+
+from tnd.errors import InputError, unknown_name
+from tnd.options.tables import OpenDataOptions, TableOptions
+from tnd.storage import spelling
+from tnd.storage.labelled import labelled, shown_label
+from tnd.storage.locations import Location
+from tnd.storage.patterns import natural
+from tnd.storage.scratch import Scratch
+from tnd.storage.sorted_cells import Cells, SortedCells
+from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.opening import open_table
+
+#: Each part in flight takes a few hundred MB.
+_PARTS_AT_ONCE = 2
+_MOST_CELLS = 2**40
+#: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
+_CELLS_A_ROW = 20
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The rows of one part."""
+
+    labels: list[pa.DictionaryArray]
+    #: By the decimal mark that they were read with.
+    values: dict[str, np.ndarray]
+    doubtful: str | None = None
+
+
+class _Reader:
+    """Reads the rows once. It keeps the labels, and leaves codes and values in scratch files."""
+
+    def __init__(self, tables: list[Table], options: OpenDataOptions) -> None:
+        self.tables, self.options, self.name = tables, options, tables[0].name
+        self.dims, self.variable = _columns(tables[0], options)
+        self._marks = [options.decimal] if options.decimal else [".", ","]
+        dialects = [part.dialect for table in tables if table.is_text for part in table.parts]
+        self._points_may_group = any(dialect.delimiter == ";" for dialect in dialects)
+        self._scratch = Scratch(self.name)
+        self._seen: dict[str, pa.Array] = {}
+        self.rows, self._stored, self.dtype = 0, 0, np.dtype(np.float32)
+
+    def read(self) -> None:
+        marks, doubtful = self._marks, None
+        for batch in self._batches():
+            if not (marks := [mark for mark in marks if mark in batch.values]):
+                raise InputError(f"{self._where(self.variable)} has both decimal points and decimal commas")
+            doubtful = doubtful or batch.doubtful
+            codes = [self._codes(dim, labels) for dim, labels in zip(self.dims, batch.labels, strict=True)]
+            for name, array in {
+                "codes": np.array(codes),
+                **{mark: batch.values[mark] for mark in marks},
+            }.items():
+                np.save(self._scratch / f"{self._stored}-{name}.npy", array)
+            self.dtype = np.promote_types(self.dtype, batch.values[marks[0]].dtype)
+            self.rows, self._stored = self.rows + len(codes[0]), self._stored + 1
+        if not self.rows:
+            raise InputError(f"{self.name} has no rows")
+        if doubtful and len(marks) > 1:
+            raise spelling.unclear_number(doubtful, self._where(self.variable))
+        self._value_marks = marks
+
+    def _where(self, column: str) -> str:
+        return f"column {column!r} of {self.name}"
+
+    def _batches(self) -> Iterator[_Batch]:
+        waiting: deque[Future[_Batch]] = deque()
+        with ThreadPoolExecutor(_PARTS_AT_ONCE, "tnd") as pool:
+            for table in self.tables:
+                columns = [_column(table, name) for name in (*self.dims, self.variable)]
+                for part in table.parts:
+                    waiting.append(pool.submit(self._parse, table, part, columns))
+                    if len(waiting) > _PARTS_AT_ONCE:
+                        yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
+
+    def _parse(self, table: Table, part: Part, columns: list[str]) -> _Batch:
+        *labels, cells = part.read(columns)
+
+        def row(at: int) -> str:
+            named = zip(columns, (*labels, cells), strict=True)
+            return f"the row ({', '.join(f'{name}={c[at].as_py()}' for name, c in named)}) of {table.name}"
+
+        for position, column in enumerate(labels):
+            if pa.types.is_nested(column.type):
+                raise InputError(f"{self._where(columns[position])} holds {column.type}, which are no labels")
+            labels[position] = column = column.dictionary_encode()
+            empty = column.dictionary.is_null(nan_is_null=True).take(column.indices).fill_null(True)
+            if (at := pc.index(empty, True).as_py()) >= 0:
+                raise InputError(f"{row(at)} has no {columns[position]}; fill it in or remove the row")
+        values = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        if not _is_text(values):
+            return _Batch(labels, dict.fromkeys(self._marks, self._numbers(values)))
+        texts = spelling.without_missing(values, table.missing)
+        if not (found := spelling.readings(texts, self._marks)):
+            at = max(spelling.first_misfit(texts, mark) for mark in self._marks)
+            raise InputError(
+                f"{row(at)} has a {columns[-1]} that is no number like those above it; mend it, or name "
+                "it in missing if it marks a missing cell"
+            )
+        found = {mark: self._unmarked(numbers) for mark, numbers in found.items()}
+        return _Batch(labels, found, spelling.doubtful(texts, found, self._points_may_group))
+
+    def _numbers(self, values: pa.Array) -> np.ndarray:
+        kinds = (
+            pa.types.is_integer,
+            pa.types.is_floating,
+            pa.types.is_decimal,
+            pa.types.is_boolean,
+            pa.types.is_null,
+        )
+        if not any(is_kind(values.type) for is_kind in kinds):
+            raise InputError(f"{self._where(self.variable)} holds {values.type} values, not numbers")
+        wide = values if values.type == pa.float32() else values.cast(pa.float64(), safe=False)
+        return self._unmarked(wide.to_numpy(zero_copy_only=False))
+
+    def _unmarked(self, numbers: np.ndarray) -> np.ndarray:
+        """A number that marks missing cells does so in any spelling."""
+        marks = pd.to_numeric(list(self.options.missing), errors="coerce").astype(numbers.dtype)
+        return np.where(np.isin(numbers, marks), np.nan, numbers) if len(marks) else numbers
+
+    def _codes(self, dim: str, labels: pa.DictionaryArray) -> np.ndarray:
+        """Each row's position among the labels in the order in which they were first met."""
+        used = pc.unique(labels.indices)
+        new = labels.dictionary.take(used)
+        seen = self._seen.get(dim, new[:0])
+        try:
+            self._seen[dim] = seen = pc.unique(pa.concat_arrays([seen, new.cast(seen.type)]))
+        except pa.ArrowException:
+            raise InputError(
+                f"column {dim!r} holds {seen.type} in one file and {new.type} in another"
+            ) from None
+        codes = np.zeros(len(labels.dictionary), np.int32)
+        codes[used.to_numpy()] = pc.index_in(new.cast(seen.type), seen).to_numpy()
+        return codes[labels.indices.to_numpy()]
+
+    def coordinate(self, dim: str) -> tuple[np.ndarray, np.ndarray]:
+        """The dim's sorted labels, and the position among them of each code."""
+        seen, where = self._seen[dim], self._where(dim)
+        if not _is_text(seen):
+            if pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
+                seen = seen.cast(pa.timestamp("ns" if getattr(seen.type, "unit", "") == "ns" else "us"))
+            elif pa.types.is_decimal(seen.type):
+                seen = seen.cast(pa.float64())
+            return np.unique(seen.to_numpy(zero_copy_only=False), return_inverse=True)
+        texts = spelling.tidy_labels(seen)
+        labels = spelling.date_labels(texts, self.options.date_format, where)
+        if labels is None and self.tables[0].is_text:
+            # One file has one decimal mark, so values that settle it do so for the labels too.
+            for marks in (self._value_marks, self._marks):
+                if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
+                    break
+        if labels is not None:
+            return np.unique(labels, return_inverse=True)
+        ordered = pd.Index(sorted(set(texts), key=natural), object)
+        return ordered.to_numpy(), ordered.get_indexer(texts)
+
+    def cells(self, positions: Sequence[np.ndarray], shape: tuple[int, ...]) -> Iterator[Cells]:
+        for number in range(self._stored):
+            files = [self._scratch / f"{number}-{name}.npy" for name in ("codes", self._value_marks[0])]
+            codes, values = map(np.load, files)
+            for file in files:
+                file.unlink()
+            yield (
+                np.ravel_multi_index([at[code] for at, code in zip(positions, codes, strict=True)], shape),
+                values,
+            )
+
+
+def _is_text(values: pa.Array) -> bool:
+    return values.type in (pa.string(), pa.large_string())
+
+
+def _column(table: Table, name: str) -> str:
+    """The column of this name, in any letter case."""
+    alike = [column for column in table.columns if column.casefold() == name.casefold()]
+    if name not in table.columns and len(alike) != 1:
+        raise InputError(f"{table.name}: {unknown_name('column', name, table.columns[:50])}")
+    return name if name in table.columns else alike[0]
+
+
+def _columns(table: Table, options: OpenDataOptions) -> tuple[list[str], str]:
+    """The names of the dims and of the values, spelled as the user did."""
+    given = [*(options.dims or ()), *([options.variable] if options.variable else ())]
+    taken = [_column(table, name) for name in given]
+    rest = [column for column in table.columns if column not in taken]
+    if len(set(taken)) < len(taken):
+        raise InputError("dims and variable name a column twice")
+    if options.variable is None and (options.dims is None or len(rest) != 1):
+        raise InputError(
+            f"{table.name} is a table; name its column of values with variable: {', '.join(rest[:50])}"
+        )
+    if not (dims := list(options.dims or rest)):
+        raise InputError(f"{table.name} has no column of labels besides {options.variable!r}")
+    return dims, options.variable or rest[0]
+
+
+def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.DataArray:
+    if options.concat_dim is not None:
+        raise InputError("concat_dim does not apply to tables, whose rows say where they belong")
+    chosen: dict[str, Any] = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
+    reader = _Reader([open_table(str(file), **chosen) for file in files], options)
+    reader.read()
+    labels, positions = zip(*map(reader.coordinate, reader.dims), strict=True)
+    coordinates, shape = dict(zip(reader.dims, labels, strict=True)), tuple(map(len, labels))
+    if math.prod(shape) > (_MOST_CELLS if options.dims else _CELLS_A_ROW * reader.rows):
+        sizes = " × ".join(f"{len(each):,} {dim}" for dim, each in coordinates.items())
+        advice = "that is more than 2^40" if options.dims else "if those are all dims, name them in dims"
+        raise InputError(f"the {reader.rows:,} rows of {reader.name} would span {sizes} cells; {advice}")
+
+    def repeated(key: int) -> InputError:
+        at = zip(coordinates.items(), np.unravel_index(key, shape), strict=True)
+        cell = ", ".join(f"{dim}={shown_label(each[index])}" for (dim, each), index in at)
+        source = reader.name + (" and the other files" if len(files) > 1 else "")
+        return InputError(f"the cell ({cell}) has more than one row in {source}; keep one, or add to dims")
+
+    fill = 0.0 if options.absent == "zero" else np.nan
+    cells = reader.cells(positions, shape)
+    values = SortedCells(shape, reader.dtype, fill, cells, repeated, tuple(map(str, files)))
+    return labelled(values, reader.dims, reader.variable).assign_coords(coordinates)

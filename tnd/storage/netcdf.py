@@ -1,0 +1,90 @@
+"""NetCDF files."""
+
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box
+from tnd.storage.extras import library
+from tnd.storage.file_arrays import VariableArray, unpack
+from tnd.storage.labelled import labelled, only_variable
+from tnd.storage.locations import Location
+from tnd.storage.readable import Readable
+from tnd.storage.url_files import netcdf_at
+
+
+class NetcdfArray(Readable):
+    """The file is opened for each read, since every open one keeps a cache of chunks."""
+
+    def __init__(self, path: Path, name: str, variable: xr.Variable) -> None:
+        described = VariableArray(variable, None)
+        self.shape, self.dtype, self.units = described.shape, described.dtype, described.units
+        self.path, self._name = str(path), name
+
+    def read(self, box: Box) -> np.ndarray:
+        import netCDF4
+
+        try:
+            with NETCDF4_PYTHON_LOCK, netCDF4.Dataset(self.path) as file:  # type: ignore[arg-type]
+                variable = file[self._name]
+                variable.set_auto_maskandscale(False)
+                if isinstance(variable.chunking(), list):
+                    variable.set_var_chunk_cache(size=0)  # blocks are whole chunks
+                return np.asarray(variable[box], self.dtype)
+        except (OSError, RuntimeError, IndexError) as error:
+            raise InputError(f"cannot read {self._name} from {self.path}: {error}") from error
+
+
+def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
+    default_fills = library("netCDF4", "netcdf", path).default_fillvals
+    group, _, name = (variable or "").rpartition("/")
+    source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
+    try:
+        raw = xr.open_dataset(
+            source,
+            engine=engine,
+            group=group or None,
+            decode_cf=False,
+            cache=False,
+            create_default_indexes=False,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as NetCDF: {error}") from error
+    try:
+        name = only_variable(raw, name or None, path)
+        stored = raw.variables[name]
+        attrs = dict(stored.attrs)
+        if stored.dtype.kind == "f":
+            # Cells that were never written hold the library's default, which no attribute announces.
+            attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
+        values: Readable
+        if isinstance(path, Path):
+            _require_whole(path, raw)
+            values = NetcdfArray(path, f"{group}/{name}" if group else name, stored)
+        else:
+            values = VariableArray(stored, str(path))
+        return labelled(unpack(values, attrs), stored.dims, name, attrs, raw)
+    finally:
+        if isinstance(path, Path):
+            raw.close()
+
+
+def _require_whole(path: Path, raw: xr.Dataset) -> None:
+    """The library reads zeros past the end of a NetCDF-3 file, such as a download that broke off."""
+    with path.open("rb") as file:
+        signature = file.read(4)
+    if not signature.startswith(b"CDF"):
+        return
+    try:
+        if signature != b"CDF\x05":  # SciPy knows where the variables lie in the two older layouts
+            from scipy.io import netcdf_file
+
+            netcdf_file(path, mmap=True).close()
+        is_whole = path.stat().st_size >= sum(variable.nbytes for variable in raw.variables.values())
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        raise InputError(f"{path} is cut short; copy or download it again")

@@ -1,0 +1,90 @@
+"""Arrays in NumPy's .npz archives. Nothing is unpickled."""
+
+import math
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box
+from tnd.storage.file_arrays import NpyArray, NpyHeader, read_npy_header
+from tnd.storage.labelled import check_values, default_dims, labelled, only_array
+from tnd.storage.locations import Location
+from tnd.storage.readable import Readable, native
+from tnd.storage.scratch import Scratch
+
+#: A compressed array can only be read from its start. Up to this size, it is one chunk.
+_LARGEST_WHOLE = 16 * 2**20
+
+
+@contextmanager
+def _opened(path: Location) -> Iterator[zipfile.ZipFile]:
+    try:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
+        raise InputError(f"cannot read {path} as .npz: {error}") from error
+
+
+def _load(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+class _SmallMember(Readable):
+    def __init__(self, path: Location, name: str, header: NpyHeader) -> None:
+        self._file, self._name, self.path = path, name, str(path)
+        self.shape, self.dtype, self.units = header.shape, native(header.dtype), (header.shape,)
+
+    def read(self, box: Box) -> np.ndarray:
+        with _opened(self._file) as archive:
+            return np.ascontiguousarray(_load(archive, self._name)[box], self.dtype)
+
+
+class _InflatedMember(NpyArray):
+    def __init__(self, path: Location, archive: zipfile.ZipFile, name: str) -> None:
+        self._scratch = Scratch(path)
+        with archive.open(f"{name}.npy") as member, self._file().open("wb") as copy:
+            shutil.copyfileobj(member, copy, 2**20)
+        super().__init__(str(path))
+
+    def _file(self) -> Path:
+        return self._scratch / "values.npy"
+
+
+def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHeader) -> Readable:
+    entry = archive.getinfo(f"{name}.npy")
+    if entry.compress_type == zipfile.ZIP_STORED and isinstance(path, Path):
+        with path.open("rb") as file:
+            file.seek(entry.header_offset + 26)  # the lengths of the entry's name and of its extra field
+            skipped = sum(struct.unpack("<HH", file.read(4)))
+            return NpyArray(str(path), file.tell() + skipped)
+    if math.prod(header.shape) * header.dtype.itemsize <= _LARGEST_WHOLE:
+        return _SmallMember(path, name, header)
+    return _InflatedMember(path, archive, name)
+
+
+def open_npz(path: Location, variable: str | None, dims: Sequence[str] | None) -> xr.DataArray:
+    """A 1-D array with the name of one of `dims` is its coordinate."""
+    with _opened(path) as archive:
+        headers = {}
+        for entry in archive.namelist():
+            if entry.endswith(".npy"):
+                with archive.open(entry) as member:
+                    headers[entry.removesuffix(".npy")] = read_npy_header(member)
+        name = only_array({key: len(header.shape) for key, header in headers.items()}, variable, path)
+        header = headers[name]
+        names = dims if dims and len(dims) == len(header.shape) else default_dims(len(header.shape))
+        check_values(header.shape, header.dtype, names, f"{name} in {path}")
+        along = [dim for dim in names if dim != name and dim in headers and len(headers[dim].shape) == 1]
+        raw = xr.Dataset({dim: (dim, _load(archive, dim)) for dim in along})
+        return labelled(_values(path, archive, name, header), names, name, raw=raw)

@@ -1,0 +1,82 @@
+"""Which files a tensor's path stands for, and what format each has."""
+
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tnd.errors import InputError
+from tnd.storage import hdf5
+from tnd.storage.locations import Location, children, locate, resolved
+from tnd.storage.patterns import matches, natural
+from tnd.storage.replacement import whole
+from tnd.storage.tables.formats import holds_table, is_zarr
+
+_SUFFIXES = {
+    "NetCDF": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
+    "HDF5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".mat"),
+    "TIFF": (".tif", ".tiff", ".btf", ".tf8"),
+    ".npy": (".npy",),
+    ".npz": (".npz",),
+}
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_SIGNATURES = {
+    "NetCDF": (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
+    "HDF5": (b"\x89HDF",),
+    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    ".npy": (b"\x93NUM",),
+}
+
+
+def files_of(path: Any) -> list[Location]:
+    """A list keeps its order. Patterns and folders give their files in natural order."""
+    files: list[Location] = []
+    for place in path if isinstance(path, list | tuple) else [path]:
+        if not (found := matches(whole(locate(place)))):
+            raise InputError(f"{place} matches no file")
+        for location in found:
+            if not location.exists():
+                raise InputError(f"{place if len(found) == 1 else location} does not exist")
+            files += arrays_in(location) or [location]
+    if not files:
+        raise InputError("the list of files is empty")
+    for file, times in Counter(map(resolved, files)).most_common(1):
+        if times > 1:
+            raise InputError(f"{file} is given twice")
+    return files
+
+
+def arrays_in(folder: Location) -> list[Location]:
+    """The array files right in a folder that is no zarr store. Notes and the like are passed over."""
+    if not folder.is_dir() or not (isinstance(folder, Path) or folder.is_listable) or is_zarr(folder):  # type: ignore[arg-type]
+        return []
+    files = [file for file in children(folder) if file.suffix.lower() in _FORMATS and file.name[0] != "."]
+    if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
+        raise InputError(
+            f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern, such as "
+            f"'{folder / ('*' + files[0].suffix)}'"
+        )
+    return sorted(files, key=natural)
+
+
+def format_of(file: Location) -> str:
+    """By its suffix, or else by its first bytes."""
+    is_dir = file.is_dir()
+    kind = None if is_dir else _FORMATS.get(file.suffix.lower())
+    if kind is None and not is_dir:
+        with file.open("rb") as stream:
+            start = stream.read(4)
+        kind = next((name for name, signatures in _SIGNATURES.items() if start in signatures), None)
+        if kind == "HDF5" and not find_spec("h5py"):
+            return "NetCDF"
+    if kind == "HDF5" and find_spec("netCDF4") and hdf5.is_netcdf(file):
+        return "NetCDF"
+    if kind:
+        return kind
+    if isinstance(file, Path) and not is_zarr(file) and holds_table(file):
+        return "table"
+    if is_dir:
+        return "zarr"
+    raise InputError(
+        f"cannot read {file} as zarr, NetCDF, HDF5, TIFF, .npy or .npz, nor as a local CSV or Parquet file"
+    )

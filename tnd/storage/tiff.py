@@ -1,0 +1,228 @@
+"""TIFF stacks. tifffile finds the planes once; a read then decodes only the strips or tiles that it needs."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, Shape, extent, split, within
+from tnd.storage.extras import library
+from tnd.storage.file_arrays import unpack
+from tnd.storage.labelled import labelled, only_array
+from tnd.storage.locations import Location
+from tnd.storage.readable import Readable, contiguous_unit, native
+
+_AXES = {"S": "sample", "I": "page", "Q": "page"}
+
+
+@contextmanager
+def _opened(path: Location, **settings: Any) -> Iterator[Any]:
+    tifffile = library("tifffile", "tiff", path)
+    try:
+        with ExitStack() as stack:
+            source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
+            yield stack.enter_context(tifffile.TiffFile(source, **settings))
+    except InputError:
+        raise
+    except Exception as error:  # each codec has its own
+        advice = "; pip install 'tnd[tiff]'" if "imagecodecs" in str(error) else ""
+        raise InputError(f"cannot read {path} as TIFF: {error}{advice}") from error
+
+
+@contextmanager
+def _strictly(path: Location) -> Iterator[None]:
+    """Where a file is cut short, tifffile logs an error and goes on with fewer planes."""
+    errors, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
+
+    def catch(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR and record.thread == thread:
+            errors.append(record.getMessage())
+        return record.thread != thread
+
+    logger.addFilter(catch)
+    try:
+        yield
+    finally:
+        logger.removeFilter(catch)
+    if errors:
+        raise InputError(f"{path} is damaged or cut short: {errors[0]}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Plane:
+    file: Location
+    #: Where the page is that says how this plane is encoded; None where its bytes are its values.
+    keyframe: int | None
+    offsets: Any
+    counts: Any = None
+    jpegtables: bytes | None = None
+
+
+class TiffArray(Readable):
+    """Planes in C order, with tifffile's five axes: separate samples, depth, y, x, interleaved samples."""
+
+    def __init__(self, path: Location, shape: Shape, planes: list[_Plane], keyframe: Any) -> None:
+        self.path, self.shape, self._planes = str(path), shape, planes
+        self._stored = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
+        self.dtype, self._plane = native(self._stored), tuple(keyframe.shaped)
+        tiled = (keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth)
+        strip = (1, min(keyframe.rowsperstrip or self._plane[2], self._plane[2]), self._plane[3])
+        self._segment = (1, *(tiled if keyframe.is_tiled else strip), self._plane[4])
+        inner = [axis for axis, size in enumerate(self._plane) if size > 1]
+        long = [mode for mode, size in enumerate(shape) if size > 1]
+        #: The mode of the tensor that each axis of a plane is, unless it has size 1.
+        self._modes = dict(zip(reversed(inner), reversed(long), strict=False))
+        self._outer = [mode for mode in long if mode not in self._modes.values()]
+        fitting = [shape[mode] for mode in self._modes.values()] == [self._plane[a] for a in reversed(inner)]
+        if not fitting or math.prod(shape) != len(planes) * math.prod(self._plane):
+            raise InputError(
+                f"{path} has {len(planes)} planes of {keyframe.shape}, which do not make {shape}"
+            )
+        smallest = contiguous_unit(self._plane, self.dtype) if planes[0].keyframe is None else self._segment
+        self.units = (self._in_modes(self._plane), self._in_modes(tuple(map(min, smallest, self._plane))))
+
+    def _in_modes(self, sizes: Shape) -> Shape:
+        by_mode = {mode: sizes[axis] for axis, mode in self._modes.items()}
+        return tuple(by_mode.get(mode, 1) for mode in range(self.ndim))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([str(self.path), *map(str, dict.fromkeys(p.file for p in self._planes))]))
+
+    def read(self, box: Box) -> np.ndarray:
+        part = tuple(box[self._modes[axis]] if axis in self._modes else slice(0, 1) for axis in range(5))
+        numbers = np.zeros(1, np.intp)
+        for mode in self._outer:
+            numbers = np.add.outer(numbers * self.shape[mode], range(box[mode].start, box[mode].stop)).ravel()
+        out = np.empty((len(numbers), *extent(part)), self.dtype)
+        by_page: dict[tuple[Location, int | None], list[tuple[_Plane, np.ndarray]]] = {}
+        for number, target in zip(numbers, out, strict=True):
+            plane = self._planes[number]
+            by_page.setdefault((plane.file, plane.keyframe), []).append((plane, target))
+        for (file, keyframe), wanted in by_page.items():
+            if keyframe is None:
+                self._copy(file, wanted, part)
+            else:
+                self._decode(file, keyframe, wanted, part)
+        return out.reshape(extent(box))
+
+    def _copy(self, file: Location, wanted: list[tuple[_Plane, np.ndarray]], part: Box) -> None:
+        rows = part[2]
+        with file.open("rb") as stream:
+            for (plane, out), sample, depth in product(wanted, *(range(s.start, s.stop) for s in part[:2])):
+                start = np.ravel_multi_index((sample, depth, rows.start, 0, 0), self._plane)
+                stream.seek(plane.offsets + int(start) * self._stored.itemsize)
+                target = out[sample - part[0].start, depth - part[1].start]
+                direct = self._stored.isnative and target.shape[1:] == self._plane[3:]
+                values = target if direct else np.empty((len(target), *self._plane[3:]), self._stored)
+                if stream.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
+                    raise InputError(f"{file} is cut short")
+                if not direct:
+                    target[...] = values[:, part[3], part[4]]
+
+    def _decode(self, file: Location, at: int, wanted: list[tuple[_Plane, np.ndarray]], part: Box) -> None:
+        grid = [math.ceil(size / step) for size, step in zip(self._plane, self._segment, strict=True)]
+        segments = []
+        for piece in split(part, self._segment):
+            index = [side.start // step for side, step in zip(piece, self._segment, strict=True)]
+            corner = tuple(slice(i * step, None) for i, step in zip(index, self._segment, strict=True))
+            segments.append(
+                (int(np.ravel_multi_index(index, grid)), within(piece, corner), within(piece, part))
+            )
+        # As a plain TIFF, so that tifffile does not look for the other planes again.
+        with _opened(file, is_ome=False, is_lsm=False, is_scanimage=False) as tiff:
+            stream = tiff.filehandle
+            stream.seek(at)
+            page = tiff.pages.first if at == tiff.pages.first.offset else type(tiff.pages.first)(tiff, 0)
+            decode: Callable[..., Any] = page.decode
+            for (plane, out), (number, source, target) in product(wanted, segments):
+                if not plane.counts[number]:
+                    out[target] = page.nodata
+                    continue
+                stream.seek(int(plane.offsets[number]))
+                content = stream.read(int(plane.counts[number]))
+                values, _, _ = decode(
+                    content, number, jpegtables=plane.jpegtables, jpegheader=page.jpegheader
+                )
+                out[target] = values[source[1:]]
+
+
+def _planes(path: Location, tiff: Any, series: Any) -> Iterator[_Plane]:
+    keyframe = series.keyframe
+    if series.dataoffset is not None and not series.is_multifile:  # ImageJ lists only the first of these
+        if series.dataoffset + series.nbytes > tiff.filehandle.size:
+            raise InputError(f"{path} is cut short")
+        for number in range(series.size // keyframe.size):
+            yield _Plane(path, None, series.dataoffset + number * keyframe.nbytes)
+        return
+    for number, page in enumerate(series):
+        if page is None:
+            raise InputError(f"{path} lacks plane {number} of {len(series)}; is one of its files missing?")
+        file = path if page.parent is tiff else path.parent / page.parent.filename
+        offsets, counts = np.array(page.dataoffsets, np.int64), np.array(page.databytecounts, np.int64)
+        if (offsets + counts).max() > page.parent.filehandle.size:
+            raise InputError(f"{file} is cut short")
+        if page.keyframe.is_final and page.parent.byteorder == tiff.byteorder and len(offsets) == 1:
+            yield _Plane(file, None, int(offsets[0]))
+        else:
+            shared = (
+                keyframe if page.parent is keyframe.parent and page.hash == keyframe.hash else page.keyframe
+            )
+            yield _Plane(file, shared.offset, offsets, counts, page.jpegtables)
+
+
+def _dims(axes: str) -> list[str]:
+    names = [_AXES.get(axis, axis.lower()) for axis in axes]
+    return [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names)]
+
+
+def _ome_labels(xml: str, image: int, sizes: dict[str, int]) -> xr.Dataset:
+    from xml.etree import ElementTree
+
+    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[image]
+    steps = {dim: (f"PhysicalSize{dim.upper()}", "µm") for dim in "zyx"} | {"t": ("TimeIncrement", "s")}
+    coordinates: dict[str, Any] = {}
+    for dim, (key, unit) in steps.items():
+        if dim in sizes and (step := float(pixels.get(key, 0))) > 0:
+            coordinates[dim] = (dim, np.arange(sizes[dim]) * step, {"units": pixels.get(f"{key}Unit", unit)})
+    channels = [channel.get("Name") for channel in pixels.findall("{*}Channel")]
+    if len(set(channels) - {None}) == len(channels) == sizes.get("c"):
+        coordinates["c"] = ("c", channels)
+    return xr.Dataset(coordinates)
+
+
+def _chosen(found: Sequence[Any], variable: str | None, path: Location) -> list[int]:
+    """Planes that were appended one by one come as a series each, and are one stack."""
+    alike = len({(series.shape, series.dtype, series.keyframe.hash) for series in found}) == 1
+    if variable is None and alike and found[0].kind != "ome":
+        return list(range(len(found)))
+    if variable and variable.isdecimal() and int(variable) < len(found):
+        return [int(variable)]
+    names = [series.name for series in found]
+    names = names if len(set(names) - {""}) == len(found) else [str(number) for number in range(len(found))]
+    return [names.index(only_array(dict.fromkeys(names, 2), variable, path))]
+
+
+def open_tiff(path: Location, variable: str | None) -> xr.DataArray:
+    with _strictly(path), _opened(path) as tiff:
+        numbers = _chosen(tiff.series, variable, path)
+        first = tiff.series[numbers[0]]
+        stacked = len(numbers) > 1
+        shape = (len(numbers), *first.shape) if stacked else tuple(first.shape)
+        dims = _dims("I" * stacked + first.axes)
+        planes = [plane for number in numbers for plane in _planes(path, tiff, tiff.series[number])]
+        values = TiffArray(path, shape, planes, first.keyframe)
+        attrs = {"_FillValue": first.keyframe.nodata} if "GDAL_NODATA" in first.keyframe.tags else {}
+        raw = None
+        if first.kind == "ome":
+            raw = _ome_labels(tiff.ome_metadata, numbers[0], dict(zip(dims, shape, strict=True)))
+    return labelled(unpack(values, attrs), dims, raw=raw)
