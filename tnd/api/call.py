@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-from tnd.api.operation import Operation
+from tnd.api.operation import Operation, is_path, is_path_list
 from tnd.storage.destination import Destination
 from tnd.storage.tensors import paths_behind
 
@@ -34,7 +34,8 @@ class Call:
             return None
         inputs: list[str] = []
         for value in given.values():
-            inputs += [os.fspath(value)] if isinstance(value, str | os.PathLike) else paths_behind(value)
+            paths = [value] if is_path(value) else value
+            inputs += map(os.fspath, paths) if is_path_list(paths) else paths_behind(value)
         replaceable = resolve_name(stored.replaceable)
         destination = Destination(self.output, stored.kind, self.overwrite, tuple(inputs), replaceable)
         destination.check()

@@ -7,8 +7,8 @@ from tnd.api.operation import Kind, Operation, Output
 from tnd.options.base import Options
 from tnd.options.tables import IngestOptions, OpenDataOptions
 
-_DATA = Kind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions)
-_ANYTHING = Kind("tensor, table or model", "tnd.api.loading:open_anything", OpenDataOptions)
+_DATA = Kind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions, many=True)
+_ANYTHING = Kind("tensor, table or model", "tnd.api.loading:open_anything", OpenDataOptions, many=True)
 
 INGEST = Operation(
     "ingest",
@@ -31,7 +31,10 @@ INFO = Operation(
 def ingest(source: Any, output: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Any:
     """Copy a tensor or a table (a path, an array or a frame) to zarr in bounded memory, and open that.
 
-    For a tensor, `variable` chooses among a file's variables, and `chunks` sets the chunk sizes. A table
+    A tensor is opened as by `open_tensor`, with its options, and `chunks` sets the chunk sizes. An
+    interrupted copy of files goes on where it stopped, unless they have changed.
+
+    With `variable` or `dims`, a CSV or Parquet file is a long table of a tensor's cells. Any other table
     becomes integer codes: `columns`, `exclude` and `counts` choose columns as for `fit_density`, and `keep`
     names those, such as an id, that ride along as they are.
     """

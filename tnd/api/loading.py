@@ -4,11 +4,14 @@ import os
 from pkgutil import resolve_name
 from typing import Any
 
+from tnd.api.operation import is_path
 from tnd.errors import InputError
 from tnd.models.base import FitInfo
+from tnd.options.data import OpenOptions
 from tnd.storage import saved
 from tnd.storage.locations import locate
 from tnd.storage.tables.formats import holds_table
+from tnd.storage.tensor_files import arrays_in
 from tnd.storage.tensors import open_tensor
 
 _MODEL_TYPES = {
@@ -31,19 +34,19 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     return model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 
 
-def open_data(path: str | os.PathLike[str], variable: str | None = None, **table_options: Any) -> Any:
-    """A table or a tensor. An option that only one of them takes settles which."""
-    if variable is not None and table_options:
-        raise InputError(f"variable is for tensors and {min(table_options)} for tables; give one of them")
-    if table_options or (variable is None and holds_table(path)):
+def open_data(path: Any, **options: Any) -> Any:
+    """A table or a tensor. An option that only tensors take makes a table the long form of one."""
+    if not is_path(path) or options.keys() & OpenOptions.model_fields or arrays_in(locate(path)):
+        return open_tensor(path, **options)
+    if options or holds_table(path):
         from tnd.storage.tables.opening import open_table
 
-        return open_table(path, **table_options)
-    return open_tensor(path, variable)
+        return open_table(path, **options)
+    return open_tensor(path)
 
 
-def open_anything(path: str | os.PathLike[str], **options: Any) -> Any:
-    marker = saved.marker(locate(path))
+def open_anything(path: Any, **options: Any) -> Any:
+    marker = saved.marker(locate(path)) if is_path(path) else None
     if marker is not None and marker["kind"] == "model" and not options:
         return load_model(path)
     return open_data(path, **options)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.base import Options
-from tnd.options.data import OpenOptions
+from tnd.options.tables import OpenDataOptions
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,20 @@ class Kind:
     #: `(path, **options) -> value`
     opener: str
     options: type[Options] = Options
+    #: Whether the opener also takes a list of paths.
+    many: bool = False
 
 
-TENSOR = Kind("tensor", "tnd.storage.tensors:open_tensor", OpenOptions)
+TENSOR = Kind("tensor", "tnd.storage.tensors:open_tensor", OpenDataOptions, many=True)
 MODEL = Kind("model", "tnd.api.loading:load_model")
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_path_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_path, value))
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ class Operation:
         for name, kind in self.inputs.items():
             opening = parsed[kind.options]
             chosen = {option: getattr(opening, option) for option in opening.model_fields_set}
-            if isinstance(given[name], str | os.PathLike):
+            if is_path(given[name]) or (kind.many and is_path_list(given[name])):
                 values.append(resolve_name(kind.opener)(given[name], **chosen))
             elif chosen and kind.options is not self.options:
                 raise InputError(f"{min(chosen)} applies only where {name} is a path")

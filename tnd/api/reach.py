@@ -7,11 +7,14 @@ from typing import Any
 from tnd.cluster.checks import report
 from tnd.errors import TndError
 from tnd.storage.locations import Location
+from tnd.storage.patterns import is_pattern, matches
 
 
 def _glance(place: Location) -> object:
     """Enough to tell the data from an empty mount point, whose chunks would all read as the fill value."""
     try:
+        if is_pattern(place):
+            return len(matches(place))
         if isinstance(place, Path) and place.is_dir():
             return sum(not entry.name.startswith(".") for entry in place.iterdir())
         return place.stat().st_size if isinstance(place, Path) else place.exists()

@@ -35,11 +35,11 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     if operation.output and operation.output.required and typed["output"] is None and not dry_run:
         raise click.UsageError("say where the result goes with -o")
     call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
-    paths = {name: typed[name] for name in operation.inputs}
+    paths = {name: typed[name][0] if len(typed[name]) == 1 else typed[name] for name in operation.inputs}
     destination, inputs = call.destination(paths), call.open(paths)
     with ExitStack() as stack:
         stack.enter_context(printing.progress(typed.get("quiet", True)))
-        shared = [locate(path) for path in paths.values()]
+        shared = [locate(path) for name in operation.inputs for path in typed[name]]
         if destination and not dry_run:
             shared.append(stack.enter_context(destination.claimed()).parent)
         if cluster:
@@ -48,8 +48,17 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     printing.show(summary, typed["as_json"])
 
 
+def _alone(context: click.Context, parameter: click.Parameter, path: str) -> tuple[str]:
+    return (path,)
+
+
 def _command(operation: Operation) -> click.Command:
-    parameters: list[click.Parameter] = [click.Argument([name]) for name in operation.inputs]
+    parameters: list[click.Parameter] = [
+        click.Argument([name], nargs=-1, required=True)
+        if kind.many
+        else click.Argument([name], callback=_alone)
+        for name, kind in operation.inputs.items()
+    ]
     if operation.output:
         where = f"Where to write the {operation.output.kind}."
         parameters.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
