@@ -13,8 +13,9 @@ from tnd.errors import InputError, unknown_name
 from tnd.options.cluster import ClusterOptions
 from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline.parameters import Settings, apply_settings, parse_settings
-from tnd.pipeline.tasks import Step, Task, expand, in_step
+from tnd.pipeline.tasks import Step, Task, expand, in_step, places
 from tnd.storage.locations import Location, locate
+from tnd.storage.patterns import is_pattern, is_present
 
 MOST_STEPS = 1000
 MOST_TASKS = 10_000
@@ -37,18 +38,18 @@ class Pipeline:
     def sources(self) -> list[Location]:
         """What it reads besides its own results."""
         references = (reference for task in self.tasks for reference in task.references.values())
-        return list(dict.fromkeys(reference for reference in references if not isinstance(reference, Task)))
+        return list(dict.fromkeys(place for reference in references for place in places(reference)))
 
     def require_sources(self) -> None:
-        missing = [s for s in self.sources if not s.exists()]
+        missing = [s for s in self.sources if not is_present(s)]
         for task in self.tasks:
-            for key, source in task.references.items():
-                if source in missing:
-                    assert not isinstance(source, Task)
+            for key, reference in task.references.items():
+                for source in filter(missing.__contains__, places(reference)):
                     others = [name for name in self.steps if name != task.step]
                     is_name = key != "path" and source.parent == self.path.parent and not source.suffix
                     hint = f", and it is an {unknown_name('step', source.name, others)}" if is_name else ""
-                    raise InputError(f"step {task.step!r}: {key}: {source} does not exist{hint}")
+                    problem = "matches no file" if is_pattern(source) else f"does not exist{hint}"
+                    raise InputError(f"step {task.step!r}: {key}: {source} {problem}")
 
 
 def read_pipeline(path: Path, text: bytes, settings: Settings, cluster: Mapping[str, Any]) -> Pipeline:

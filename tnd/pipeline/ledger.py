@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tnd.pipeline.file import Pipeline
-from tnd.pipeline.tasks import Task
+from tnd.pipeline.tasks import Task, places
 from tnd.storage import replacement
 from tnd.storage.encoding import from_json, to_json
 from tnd.storage.locations import Location, read_json, remove, stamp, write_json
@@ -48,7 +48,9 @@ class Ledger:
     def _origin(self, task: Task) -> dict[str, Any] | None:
         """Digests of the task's options and inputs, or None while it waits for another task."""
         inputs = {
-            key: self._versions.get(source) if isinstance(source, Task) else (self._sources[source],)
+            key: self._versions.get(source)
+            if isinstance(source, Task)
+            else tuple(map(self._sources.get, places(source)))
             for key, source in task.references.items()
         }
         if None in inputs.values():

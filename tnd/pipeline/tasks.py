@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tnd.api.operation import Operation
+from tnd.api.operation import Operation, is_path_list
 from tnd.errors import InputError, TndError
 from tnd.storage.locations import Location, locate
 
@@ -60,7 +60,7 @@ class Task:
     step: str
     operation: Operation
     #: The inputs, and the options that name a result or a path.
-    references: "dict[str, Task | Location]"
+    references: "dict[str, Task | Location | tuple[Location, ...]]"
     values: dict[str, Any]
     choices: Choices
     #: Such as `fit`, or `fit/rank=4` in a sweep.
@@ -72,6 +72,11 @@ class Task:
         """What its result may be. A task that stores nothing passes its input on."""
         stored, inputs = self.operation.output, self.operation.inputs
         return _kinds(stored.kind if stored else next(iter(inputs.values())).name)
+
+
+def places(reference: Task | Location | tuple[Location, ...]) -> tuple[Location, ...]:
+    """The paths that a reference names; a step is none."""
+    return () if isinstance(reference, Task) else reference if isinstance(reference, tuple) else (reference,)
 
 
 def _kinds(name: str) -> set[str]:
@@ -104,6 +109,9 @@ def expand(
                 found = _joined(found, key, earlier[value])
             elif isinstance(value, str | os.PathLike) and value:
                 found = [replace(t, references={**t.references, key: locate(value, folder)}) for t in found]
+            elif value and is_path_list(value) and step.operation.inputs[key].many:
+                files = tuple(locate(path, folder) for path in value)
+                found = [replace(t, references={**t.references, key: files}) for t in found]
             else:
                 raise InputError(f"{step.operation.name} needs {key!r}: the name of a step, or a path")
         tasks += found

@@ -18,8 +18,10 @@ class Values:
         self._unstored: dict[Task, Any] = {}
         self._opened: dict[Any, list[Any]] = {}
 
-    def _given(self, source: Task | Location) -> Any:
+    def _given(self, source: Task | Location | tuple[Location, ...]) -> Any:
         """A path, or the lazy value of a task that stores nothing."""
+        if isinstance(source, tuple):
+            return list(map(str, source))
         if not isinstance(source, Task):
             return str(source)
         return str(source.output) if source.output else self.of(source)
