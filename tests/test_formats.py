@@ -164,6 +164,8 @@ def test_ome_tiff_names_its_axes_channels_and_images(tmp_path):
     x = tnd.open_tensor(tmp_path / "x.ome.tif", "right")
     assert (x.dims, x.x[4], x.x.units) == (tuple("tcyx"), 2, "µm")
     np.testing.assert_array_equal(x.sel(c="gfp"), VALUES[:, 1] // 2)
+    (tmp_path / "y.ome.tif").write_bytes((tmp_path / "x.ome.tif").read_bytes())
+    np.testing.assert_array_equal(tnd.open_tensor(tmp_path, "left", concat_dim="x"), np.tile(VALUES, 2))
     with pytest.raises(tnd.InputError, match=r"several variables \(left, right\)"):
         tnd.open_tensor(tmp_path / "x.ome.tif")
 

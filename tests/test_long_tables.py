@@ -42,6 +42,7 @@ def with_days(first, second):
     "text",
     [
         CLEAN,
+        CLEAN.replace("\n", ",\n"),
         "Lake survey\n\n" + CLEAN.replace("\n", "\r\n,,,\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace(".", ",").replace("1234", "1.234"),
@@ -79,9 +80,10 @@ def test_as_people_save_it(tmp_path, text):
         (CLEAN + "Total,,,9\n", r"day=Total.* has no site", None),
         ("a;b;temp\n1;1;0,5\n1;2;0.5\n", "no number like those above", None),
         ("a,b,temp\n", "no rows", None),
+        (CLEAN.replace("s2,0.5", "s2,#DIV/0!"), "'#DIV/0!' among numbers", None),
         (
             "a,b,c,temp\n" + "".join(f"{n},{n},{n},1\n" for n in range(9)),
-            "name them in dims",
+            "that are dims in dims",
             {"dims": list("abc")},
         ),
     ],
@@ -96,6 +98,22 @@ def test_what_is_ambiguous_or_wrong_is_named(tmp_path, text, message, remedy):
 def test_absent_cells_can_be_zero_while_empty_ones_stay_missing(tmp_path):
     x = opened(tmp_path, CLEAN, None, dims=["depth", "site", "day"], absent="zero")
     np.testing.assert_array_equal(x.T, [[[0, NAN], [1234.5, 0]], [[-0.25, 0], [0, 3]]])
+
+
+def test_dates_are_neither_imagined_nor_overlooked(tmp_path):
+    text = "day,site,temp\n20240201,Marsh 12,1\n20240213,Junction 10,2\n"
+    x = opened(tmp_path, text, date_format="%Y%m%d")
+    assert (list(x.day), list(x.site)) == (list(EXPECTED.day), ["Junction 10", "Marsh 12"])
+    with pytest.raises(tnd.InputError, match="no column of labels"):
+        opened(tmp_path, text, date_format="%d.%m.%Y")
+
+
+def test_workers_read_the_sorted_cells(tmp_path, client):
+    (tmp_path / "x.csv").write_text(CLEAN)
+    with patch.object(sorted_cells, "MERGED_CELLS", 2):
+        xr.testing.assert_identical(
+            tnd.ingest(tmp_path / "x.csv", tmp_path / "x.zarr", variable="temp"), EXPECTED
+        )
 
 
 def test_codes_stay_text_and_a_mark_of_missing_is_a_number_in_any_spelling(tmp_path):

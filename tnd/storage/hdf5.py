@@ -22,12 +22,12 @@ _BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_
 
 
 @contextmanager
-def _opened(path: Location) -> Iterator[Any]:
+def _opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
     h5py = library("h5py", "hdf5", path)
     try:
         with ExitStack() as stack:
             source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
-            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=0))  # blocks are whole chunks
+            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
     except OSError as error:
         raise InputError(f"cannot read {path} as HDF5: {error}") from error
 
@@ -57,7 +57,8 @@ class Hdf5Array(Readable):
         if self._needs_plugin:
             import_module("hdf5plugin")
         out = np.empty(extent(box), self.dtype)
-        with _opened(self._file) as file:
+        # Without room for one chunk, HDF5 reads an uncompressed one row by row.
+        with _opened(self._file, math.prod(self.units[0]) * self.dtype.itemsize) as file:
             file[self._name].read_direct(out, box)
         return out
 

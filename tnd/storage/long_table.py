@@ -12,20 +12,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import xarray as xr
+from dask.system import CPU_COUNT
 
-from tnd.errors import InputError, unknown_name
+from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage import spelling
 from tnd.storage.labelled import labelled, shown_label
 from tnd.storage.locations import Location
+from tnd.storage.long_columns import choose_columns, find_column
 from tnd.storage.patterns import natural
 from tnd.storage.scratch import Scratch
 from tnd.storage.sorted_cells import Cells, SortedCells
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.opening import open_table
 
-#: Each part in flight takes a few hundred MB.
-_PARTS_AT_ONCE = 2
+#: Each part in flight takes about 100 MB.
+_PARTS_AT_ONCE = min(CPU_COUNT, 4)
 _MOST_CELLS = 2**40
 #: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
 _CELLS_A_ROW = 20
@@ -46,8 +48,8 @@ class _Reader:
 
     def __init__(self, tables: list[Table], options: OpenDataOptions) -> None:
         self.tables, self.options, self.name = tables, options, tables[0].name
-        self.dims, self.variable = _columns(tables[0], options)
-        self._marks = [options.decimal] if options.decimal else [".", ","]
+        self.dims, self.variable = choose_columns(tables[0], options)
+        self._marks: list[str] = [options.decimal] if options.decimal else [".", ","]
         dialects = [part.dialect for table in tables if table.is_text for part in table.parts]
         self._points_may_group = any(dialect.delimiter == ";" for dialect in dialects)
         self._scratch = Scratch(self.name)
@@ -81,7 +83,7 @@ class _Reader:
         waiting: deque[Future[_Batch]] = deque()
         with ThreadPoolExecutor(_PARTS_AT_ONCE, "tnd") as pool:
             for table in self.tables:
-                columns = [_column(table, name) for name in (*self.dims, self.variable)]
+                columns = [find_column(table, name) for name in (*self.dims, self.variable)]
                 for part in table.parts:
                     waiting.append(pool.submit(self._parse, table, part, columns))
                     if len(waiting) > _PARTS_AT_ONCE:
@@ -160,6 +162,7 @@ class _Reader:
         texts = spelling.tidy_labels(seen)
         labels = spelling.date_labels(texts, self.options.date_format, where)
         if labels is None and self.tables[0].is_text:
+            spelling.require_no_gap(seen, self.options.missing, where)
             # One file has one decimal mark, so values that settle it do so for the labels too.
             for marks in (self._value_marks, self._marks):
                 if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
@@ -185,30 +188,6 @@ def _is_text(values: pa.Array) -> bool:
     return values.type in (pa.string(), pa.large_string())
 
 
-def _column(table: Table, name: str) -> str:
-    """The column of this name, in any letter case."""
-    alike = [column for column in table.columns if column.casefold() == name.casefold()]
-    if name not in table.columns and len(alike) != 1:
-        raise InputError(f"{table.name}: {unknown_name('column', name, table.columns[:50])}")
-    return name if name in table.columns else alike[0]
-
-
-def _columns(table: Table, options: OpenDataOptions) -> tuple[list[str], str]:
-    """The names of the dims and of the values, spelled as the user did."""
-    given = [*(options.dims or ()), *([options.variable] if options.variable else ())]
-    taken = [_column(table, name) for name in given]
-    rest = [column for column in table.columns if column not in taken]
-    if len(set(taken)) < len(taken):
-        raise InputError("dims and variable name a column twice")
-    if options.variable is None and (options.dims is None or len(rest) != 1):
-        raise InputError(
-            f"{table.name} is a table; name its column of values with variable: {', '.join(rest[:50])}"
-        )
-    if not (dims := list(options.dims or rest)):
-        raise InputError(f"{table.name} has no column of labels besides {options.variable!r}")
-    return dims, options.variable or rest[0]
-
-
 def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.DataArray:
     if options.concat_dim is not None:
         raise InputError("concat_dim does not apply to tables, whose rows say where they belong")
@@ -217,9 +196,13 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     reader.read()
     labels, positions = zip(*map(reader.coordinate, reader.dims), strict=True)
     coordinates, shape = dict(zip(reader.dims, labels, strict=True)), tuple(map(len, labels))
+    if options.date_format not in (None, "text") and all(each.dtype.kind != "M" for each in labels):
+        raise InputError(
+            f"no column of labels in {reader.name} is text in the format {options.date_format!r}"
+        )
     if math.prod(shape) > (_MOST_CELLS if options.dims else _CELLS_A_ROW * reader.rows):
         sizes = " × ".join(f"{len(each):,} {dim}" for dim, each in coordinates.items())
-        advice = "that is more than 2^40" if options.dims else "if those are all dims, name them in dims"
+        advice = "that is more than 2^40" if options.dims else "name the columns that are dims in dims"
         raise InputError(f"the {reader.rows:,} rows of {reader.name} would span {sizes} cells; {advice}")
 
     def repeated(key: int) -> InputError:

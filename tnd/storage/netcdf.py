@@ -1,5 +1,6 @@
 """NetCDF files."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ class NetcdfArray(Readable):
                 variable = file[self._name]
                 variable.set_auto_maskandscale(False)
                 if isinstance(variable.chunking(), list):
-                    variable.set_var_chunk_cache(size=0)  # blocks are whole chunks
+                    variable.set_var_chunk_cache(size=math.prod(self.units[0]) * self.dtype.itemsize)
                 return np.asarray(variable[box], self.dtype)
         except (OSError, RuntimeError, IndexError) as error:
             raise InputError(f"cannot read {self._name} from {self.path}: {error}") from error

@@ -16,10 +16,10 @@ _SAMPLES_A_MERGE = 256
 Cells = tuple[np.ndarray, np.ndarray]
 
 
-def _sorted(keys: np.ndarray, values: np.ndarray, kind: str | None = None) -> Cells:
+def _sorted(keys: np.ndarray, values: np.ndarray, stable: bool = False) -> Cells:
     if np.all(keys[:-1] < keys[1:]):
         return keys, values
-    order = np.argsort(keys, kind=kind)  # type: ignore[call-overload]
+    order = np.argsort(keys, stable=stable)
     return keys[order], values[order]
 
 
@@ -78,7 +78,7 @@ class SortedCells(Readable):
         for lows, highs in pairwise(cuts.T):
             runs = list(map(slice, lows, highs))
             keys, values = (np.concatenate([array[run] for run in runs]) for array in self._cells("runs"))
-            keys, values = _sorted(keys, values, "stable")
+            keys, values = _sorted(keys, values, stable=True)  # which is quick on sorted runs
             for key in keys[1:][keys[1:] == keys[:-1]][:1]:
                 raise repeated(int(key))
             self._append("all", keys, values)

@@ -17,7 +17,10 @@ from tnd.errors import InputError
 _MISSING = pyarrow.csv.ConvertOptions().null_values
 _GROUPING = {".": ",", ",": "."}
 _SPACES = "'’ \u00a0\u202f"
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
+    "|oct(?:ober)?|(?:nov|dec)(?:ember)?)"
+)
 _DATE = re.compile(
     rf"(?:(?:\d{{4}}|\d\d?)([-/.])\d\d?\1(?:\d{{4}}|\d\d?)|\d{{4}}[-/](?:0[1-9]|1[0-2])|\d\d?/\d{{4}}"
     rf"|(?:\w+,? )?(?:\d\d?\w*[-/. ]+)?{_MONTH}[-/., ]+(?:\d\d?\w*,? )?(?:\d{{4}}|\d\d))(?:[T ,]+\d\d?:.*)?",
@@ -86,6 +89,16 @@ def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, whe
     values = next(iter(found.values()))
     is_whole = np.all(values == np.rint(values)) and np.abs(values).max() < 2**53
     return values.astype(np.int64) if is_whole else values
+
+
+def require_no_gap(texts: pa.Array, named: tuple[str, ...], where: str) -> None:
+    """Among numbers, NA or #DIV/0! is a lost label and not a name."""
+    lost = pc.or_(without_missing(texts, named).is_null(), pc.match_substring_regex(texts, "^#[A-Z/0]+[!?]$"))
+    rest = texts.filter(pc.invert(lost))
+    if 0 < len(rest) < len(texts) and readings(rest, list(_GROUPING)):
+        raise InputError(
+            f"{where} has {texts.filter(lost)[0].as_py()!r} among numbers; mend or remove those rows"
+        )
 
 
 def _times(texts: list[str], spelling: str) -> pd.DatetimeIndex:

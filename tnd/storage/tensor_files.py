@@ -46,9 +46,14 @@ def files_of(path: Any) -> list[Location]:
     return files
 
 
+def _holds_files(place: Location) -> bool:
+    """Whether it is a folder that can be listed, and no zarr store."""
+    return place.is_dir() and (isinstance(place, Path) or place.is_listable) and not is_zarr(place)  # type: ignore[arg-type]
+
+
 def arrays_in(folder: Location) -> list[Location]:
-    """The array files right in a folder that is no zarr store. Notes and the like are passed over."""
-    if not folder.is_dir() or not (isinstance(folder, Path) or folder.is_listable) or is_zarr(folder):  # type: ignore[arg-type]
+    """The array files right in a folder. Notes and the like are passed over."""
+    if not _holds_files(folder):
         return []
     files = [file for file in children(folder) if file.suffix.lower() in _FORMATS and file.name[0] != "."]
     if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
@@ -73,10 +78,8 @@ def format_of(file: Location) -> str:
         return "NetCDF"
     if kind:
         return kind
-    if isinstance(file, Path) and not is_zarr(file) and holds_table(file):
+    if (_holds_files(file) or not is_dir) and holds_table(str(file)):
         return "table"
     if is_dir:
         return "zarr"
-    raise InputError(
-        f"cannot read {file} as zarr, NetCDF, HDF5, TIFF, .npy or .npz, nor as a local CSV or Parquet file"
-    )
+    raise InputError(f"cannot read {file} as zarr, NetCDF, HDF5, TIFF, .npy, .npz, CSV or Parquet")

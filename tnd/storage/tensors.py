@@ -55,7 +55,7 @@ def open_tensor(
 
 def paths_behind(x: Any) -> tuple[str, ...]:
     """The files and stores that a tensor is read from, as far as they are known."""
-    paths = [path for readable in readables_behind(x).values() for path in readable.paths]
+    paths: list[Any] = [path for readable in readables_behind(x).values() for path in readable.paths]
     paths.append(getattr(x, "encoding", {}).get("source"))
     return tuple(dict.fromkeys(str(path) for path in paths if path))
 
@@ -67,7 +67,8 @@ def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray
         return open_long_table(files, options)
     if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
         raise InputError(f"{min(unused)} applies only to CSV and Parquet tables, and {files[0]} is neither")
-    pieces, covered = [], set()
+    pieces: list[Piece] = []
+    covered: set[str] = set()
     for file in files:
         if str(file) not in covered:  # each file of an OME-TIFF set opens the whole set
             pieces.append(Piece(str(file), _open_file(file, options, one_of_many=len(files) > 1)))
@@ -83,6 +84,10 @@ def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> x
     try:
         if kind == "table":
             raise InputError(f"{file} is a table, and the files before it are not")
+        if kind == "TIFF" and options.concat_dim in ("t", "z", "y", "x"):
+            # Positions count from each file's own start.
+            x = open_tiff(file, variable).drop_vars(options.concat_dim, errors="ignore")
+            return _named(x, options.dims, file)
         if kind == ".npz":
             return _named(open_npz(file, variable, options.dims), options.dims, file)
         return _named((openers | {".npy": _open_npy})[kind](file, variable), options.dims, file)  # type: ignore[operator]
