@@ -74,7 +74,7 @@ def test_flags_mean_what_python_options_mean(cli, arguments, options):
     ("command", "message"),
     [
         ("svd absent.zarr --rank 2 -o m", "absent.zarr does not exist"),
-        ("svd . --rank 2 -o ../m", "as a zarr store"),
+        ("svd *.nc --rank 2 -o m", "matches no file"),
         ("svd x.npy --rank two -o m", "rank cannot be 'two'"),
         ("svd x.npy --rank 2", "-o"),
         ("svd x.npy --rnak 2 -o m", "--rank"),

@@ -197,10 +197,10 @@ def test_npz_coordinates_and_large_compressed_arrays(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "x.npz", data=VALUES[0], nm=[400, 500, 600])
     expected = xr.DataArray(VALUES[0], {"nm": [400, 500, 600]}, ("nm", "y", "x"), "data")
     xr.testing.assert_identical(
-        tnd.open_tensor(tmp_path / "x.npz", dims=["nm", "y", "x"]).compute(), expected
+        tnd.open_tensor(tmp_path / "x.npz", dim_names=["nm", "y", "x"]).compute(), expected
     )
-    with pytest.raises(tnd.InputError, match="dims needs 3 different names"):
-        tnd.open_tensor(tmp_path / "x.npz", dims=["nm", "y"])
+    with pytest.raises(tnd.InputError, match="dim_names needs 3 different names"):
+        tnd.open_tensor(tmp_path / "x.npz", dim_names=["nm", "y"])
 
 
 def test_a_pickle_in_npz_is_never_loaded(tmp_path):
@@ -210,7 +210,7 @@ def test_a_pickle_in_npz_is_never_loaded(tmp_path):
 
     np.savez(tmp_path / "x.npz", data=VALUES[0, 0, :1], trap=np.array([Trap()]))
     assert tnd.open_tensor(tmp_path / "x.npz").shape == (1, 45)
-    for options in ({"variable": "trap"}, {"dims": ["trap", "x"]}):
+    for options in ({"variable": "trap"}, {"dim_names": ["trap", "x"]}):
         with pytest.raises(tnd.InputError, match=r"x\.npz"):
             tnd.open_tensor(tmp_path / "x.npz", **options)
     assert not (tmp_path / "sprung").exists()

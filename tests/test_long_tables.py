@@ -83,8 +83,8 @@ def test_as_people_save_it(tmp_path, text):
         (CLEAN.replace("s2,0.5", "s2,#DIV/0!"), "'#DIV/0!' among numbers", None),
         (
             "a,b,c,temp\n" + "".join(f"{n},{n},{n},1\n" for n in range(9)),
-            "that are dims in dims",
-            {"dims": list("abc")},
+            "that are dims in dim_names",
+            {"dim_names": list("abc")},
         ),
     ],
 )
@@ -96,7 +96,7 @@ def test_what_is_ambiguous_or_wrong_is_named(tmp_path, text, message, remedy):
 
 
 def test_absent_cells_can_be_zero_while_empty_ones_stay_missing(tmp_path):
-    x = opened(tmp_path, CLEAN, None, dims=["depth", "site", "day"], absent="zero")
+    x = opened(tmp_path, CLEAN, None, dim_names=["depth", "site", "day"], absent="zero")
     np.testing.assert_array_equal(x.T, [[[0, NAN], [1234.5, 0]], [[-0.25, 0], [0, 3]]])
 
 
@@ -152,7 +152,7 @@ def test_parquet_keeps_its_types(tmp_path):
 def test_commands_and_pipelines(tmp_path, cli, refused):
     (path := tmp_path / "x.csv").write_text(CLEAN)
     assert cli("info", path, "--variable", "temp")["absent_cells"] == 4
-    cli("ingest", path, "--dims", "day,site,depth", "-o", tmp_path / "x.zarr")
+    cli("ingest", path, "--dim-names", "day,site,depth", "-o", tmp_path / "x.zarr")
     xr.testing.assert_identical(tnd.open_tensor(tmp_path / "x.zarr").compute(), EXPECTED)
     assert "name its column of values" in refused("cp", path, "--rank", 1, "-o", tmp_path / "m.zarr")
     assert "absent applies only to CSV" in refused("info", tmp_path / "x.zarr", "--absent", "zero")

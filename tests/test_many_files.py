@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import tnd
+from tnd.api.catalog import OPERATIONS
 
 FIELD = xr.DataArray(
     np.arange(12 * 4 * 5, dtype=np.float32).reshape(12, 4, 5),
@@ -137,7 +138,13 @@ def test_commands_take_a_pattern_or_what_the_shell_made_of_it(tmp_path, cli, ref
     cli("ingest", folder / "*.nc", "-o", folder / "x.zarr")
 
 
-def test_no_model_replaces_one_of_many_stores(tmp_path):
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_no_option_for_opening_hides_one_of_an_operation(operation):
+    names = [name for options in operation.option_sets for name in options.model_fields]
+    assert len(set(names)) == len(names)
+
+
+def test_no_output_replaces_one_of_many_stores(tmp_path):
     for name, part in {"a": FIELD[:6], "b": FIELD[6:]}.items():
         tnd.ingest(part, tmp_path / f"{name}.zarr")
     x = tnd.open_tensor(tmp_path / "*.zarr")

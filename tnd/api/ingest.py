@@ -34,7 +34,7 @@ def ingest(source: Any, output: str | os.PathLike[str], *, overwrite: bool = Fal
     A tensor is opened as by `open_tensor`, with its options, and `chunks` sets the chunk sizes. An
     interrupted copy of files goes on where it stopped, unless they have changed.
 
-    With `variable` or `dims`, a CSV or Parquet file is a long table of a tensor's cells. Any other table
+    With `variable` or `dim_names`, a CSV or Parquet file is a long table of a tensor's cells. Any other table
     becomes integer codes: `columns`, `exclude` and `counts` choose columns as for `fit_density`, and `keep`
     names those, such as an id, that ride along as they are.
     """

@@ -17,7 +17,7 @@ class OpenOptions(Options):
         None,
         description="The variable to read, where the file holds several; a long table's column of values.",
     )
-    dims: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_sequence)] | None = Field(
+    dim_names: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_sequence)] | None = Field(
         None,
         description="A long table's columns of labels (default: all others), or names for a file's dims.",
     )

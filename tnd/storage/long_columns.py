@@ -22,17 +22,17 @@ def _starts_empty(table: Table, column: str) -> bool:
 
 def choose_columns(table: Table, options: OpenDataOptions) -> tuple[list[str], str]:
     """The names of the dims and of the values, spelled as the user did."""
-    given = [*(options.dims or ()), *([options.variable] if options.variable else ())]
+    given = [*(options.dim_names or ()), *([options.variable] if options.variable else ())]
     taken = [find_column(table, name) for name in given]
     rest = [column for column in table.columns if column not in taken]
     if rest[-1:] == [f"x{len(table.columns) - 1}"] and _starts_empty(table, rest[-1]):
         rest.pop()  # no column, but a separator at the end of each row
     if len(set(taken)) < len(taken):
-        raise InputError("dims and variable name a column twice")
-    if options.variable is None and (options.dims is None or len(rest) != 1):
+        raise InputError("dim_names and variable name a column twice")
+    if options.variable is None and (options.dim_names is None or len(rest) != 1):
         raise InputError(
             f"{table.name} is a table; name its column of values with variable: {', '.join(rest[:50])}"
         )
-    if not (dims := list(options.dims or rest)):
+    if not (dims := list(options.dim_names or rest)):
         raise InputError(f"{table.name} has no column of labels besides {options.variable!r}")
     return dims, options.variable or rest[0]

@@ -200,16 +200,20 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
         raise InputError(
             f"no column of labels in {reader.name} is text in the format {options.date_format!r}"
         )
-    if math.prod(shape) > (_MOST_CELLS if options.dims else _CELLS_A_ROW * reader.rows):
+    if math.prod(shape) > (_MOST_CELLS if options.dim_names else _CELLS_A_ROW * reader.rows):
         sizes = " × ".join(f"{len(each):,} {dim}" for dim, each in coordinates.items())
-        advice = "that is more than 2^40" if options.dims else "name the columns that are dims in dims"
+        advice = (
+            "that is more than 2^40" if options.dim_names else "name the columns that are dims in dim_names"
+        )
         raise InputError(f"the {reader.rows:,} rows of {reader.name} would span {sizes} cells; {advice}")
 
     def repeated(key: int) -> InputError:
         at = zip(coordinates.items(), np.unravel_index(key, shape), strict=True)
         cell = ", ".join(f"{dim}={shown_label(each[index])}" for (dim, each), index in at)
         source = reader.name + (" and the other files" if len(files) > 1 else "")
-        return InputError(f"the cell ({cell}) has more than one row in {source}; keep one, or add to dims")
+        return InputError(
+            f"the cell ({cell}) has more than one row in {source}; keep one, or add to dim_names"
+        )
 
     fill = 0.0 if options.absent == "zero" else np.nan
     cells = reader.cells(positions, shape)

@@ -23,7 +23,7 @@ from tnd.storage.tiff import open_tiff
 from tnd.storage.url_files import UrlNpyArray
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
-_FOR_ARRAYS = {"variable", "dims", "concat_dim"}
+_FOR_ARRAYS = {"variable", "dim_names", "concat_dim"}
 
 Place = str | os.PathLike[str] | Location
 
@@ -34,17 +34,17 @@ def open_tensor(
     """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz or a long CSV or Parquet table as a lazy `xarray.DataArray`.
 
     Fill values become NaN and packed integers are unpacked. `variable` chooses among several variables; in
-    nested groups it is a path such as `"model/sst"`. `dims` names the dims of a file that does not.
+    nested groups it is a path such as `"model/sst"`. `dim_names` names the dims of a file that does not.
 
     A pattern such as `"archive/*.nc"`, a folder or a list is joined along `concat_dim`: by default the dim
     whose labels differ between the files, or else a new one.
 
-    In a long table, `variable` is the column of values and `dims` are the columns of labels. Cells without
-    a row are NaN unless `absent="zero"`. `date_format`, `decimal` and `open_table`'s options apply.
+    In a long table, `variable` is the column of values and `dim_names` are the columns of labels. Cells
+    without a row are NaN unless `absent="zero"`. `date_format`, `decimal` and `open_table`'s options apply.
     """
     parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
-        return _named(open_zarr_tensor(path, parsed.variable), parsed.dims, path)
+        return _named(open_zarr_tensor(path, parsed.variable), parsed.dim_names, path)
     files = files_of(path)
     # Before anything is read, so that what was learned from a file never passes for a newer one's.
     states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
@@ -87,10 +87,10 @@ def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> x
         if kind == "TIFF" and options.concat_dim in ("t", "z", "y", "x"):
             # Positions count from each file's own start.
             x = open_tiff(file, variable).drop_vars(options.concat_dim, errors="ignore")
-            return _named(x, options.dims, file)
+            return _named(x, options.dim_names, file)
         if kind == ".npz":
-            return _named(open_npz(file, variable, options.dims), options.dims, file)
-        return _named((openers | {".npy": _open_npy})[kind](file, variable), options.dims, file)  # type: ignore[operator]
+            return _named(open_npz(file, variable, options.dim_names), options.dim_names, file)
+        return _named((openers | {".npy": _open_npy})[kind](file, variable), options.dim_names, file)  # type: ignore[operator]
     except InputError as error:
         if one_of_many and str(file) not in str(error):
             raise InputError(f"{file}: {error}") from error
@@ -101,12 +101,14 @@ def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.Data
     if dims is None or tuple(dims) == x.dims:
         return x
     if len(dims) != x.ndim or len(set(dims)) < len(dims):
-        raise InputError(f"dims needs {x.ndim} different names for {file}, whose shape is {x.shape}")
+        raise InputError(f"dim_names needs {x.ndim} different names for {file}, whose shape is {x.shape}")
     # Names go by position, so a known name in another place would mislabel the data.
     if moved := [
         new for old, new in zip(x.dims, dims, strict=True) if new != old and new in (*x.dims, *x.coords)
     ]:
-        raise InputError(f"{file} has the dims {x.dims}; dims renames them, and cannot move {moved[0]!r}")
+        raise InputError(
+            f"{file} has the dims {x.dims}; dim_names renames them, and cannot move {moved[0]!r}"
+        )
     return x.rename({old: new for old, new in zip(x.dims, dims, strict=True) if old != new})
 
 

@@ -40,11 +40,12 @@ def _opened(path: Location, **settings: Any) -> Iterator[Any]:
 
 @contextmanager
 def _strictly(path: Location) -> Iterator[None]:
-    """Where a file is cut short, tifffile logs an error and goes on with fewer planes."""
+    """Where a file is cut short, tifffile only logs that, and goes on with fewer planes."""
     errors, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
 
     def catch(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR and record.thread == thread:
+        is_grave = record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()
+        if is_grave and record.thread == thread:
             errors.append(record.getMessage())
         return record.thread != thread
 
