@@ -125,8 +125,12 @@ def sniff(path: Path, options: TableOptions) -> Dialect:
 
 
 def _tidy(labels: pa.Array) -> pa.Array:
-    labels = pc.replace_substring_regex(labels, r'^ +"(.*)" *$', r"\1")
-    labels = pc.replace_substring_regex(pc.utf8_trim_whitespace(labels), f"^'({FORMULA}.)", r"\1")
+    text = bytes(labels.buffers()[-1] or b"")
+    if b'"' in text:  # the patterns are slow on a column of measurements
+        labels = pc.replace_substring_regex(labels, r'^ +"(.*)" *$', r"\1")
+    labels = pc.utf8_trim_whitespace(labels)
+    if b"'" in text:
+        labels = pc.replace_substring_regex(labels, f"^'({FORMULA}.)", r"\1")
     return pc.if_else(pc.equal(labels, ""), None, labels)
 
 
@@ -175,9 +179,7 @@ class TextPart(Part):
                 pyarrow.csv.ParseOptions(
                     delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
                 ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(dialect.columns, pa.dictionary(pa.int32(), pa.string()))
-                ),
+                pyarrow.csv.ConvertOptions(column_types=self._column_types()),
             )
         except pa.ArrowInvalid:
             if not uneven:
@@ -191,6 +193,9 @@ class TextPart(Part):
         if blank[-1:] != [dialect.delimiter * len(dialect.columns)]:
             raise InputError(f"{dialect.path} has a quote that is never closed, after line {self.first_line}")
         return table
+
+    def _column_types(self) -> dict[str, pa.DataType]:
+        return dict.fromkeys(self.dialect.columns, pa.dictionary(pa.int32(), pa.string()))
 
 
 def _as_lines(row: str) -> str:
