@@ -1,10 +1,34 @@
 """Which columns of a long table are dims, and which holds the values."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import pyarrow as pa
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.tables.base import Table
+from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.text import TextPart
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MeasuredPart(TextPart):
+    """Measurements hardly repeat, so looking for equal ones would take as long as all the rest."""
+
+    measured: str
+
+    def _column_types(self) -> dict[str, pa.DataType]:
+        return super()._column_types() | {self.measured: pa.string()}
+
+    def _parse(self) -> pa.Table:
+        table = super()._parse()
+        cells = table[self.measured].combine_chunks()
+        each = pa.DictionaryArray.from_arrays(np.arange(len(cells), dtype=np.int32), cells, safe=False)
+        return table.set_column(table.column_names.index(self.measured), self.measured, each)
+
+
+def with_values(part: Part, column: str) -> Part:
+    return _MeasuredPart(**vars(part), measured=column) if isinstance(part, TextPart) else part
 
 
 def find_column(table: Table, name: str) -> str:

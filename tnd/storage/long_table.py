@@ -19,7 +19,7 @@ from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage import spelling
 from tnd.storage.labelled import labelled, shown_label
 from tnd.storage.locations import Location
-from tnd.storage.long_columns import choose_columns, find_column
+from tnd.storage.long_columns import choose_columns, find_column, with_values
 from tnd.storage.patterns import natural
 from tnd.storage.scratch import Scratch
 from tnd.storage.sorted_cells import Cells, SortedCells
@@ -91,7 +91,7 @@ class _Reader:
             yield from (future.result() for future in waiting)
 
     def _parse(self, table: Table, part: Part, columns: list[str]) -> _Batch:
-        *labels, cells = part.read(columns)
+        *labels, cells = with_values(part, columns[-1]).read(columns)
 
         def row(at: int) -> str:
             named = zip(columns, (*labels, cells), strict=True)
