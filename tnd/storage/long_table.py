@@ -75,6 +75,7 @@ class _Reader:
         if doubtful and len(marks) > 1:
             raise spelling.unclear_number(doubtful, self._where(self.variable))
         self._value_marks = marks
+        pa.default_memory_pool().release_unused()
 
     def _where(self, column: str) -> str:
         return f"column {column!r} of {self.name}"

@@ -56,6 +56,10 @@ class SortedCells(Readable):
             np.memmap(self._scratch / f"{name}.values", self.dtype, "r"),
         )
 
+    def _of_runs(self, low: int, high: int) -> Cells:
+        keys, values = self._cells("runs")
+        return np.array(keys[low:high]), np.array(values[low:high])
+
     def _append(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
         for suffix, array in (("keys", keys), ("values", values.astype(self.dtype, copy=False))):
             with (self._scratch / f"{name}.{suffix}").open("ab") as file:
@@ -76,8 +80,7 @@ class SortedCells(Readable):
             [low + self._cells("runs")[0][low:high].searchsorted(limits) for low, high in pairwise(ends)]
         )
         for lows, highs in pairwise(cuts.T):
-            runs = list(map(slice, lows, highs))
-            keys, values = (np.concatenate([array[run] for run in runs]) for array in self._cells("runs"))
+            keys, values = map(np.concatenate, zip(*map(self._of_runs, lows, highs), strict=True))
             keys, values = _sorted(keys, values, stable=True)  # which is quick on sorted runs
             for key in keys[1:][keys[1:] == keys[:-1]][:1]:
                 raise repeated(int(key))
