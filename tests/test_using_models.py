@@ -184,3 +184,23 @@ def test_the_commands(cli, tmp_path, monkeypatch):
     assert (
         cli("cp", "x.zarr", "--rank", 2, "--nonnegative", "y,x", "--ridge", 0.1, "-o", "cp.zarr")["rank"] == 2
     )
+    cli("impute", "m.zarr", "x.zarr", "-o", "filled.zarr")
+    xr.testing.assert_allclose(tnd.open_tensor("filled.zarr"), tnd.load_model("m.zarr").impute(x))
+
+
+def test_the_pipeline_steps(tmp_path):
+    (tmp_path / "p.yaml").write_text("""
+steps:
+  data:   {do: generate, shape: [30, 12, 10], rank: 2, missing: 0.2, noise: 0.05}
+  ranks:  {do: select-rank, input: data, ranks: 1-4}
+  fit:    {do: tucker, input: data, rank: 3, center: dim_0}
+  low:    {do: truncate, model: fit, rank: 2}
+  filled: {do: impute, model: low, input: data}
+  scores: {do: transform, model: low, input: data}
+""")
+    results = tnd.run(tmp_path / "p.yaml")
+    assert results["ranks"]["suggested"] == 2
+    assert results["scores"].shape == (30, 2)
+    filled = tnd.open_tensor(tmp_path / "runs/p/filled.zarr")
+    assert filled.notnull().all()
+    xr.testing.assert_equal(filled.where(results["data"].notnull()), results["data"])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tnd.api.operation import MODEL, MODEL_OUTPUT, TENSOR, Kind, Operation, Output
+from tnd.api.tensors import IMPUTE_TENSOR
 from tnd.options.density import DensityOptions, ImputeOptions, PmfOptions, SampleOptions, ScoreOptions
 from tnd.options.tables import TableOptions
 
@@ -51,11 +52,12 @@ SAMPLE = Operation(
 )
 IMPUTE = Operation(
     "impute",
-    "Write a table with its missing cells filled in.",
+    "Write a table, or for a decomposition a tensor, with its missing cells filled in.",
     {"model": MODEL, "input": TABLE},
     ImputeOptions,
     f"{_STEPS}:impute",
     ROWS_OUTPUT,
+    on_decompositions=IMPUTE_TENSOR,
 )
 
 fit_density: "Callable[..., DensityModel]" = DENSITY.function(

@@ -9,7 +9,7 @@ from tnd.errors import InputError
 from tnd.models.base import FitInfo
 from tnd.options.data import OpenOptions
 from tnd.storage import saved
-from tnd.storage.locations import locate
+from tnd.storage.locations import Location, locate
 from tnd.storage.tables.formats import holds_table
 from tnd.storage.tensor_files import arrays_in
 from tnd.storage.tensors import open_tensor
@@ -21,6 +21,10 @@ _MODEL_TYPES = {
     "cp": "tnd.models.cp:CpModel",
     "density": "tnd.models.density:DensityModel",
 }
+
+
+def is_decomposition(path: str | os.PathLike[str] | Location) -> bool:
+    return (saved.marker(locate(path)) or {}).get("model", "density") != "density"
 
 
 def load_model(path: str | os.PathLike[str]) -> Any:

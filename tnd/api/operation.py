@@ -74,6 +74,12 @@ class Operation:
     plan: str | None = None
     #: Whether it computes enough to need a cluster.
     heavy: bool = True
+    #: What it is instead where its model is a decomposition, and not a density model.
+    on_decompositions: "Operation | None" = None
+
+    @property
+    def variants(self) -> "list[Operation]":
+        return [self, *filter(None, [self.on_decompositions])]
 
     @property
     def option_sets(self) -> list[type[Options]]:

@@ -29,6 +29,10 @@ def transform(model: Model, x: Any, options: TransformOptions) -> xr.DataArray:
     return as_decomposition(model).transform(x, options.dim)
 
 
+def impute(model: Model, x: Any, options: Options) -> xr.DataArray:
+    return as_decomposition(model).impute(x)
+
+
 def truncate(model: Model, options: TruncateOptions) -> Model:
     return as_decomposition(model).truncate(options.rank, max_error=options.max_error)
 

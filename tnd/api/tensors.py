@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tnd.api.operation import MEASURES_OUTPUT, MODEL, MODEL_OUTPUT, TENSOR, TENSOR_OUTPUT, Operation, Output
 from tnd.options.base import Options
-from tnd.options.data import EvaluateOptions, GenerateOptions
+from tnd.options.data import EvaluateOptions, GenerateOptions, WriteOptions
 from tnd.options.decomposition import (
     CpOptions,
     SelectRankOptions,
@@ -77,6 +77,14 @@ TRANSFORM = Operation(
     "tnd.api.results:transform",
     TENSOR_OUTPUT,
 )
+IMPUTE_TENSOR = Operation(
+    "impute",
+    "Write a tensor with its gaps filled in.",
+    {"model": MODEL, "input": TENSOR},
+    WriteOptions,
+    "tnd.api.results:impute",
+    TENSOR_OUTPUT,
+)
 TRUNCATE = Operation(
     "truncate",
     "Lower the rank of an SVD, Tucker or TT model, without the data.",
@@ -102,6 +110,8 @@ OPEN = Operation(
     "tnd.api.results:unchanged",
     heavy=False,
 )
+#: The operations whose result is a decomposition.
+DECOMPOSING = (SVD, TUCKER, TT, CP, TRUNCATE)
 
 svd: "Callable[..., SvdModel]" = SVD.function(
     "svd",

@@ -11,6 +11,7 @@ from tnd.api.operation import Operation
 from tnd.cli import output as printing
 from tnd.cli.flags import flags, given
 from tnd.cli.pipelines import COMMANDS
+from tnd.options.base import Options
 from tnd.options.cluster import ClusterOptions
 
 
@@ -20,8 +21,16 @@ def tnd() -> None:
     """Factorize labelled tensors that are too large for memory."""
 
 
+def _option_sets(operation: Operation) -> list[type[Options]]:
+    return [options for variant in operation.variants for options in variant.option_sets]
+
+
 def _perform(operation: Operation, /, **typed: Any) -> None:
-    values = {name: value for options in operation.option_sets for name, value in given(options).items()}
+    values = {name: value for options in _option_sets(operation) for name, value in given(options).items()}
+    if operation.on_decompositions:
+        from tnd.api.loading import is_decomposition
+
+        operation = operation.on_decompositions if is_decomposition(typed["model"]) else operation
     operation.parse(values)  # a slip in an option is reported before the slow imports
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
 
@@ -62,7 +71,7 @@ def _command(operation: Operation) -> click.Command:
     if operation.output:
         where = f"Where to write the {operation.output.kind}."
         parameters.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
-    parameters += [flag for options in operation.option_sets for flag in flags(options)]
+    parameters += {flag.name: flag for options in _option_sets(operation) for flag in flags(options)}.values()
     parameters += [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
     parameters += [printing.OVERWRITE] if operation.output else []
     parameters += [printing.DRY_RUN] if operation.plan else []

@@ -105,7 +105,8 @@ def _read_step(name: object, fields: Any) -> Step:
     operation, sweep = OPERATIONS[do], values.pop("sweep", {})
     if not isinstance(sweep, dict) or not all(isinstance(grid, list) and grid for grid in sweep.values()):
         raise InputError("sweep must map options to lists of their values, as in {rank: [4, 8]}")
-    known = [*operation.inputs, *(key for options in operation.option_sets for key in options.model_fields)]
+    option_sets = [options for variant in operation.variants for options in variant.option_sets]
+    known = [*operation.inputs, *(key for options in option_sets for key in options.model_fields)]
     for key in (*values, *sweep):
         if key not in known:
             raise unknown_name("option", key, [*known, "sweep"])

@@ -12,7 +12,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tnd.api.loading import is_decomposition
 from tnd.api.operation import Operation, is_path_list
+from tnd.api.tensors import DECOMPOSING
 from tnd.errors import InputError, TndError
 from tnd.storage.locations import Location, locate
 
@@ -91,10 +93,21 @@ def _is_step(key: str, value: Any, steps: Collection[str]) -> bool:
     return key != "path" and isinstance(value, str) and value in steps
 
 
+def _takes_decomposition(step: Step, earlier: Mapping[str, list[Task]], folder: Path) -> bool:
+    model = step.values.get("model", step.sweep.get("model", [None])[0])
+    if not isinstance(model, str) or not model:
+        return False
+    if model in earlier:
+        return earlier[model][0].operation in DECOMPOSING
+    return is_decomposition(locate(model, folder))
+
+
 def expand(
     step: Step, names: Collection[str], earlier: Mapping[str, list[Task]], folder: Path, output: Location
 ) -> list[Task]:
     _require_small(math.prod(map(len, step.sweep.values())))
+    if step.operation.on_decompositions and _takes_decomposition(step, earlier, folder):
+        step = replace(step, operation=step.operation.on_decompositions)
     tasks: list[Task] = []
     for point in product(*step.sweep.values()):
         swept = dict(zip(step.sweep, point, strict=True))
