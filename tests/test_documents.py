@@ -38,7 +38,7 @@ def sample_tensor():
         + time % 12
         + np.where(time < 12, 1, -1) * (np.cos(time % 12) * y * x + np.sin(time % 12) / y / x**2)
     )
-    values[:, 0, 0] = np.nan
+    values[:, 1, 1] = np.nan
     coords = {"time": xr.date_range("2000", periods=24, freq="MS"), "site": list("abc")}
     return xr.DataArray(values, coords, ("time", "y", "site"), "level", {"units": "m"})
 
