@@ -95,7 +95,9 @@ def test_workers_and_driver_give_the_same_model(options, client, small_parts):
 def test_a_table_beyond_the_drivers_memory_goes_to_the_workers(client):
     with dask.config.set({"tnd.memory": "100kB"}):
         assert (
-            tnd.fit_density(markov_rows(20_000, 16), model="hmm", rank=2, epochs=1).info.details["workers"]
+            tnd.fit_density(markov_rows(20_000, 16, stay=0.5), model="hmm", rank=2, epochs=1).info.details[
+                "workers"
+            ]
             == 2
         )
 
