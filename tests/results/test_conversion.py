@@ -36,6 +36,15 @@ def test_centring_is_not_dropped_silently(fit, x):
     np.testing.assert_allclose(anomalies + x.mean("time").values, model.reconstruct(), atol=1e-10)
 
 
+def test_a_land_mask_is_not_dropped_silently(fit, x):
+    x[:, 2, 3] = np.nan
+    model = fit(x)
+    with pytest.raises(tnd.InputError, match="mask"):
+        model.to_tensorly()
+    rebuilt = x.copy(data=model.to_tensorly(preprocessed=True).to_tensor().reshape(x.shape))
+    xr.testing.assert_allclose(rebuilt.where(x.notnull()), model.reconstruct())
+
+
 def test_a_model_over_the_budget_is_refused(x):
     model = tnd.cp(x, 3)
     with dask.config.set({"tnd.memory": 100}), pytest.raises(tnd.MemoryBudgetError):

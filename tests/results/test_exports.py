@@ -25,7 +25,8 @@ LABELS = {
 
 
 def test_netcdf_holds_the_reconstruction(fit, x):
-    model = fit(x, center="time")
+    x[:, 2, 3] = np.nan
+    model = fit(x, center="time", scale="time")
     model.to_netcdf("r.nc")
     with xr.open_dataarray("r.nc") as written:
         xr.testing.assert_identical(written, model.reconstruct().compute())
@@ -110,6 +111,15 @@ def test_csv_files_rebuild_a_centred_svd(x):
     assert pd.to_datetime(pd.read_csv("out/u.csv")["time"]).tolist() == x.indexes["time"].tolist()
     assert pd.read_csv("out/vh.csv")["depth"].tolist() == 6 * x.depth.values.tolist()
     assert pd.read_csv("out/vh.csv")["height"].tolist() == np.repeat(x.height.values, 8).tolist()
+
+
+def test_a_climatology_and_a_mask_are_exported_with_their_labels(x):
+    x[:, 2, 3] = np.nan
+    tnd.svd(x, 2, rows="time", center="time.season").to_csv("out")
+    mean = pd.read_csv("out/mean.csv").query("site == '007' and depth == 1").set_index("season")["mean"]
+    expected = x.groupby("time.season").mean().sel(site="007", depth=1).to_series()
+    np.testing.assert_allclose(mean[expected.index], expected)
+    assert np.flatnonzero(pd.read_csv("out/vh.csv")["component_0"].isna()).tolist() == [2 * 8 + 3]
 
 
 def test_cores_have_a_row_for_each_cell(x):

@@ -104,6 +104,23 @@ def test_results_in_memory_share_a_page(x):
         tnd.report([model], "other.html")
 
 
+def test_a_stored_choice_of_rank_has_its_table_and_picture(x, cli):
+    x.to_netcdf("x.nc")
+    choice = cli("select-rank", "x.nc", "--ranks", "1,2", "--starts", 1, "-o", "r.json")
+    cli("report", "r.json", "-o", "r.html")
+    found = page("r.html")
+    assert {f"{error:.7g}" for error in choice["held_out_error"]} <= set(found.texts["td"])
+    assert f"Choice of rank: {choice['suggested']} is suggested" in found.pictures[0]
+    assert "Agreement between starts" not in found.pictures[0]
+
+
+def test_warnings_stand_out(x):
+    model = tnd.cp(x, 3, method="als", max_iter=2)
+    tnd.report(model, "r.html")
+    assert page("r.html").texts["p"] == model.info.details["warnings"]
+    assert "Warning:" in model._repr_html_()
+
+
 def test_only_a_page_of_tnds_is_replaced(x, cli, refused):
     tnd.svd(x, 1, rows="time").save("m.zarr")
     cli("report", "m.zarr", "-o", "m.html")

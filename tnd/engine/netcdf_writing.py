@@ -7,7 +7,7 @@ import xarray as xr
 
 from tnd.cluster.resources import memory_budget
 from tnd.engine import progress
-from tnd.engine.source import direct, layout_of
+from tnd.engine.residence import direct, layout_of
 from tnd.engine.writing import chunk_shape, variable_name
 from tnd.kernels.boxes import Box, grow, slab
 from tnd.storage.destination import Destination

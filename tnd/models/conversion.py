@@ -8,13 +8,15 @@ import numpy as np
 from tnd.cluster.resources import memory_budget
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.boxes import Aligned
-from tnd.kernels.tucker import mode_product
+from tnd.kernels.canonical import train_form, tucker_form
+from tnd.kernels.linalg import double
+from tnd.kernels.tucker import from_front, mode_product
 from tnd.models.base import FitInfo
 from tnd.models.cp import CpModel
 from tnd.models.decomposition import Decomposition
 from tnd.models.labels import Labels, take_labels
-from tnd.models.tt import TtModel
-from tnd.models.tucker import TuckerModel
+from tnd.models.tt import TtModel, train_parts
+from tnd.models.tucker import TuckerModel, tucker_parts
 from tnd.storage.labelled import default_dims
 from tnd.storage.tensors import paths_behind
 
@@ -28,45 +30,32 @@ def _tensorly() -> ModuleType:
 
 
 def to_tensorly(model: Any, preprocessed: bool) -> Any:
-    if model.mean is not None and not preprocessed:
+    if model.preprocessing and not preprocessed:
         raise InputError(
-            "TensorLy's types have no place for this model's centring, scaling or weights; "
+            "TensorLy's types have no place for this model's centring, scaling, weights or mask; "
             "preprocessed=True gives the model of the preprocessed data"
         )
     tl = _tensorly()
-    whole = [dim for dim in model.dims if model.kind == "tucker" and dim not in model.factors]
-    cells = sum(part.array.size for part in model.parts)
-    cells += sum(model.shape[model.dims.index(dim)] ** 2 for dim in whole)
+    whole = model.parts[0].modes if model.kind == "tucker" else ()
+    cells = sum(part.array.size for part in model.parts) + sum(model.shape[mode] ** 2 for mode in whole)
     if cells * model.dtype.itemsize > memory_budget():
         raise MemoryBudgetError(
             f"TensorLy holds a model in memory, and this one's {cells:,} numbers are over the memory budget"
         )
-
-    def tensor(array: Any) -> Any:
-        return tl.tensor(np.array(array))
-
+    first, *rest = arrays = [np.array(part.array) for part in model.parts]
     if model.kind == "tt":
-        return tl.tt_tensor.TTTensor([*map(tensor, model.cores)])
+        return tl.tt_tensor.TTTensor([tl.tensor(core.swapaxes(0, 1)) for core in arrays])
     if model.kind == "tucker":
-        identities = {dim: np.eye(model.core.sizes[dim], dtype=model.dtype) for dim in whole}
-        factors = [tensor((model.factors | identities)[dim]) for dim in model.dims]
-        return tl.tucker_tensor.TuckerTensor((tensor(model.core), factors))
+        for mode in whole:
+            rest.insert(mode, np.eye(model.shape[mode], dtype=model.dtype))
+        return tl.tucker_tensor.TuckerTensor((tl.tensor(from_front(first, whole)), [*map(tl.tensor, rest)]))
     # The parts of an SVD, with each side's dims merged, are those of a CP model of its matrix.
-    weights, *sides = (np.asarray(part.array) for part in model.parts)
-    factors = [tensor(side.reshape(-1, model.rank)) for side in sides]
-    return tl.cp_tensor.CPTensor((tensor(weights), factors))
-
-
-def _split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Q and R, with signs such that an orthonormal matrix stays as it is. Rows of NaN stay NaN."""
-    absent = np.isnan(matrix).any(axis=1, keepdims=True)
-    basis, triangle = np.linalg.qr(np.where(absent, 0, matrix))
-    signs = np.where(triangle.diagonal().real < 0, -1, 1).astype(matrix.dtype)
-    return np.where(absent, np.nan, basis * signs), triangle * signs[:, None]
+    factors = [tl.tensor(side.reshape(-1, model.rank)) for side in rest]
+    return tl.cp_tensor.CPTensor((tl.tensor(first), factors))
 
 
 def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
-    norms = [np.linalg.norm(np.nan_to_num(factor), axis=0) for factor in factors]
+    norms = [np.linalg.norm(factor, axis=0) for factor in factors]
     units = [factor / np.where(norm, norm, 1) for factor, norm in zip(factors, norms, strict=True)]
     units[0] = units[0] * np.where(weights == 0, 1, np.sign(weights))
     weights = np.abs(weights) * np.prod(norms, axis=0)
@@ -75,21 +64,23 @@ def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
 
 
 def _tucker_parts(core: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
-    parts = []
-    for mode, (basis, triangle) in enumerate(map(_split, factors)):
+    bases, longest = {}, int(np.argmax([len(factor) for factor in factors]))
+    for mode, factor in enumerate(factors):
+        bases[mode], triangle = np.linalg.qr(factor)
         core = mode_product(core, triangle.T, mode)
-        parts.append(Aligned(basis, (mode,)))
-    return [Aligned(core), *parts]
+    return tucker_parts(*tucker_form(core, bases, longest, rotate=True))
 
 
 def _tt_parts(*given: np.ndarray) -> list[Aligned]:
     cores = list(given)
     for mode in range(len(cores) - 1):
         left, size, right = cores[mode].shape
-        basis, triangle = _split(cores[mode].reshape(-1, right))
-        cores[mode] = basis.reshape(left, size, -1)
-        cores[mode + 1] = np.tensordot(triangle, cores[mode + 1], 1)
-    return [Aligned(core.swapaxes(0, 1), (mode,)) for mode, core in enumerate(cores)]
+        basis, triangle = np.linalg.qr(cores[mode].reshape(-1, right))
+        cores[mode], cores[mode + 1] = (
+            basis.reshape(left, size, -1),
+            np.tensordot(triangle, cores[mode + 1], 1),
+        )
+    return train_parts(train_form(cores, int(np.argmax([core.shape[1] for core in cores]))))
 
 
 def _labels(like: Any, shape: tuple[int, ...]) -> Labels:
@@ -117,11 +108,13 @@ def from_tensorly(value: Any, like: Any = None) -> Any:
         raise InputError(f"give TensorLy's CPTensor, TuckerTensor or TTTensor, not a {type(value).__name__}")
     model_type, to_parts = forms[type(value)]
     arrays = [tl.to_numpy(array) for array in (value if model_type is TtModel else [value[0], *value[1]])]
-    if len(arrays) - (model_type is not TtModel) < 2 or any(np.isinf(array).any() for array in arrays):
-        raise InputError("the TensorLy model must have two or more dims, and no infinite value")
+    if len(arrays) - (model_type is not TtModel) < 2 or not all(np.isfinite(array).all() for array in arrays):
+        raise InputError("the TensorLy model must have two or more dims, and only finite values")
     dtype = np.result_type(*arrays, np.float32)
-    parts = to_parts(*(array.astype(dtype) for array in arrays))
+    parts = to_parts(*(double(array.astype(dtype)) for array in arrays))
+    real = np.finfo(dtype).dtype  # the weights of a complex model are real
+    parts = [Aligned(p.array.astype(dtype if p.array.dtype.kind == "c" else real), p.modes) for p in parts]
     shape = tuple(len(part.array) for part in parts if part.modes)
     inputs = like.info.inputs if isinstance(like, Decomposition) else paths_behind(like)
     info = FitInfo(method="tensorly", passes=0, seconds=0.0, stop_reason="converted", inputs=inputs)
-    return model_type(_labels(like, shape), parts, None, info)
+    return model_type(_labels(like, shape), parts, (), info)

@@ -42,8 +42,8 @@ class Presenting:
     def to_tensorly(self, preprocessed: bool = False) -> Any:
         """TensorLy's `CPTensor`, `TuckerTensor` or `TTTensor`; an SVD gives the `CPTensor` of its matrix.
 
-        Those types have no place for centring, scaling or weights, so a model with any is refused, unless
-        `preprocessed` asks for the model of the preprocessed data.
+        Those types have no place for centring, scaling, weights or a mask, so a model with any is refused,
+        unless `preprocessed` asks for the model of the preprocessed data.
         """
         from tnd.models.conversion import to_tensorly
 
