@@ -27,7 +27,7 @@ def in_new_process(function, **arguments):
 
 def _timed(work):
     # A virtual machine pays dearly for memory that nothing has touched lately, which would swamp both sides.
-    subprocess.run([sys.executable, "-c", "import numpy; numpy.ones(2**29)"], check=True)
+    subprocess.run([sys.executable, "-c", "import numpy; numpy.ones(3 * 2**27)"], check=True)
     started = time.perf_counter()
     result = work()
     seconds = time.perf_counter() - started

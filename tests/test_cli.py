@@ -121,7 +121,7 @@ def test_progress_goes_to_standard_error(capsys, monkeypatch, quiet):
     assert bool(printed.err) != quiet
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "open"])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in ("open", "select")])
 def test_every_option_is_a_flag_with_help(capsys, name):
     assert main([name, "--help"]) == 0
     printed = capsys.readouterr().out

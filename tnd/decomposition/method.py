@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from tnd.decomposition.census import Census, take_census
 from tnd.decomposition.gaps import fit_observed, fit_observed_within
 from tnd.decomposition.preprocessing import Preprocessor
 from tnd.decomposition.problem import Problem, Solution, choose_route
+from tnd.engine.execution import single_threaded_blas
 from tnd.engine.plan import Plan
 from tnd.engine.residuals import measure_residuals, relative_error
 from tnd.engine.source import Source
@@ -28,6 +30,7 @@ from tnd.storage.readable import readables_behind
 from tnd.storage.tensors import paths_behind
 
 _ATTEMPTS = 3
+_LIGHT_BYTES = 32 * 2**20
 log = logging.getLogger("tnd")
 
 
@@ -49,7 +52,9 @@ class Method:
     def fit(self, x: Any, options: DecompositionOptions) -> Decomposition:
         started = time.perf_counter()
         fit = self._prepare(x, options)
-        model = fit.problem.labels.around_gaps(fit.source, fit.run)
+        # After each call, BLAS's threads spin for a while on the cores that the next pass needs.
+        with single_threaded_blas if fit.is_light else nullcontext():
+            model = fit.problem.labels.around_gaps(fit.source, fit.run)
         if absent := sum(store.absent_chunks() for store in readables_behind(x).values()):
             model.info.details["absent_chunks"] = absent
         model.info = replace(model.info, seconds=time.perf_counter() - started, inputs=paths_behind(x))
@@ -77,6 +82,8 @@ class Fit:
         self.route = choose_route(problem, source, learning)
         demands = [*self.route.demands(), *learning]
         self.plan = Plan.make(source, self.route.name, demands, self.route.passes + len(learning))
+        #: Whether the driver's own algebra is too small to gain from threads.
+        self.is_light = max(demand.nbytes(source.shape, source.dtype) for demand in demands) <= _LIGHT_BYTES
         self.census: Census | None = None
 
     def adjust(self) -> None:

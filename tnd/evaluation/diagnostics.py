@@ -36,7 +36,7 @@ def suggest(ranks: Sequence[int], errors: Sequence[float], held_out: bool) -> in
     """
     logs = np.log(np.maximum([1.0, *errors], _LEAST_ERROR))
     drops = -np.diff(np.minimum.accumulate(logs)) / np.diff([0, *ranks])
-    level = int(np.argmax(logs[1:] <= logs[1:].min() + 0.002))
+    level = int(np.argmax(logs[1:] <= logs[1:].min() + 0.005))
     if held_out and level + 1 < len(ranks):
         # A steep rise just after is a fit gone wild in the hidden cells, and no sign of a floor.
         flat = drops[level] > 3 * drops[level + 1 :].max() and logs[level + 2] - logs[level + 1] < 0.1

@@ -6,6 +6,8 @@ import numpy as np
 
 _DOT_LENGTH = 4096
 _GRAM_ROWS = 2048
+# A Gram matrix is quick, and exact enough unless the values that matter are below this share of the largest.
+_RESOLVED = 1e-9
 
 
 def eps(dtype: np.dtype | type) -> float:
@@ -86,10 +88,13 @@ def left_singular(matrix: np.ndarray, count: int | None = None) -> tuple[np.ndar
     if rows <= columns:
         energies, vectors = np.linalg.eigh(matrix @ adjoint(matrix))
         energies, vectors = energies[::-1], vectors[:, ::-1]
-        # The Gram matrix is quick, and exact enough unless the values that matter are tiny.
-        if energies[min(count, rows - 1)] > 1e-9 * energies[0]:
+        if energies[min(count, rows - 1)] > _RESOLVED * energies[0]:
             return vectors[:, :count], np.maximum(energies, 0)
         matrix = adjoint(np.asarray(np.linalg.qr(adjoint(matrix), mode="r")))
+    elif count < columns:
+        energies, right = np.linalg.eigh(adjoint(matrix) @ matrix)
+        if energies[-1 - count] > _RESOLVED * energies[-1]:
+            return orthonormal(matrix @ right[:, ::-1][:, :count]), np.maximum(energies[::-1], 0)
     vectors, values, _ = np.linalg.svd(matrix, full_matrices=False)
     return widen(vectors, count, np.random.default_rng(0)), values**2
 
