@@ -147,3 +147,26 @@ def test_a_cell_without_weight_is_not_reconstructed(field):
 def test_bad_options_name_the_cause(field, options, message):
     with pytest.raises(tnd.InputError, match=message):
         tnd.cp(field, rank=2, **options)
+
+
+def test_constant_cells_are_not_scaled_up_from_rounding():
+    x = planted((365, 8, 9), 2, 0.1) + 280
+    x[:, :3] = 271.35
+    model = tnd.svd(x, 3, center=0, scale=0)
+    assert np.abs(model.vh[:, :3]).max() < 1e-9
+
+
+def test_scaling_by_one_number(field):
+    model = tnd.tt(field, 2, scale=field.dims)
+    assert model.relative_error(field) == pytest.approx(tnd.tt(field, 2).info.relative_error)
+
+
+def test_weights_follow_their_labels_and_errors_leave_out_cells_without_any(field):
+    weights = field.lat.copy(data=np.arange(9.0)).to_series()
+    model = tnd.svd(field, 2, dim_weights={"lat": weights[::-1]})
+    assert model.s.equals(tnd.svd(field, 2, dim_weights={"lat": np.arange(9)}).s)
+    assert model.info.details["rms_error"] == pytest.approx(
+        float(np.sqrt((model.residual(field) ** 2).mean()))
+    )
+    with pytest.raises(tnd.InputError, match="along another dim"):
+        tnd.svd(field.isel(lat=slice(7)), 2, dim_weights={"lat": "width"})

@@ -146,3 +146,16 @@ def test_masked_arrays_are_gaps_and_infinities_are_still_errors():
         tnd.cp(gappy, rank=2)
     with pytest.raises(tnd.InputError, match="every cell is missing"):
         tnd.cp(x * np.nan, rank=2)
+
+
+def test_explained_variance_with_gaps():
+    x = planted((60, 40), [1, 0.6], 0.05)
+    shares = tnd.svd(hidden(x, 0.5), 2).explained_variance_ratio
+    np.testing.assert_allclose(shares, tnd.svd(x, 2).explained_variance_ratio, atol=0.01)
+
+
+@pytest.mark.parametrize("rows", ["lat", ("month", "lat")])
+def test_land_stays_nan_whatever_the_unfolding_and_the_calendar(ocean, rows):
+    months = xr.date_range("2000", periods=40, freq="MS", calendar="noleap", use_cftime=True)
+    x = ocean.rename(time="month").assign_coords(month=months)
+    xr.testing.assert_equal(tnd.svd(x, 4, rows=rows).reconstruct().isnull().compute(), x.isnull())

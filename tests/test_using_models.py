@@ -74,7 +74,7 @@ def test_ranks_and_starts_share_their_passes(tmp_path):
     tensor, reads = counted(tmp_path, x, (25, 80, 75))
     with budget(0.9 * x.nbytes):
         assert tnd.select_rank(tensor, ranks=range(1, 8)).suggested == 4
-    assert 1 < max(reads.values()) <= 14
+    assert 1 < max(reads.values()) <= 17
 
 
 def test_diagnostics_against_their_definitions():
@@ -204,3 +204,30 @@ steps:
     filled = tnd.open_tensor(tmp_path / "runs/p/filled.zarr")
     assert filled.notnull().all()
     xr.testing.assert_equal(filled.where(results["data"].notnull()), results["data"])
+
+
+def test_a_land_mask_does_not_mislead_the_choice_of_rank():
+    x = planted((40, 16, 16), 3, 0.05)
+    x[:, 2:11, 3:12] = np.nan
+    found = tnd.select_rank(x, ranks=range(1, 6), starts=2)
+    assert found.suggested == 3
+    assert found.table.error[3] == pytest.approx(tnd.cp(x, 3).info.relative_error, rel=0.05)
+
+
+@pytest.mark.parametrize("method", ["hooi", "tt"])
+@pytest.mark.parametrize("scale", [1e18, 1e-25])
+def test_transform_with_gaps_at_extreme_scales(method, scale):
+    x = planted((36, 8, 9), 2, 0.1, np.float32)
+    new = np.where(x > 2, np.nan, x)
+    scaled = FITS[method](x * np.float32(scale), 2).transform(new * np.float32(scale))
+    np.testing.assert_allclose(scaled, FITS[method](x, 2).transform(new), atol=1e-4)
+
+
+def test_components_that_hold_nothing_score_zero():
+    x = planted((36, 8, 9), 2, 0.1)
+    assert not tnd.tucker(x, (6, 2, 2)).transform(x).values[:, 4:].any()
+
+
+def test_truncating_reads_a_tuple_as_the_fit_does():
+    model = tnd.tucker(planted((10, 8, 9), 5), dims=(2, 0), rank=(4, 5))
+    assert model.truncate((2, 3)).rank == (3, 8, 2)

@@ -25,6 +25,7 @@ class Census:
     rate: float
     #: The overall mean plus each index's departure from it.
     guess: Term
+    warnings: list[str]
 
 
 def _kernel(groups: list[Modes], block: np.ndarray) -> Sums:
@@ -52,12 +53,10 @@ def _additive(masked: list[Modes], *parts: np.ndarray) -> np.ndarray:
     return guess
 
 
-def take_census(source: Source, factor_modes: list[Modes], places: Modes | None) -> Census:
+def take_census(source: Source, factor_modes: list[Modes], places: Modes) -> Census:
     """`factor_modes` are those that each factor runs along; `places` are all modes but the samples'."""
     singles = [(mode,) for mode in range(source.order)]
-    groups = list(dict.fromkeys([*singles, *factor_modes]))
-    if places is not None and places not in groups and source.fits(Demand([Total(places)])):
-        groups.append(places)
+    groups, warnings = list(dict.fromkeys([*singles, *factor_modes, places])), []
     sums = source.run(Pass(partial(_kernel, groups), [], Demand([*map(Total, singles), *map(Total, groups)])))
     counts = dict(zip(groups, sums[source.order :], strict=True))
     observed = round(counts[(0,)].sum())
@@ -76,13 +75,18 @@ def take_census(source: Source, factor_modes: list[Modes], places: Modes | None)
     ]
     guess = (1.0, partial(_additive, [mask.modes for mask in masks]), [*masks, *effects])
     needs_filling, rate = observed < round(reachable), observed / reachable
-    if places in counts and places not in factor_modes and needs_filling:
+    if places not in factor_modes and needs_filling:
         samples = source.size // cells(source.shape, places)
         live = samples * math.prod(mask.array.mean() for mask in masks if mask.modes[0] not in places)
         seen = counts[places] > 0
         rate = min(1.0, observed / (live * seen.sum()))
         # Scattered gaps empty a few places by chance; those are gaps like any other.
         by_chance = seen.size * (1 - rate) ** live
-        if reachable / live - seen.sum() > by_chance + 6 * math.sqrt(by_chance) + 0.5:
+        empty = reachable / live - seen.sum()
+        if empty > by_chance + 6 * math.sqrt(by_chance) + 0.5:
             masks = [*masks, Aligned(seen, places)]
-    return Census(observed, source.energy, masks, needs_filling, rate, guess)
+        elif empty > 0.5:
+            warnings.append(
+                f"{empty:.0f} places have no observation, as by chance they may; they were filled"
+            )
+    return Census(observed, source.energy, masks, needs_filling, rate, guess, warnings)

@@ -175,7 +175,7 @@ class Fit:
         stopped = ["the fit stopped at max_iter before it had converged"] * (
             solution.stop_reason == "max_iter"
         )
-        if warnings := [*stopped, *solution.warnings]:
+        if warnings := [*stopped, *solution.warnings, *(census.warnings if census else ())]:
             details["warnings"] = warnings
         info = FitInfo(
             method=self.route.name,

@@ -4,15 +4,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, cells, others
-from tnd.kernels.linalg import double
+from tnd.kernels.linalg import double, eps, unfold
 from tnd.kernels.preparation import Adjustment, Grouped
 from tnd.kernels.survey import zero_gaps
-from tnd.kernels.tucker import mode_product
 from tnd.models.labels import Labels
 from tnd.options.decomposition import DecompositionOptions
 
@@ -44,6 +44,16 @@ class Preprocessor:
         centring = [self._mean_demand()] if self.averaged or self.grouping else []
         return centring + ([_average_demand(len(self.labels.dims), self.scaled)] if self.scaled else [])
 
+    def varies_along(self, mode: int) -> bool:
+        """Whether each position along the mode gets values of its own."""
+        grouped = self.grouping is not None and self.grouping.mode == mode
+        means = bool(self.averaged or self.grouping) and mode not in self.averaged and not grouped
+        return (
+            means
+            or (bool(self.scaled) and mode not in self.scaled)
+            or any(mode in w.modes for w in self.weights)
+        )
+
     def _mean_demand(self) -> Demand:
         if self.grouping is None:
             return _average_demand(len(self.labels.dims), self.averaged)
@@ -60,7 +70,8 @@ class Preprocessor:
             rms = source.rescale.undo(np.sqrt(sums / np.maximum(counts, 1)))
             # What is constant stays zero after centring, and its rounding must not be blown up.
             real = np.finfo(source.result_dtype)
-            noise = 4 * real.eps * self._mean_size(source)
+            summed = cells(source.shape, {*self.averaged, *([self.grouping.mode] if self.grouping else [])})
+            noise = (4 * float(real.eps) + summed * eps(float)) * self._mean_size(source)
             scale = np.where(rms > noise, rms, 1).astype(real.dtype)
             source.adjust(
                 [*source.adjustments, Adjustment("scale", Aligned(scale, others(source.order, self.scaled)))]
@@ -88,12 +99,8 @@ class Preprocessor:
         if self.grouping is None:
             work = Pass(partial(_sums, self.averaged, source.has_gaps, False), [], self._mean_demand())
         else:
-            members = Aligned(
-                self.grouping.codes[:, None] == np.arange(len(self.grouping.groups)), (self.grouping.mode,)
-            )
-            work = Pass(
-                partial(_group_sums, self.averaged, self.grouping.mode), [members], self._mean_demand()
-            )
+            kernel = partial(_group_sums, self.averaged, self.grouping.mode, len(self.grouping.groups))
+            work = Pass(kernel, [Aligned(self.grouping.codes, (self.grouping.mode,))], self._mean_demand())
         sums, counts = source.run(work)
         with np.errstate(invalid="ignore"):
             mean = np.asarray(source.rescale.undo(sums / counts), source.result_dtype)
@@ -127,13 +134,16 @@ def _sums(modes: Modes, gaps: bool, squared: bool, block: np.ndarray) -> Sums:
     ]
 
 
-def _group_sums(modes: Modes, mode: int, block: np.ndarray, members: np.ndarray) -> Sums:
-    observed = ~np.isnan(block)
-    pair = (double(zero_gaps(block.copy())), observed.astype(np.float32))
-    sums = (
-        mode_product(values, members.astype(values.dtype), mode).sum(modes, keepdims=True) for values in pair
-    )
-    return [np.moveaxis(each, mode, -1) for each in sums]
+def _group_sums(modes: Modes, mode: int, groups: int, block: np.ndarray, codes: np.ndarray) -> Sums:
+    order = np.argsort(codes, kind="stable")
+    present, starts = np.unique(codes[order], return_index=True)
+    sums = []
+    for values in (double(zero_gaps(block.copy())), ~np.isnan(block)):
+        rows = unfold(values.sum(modes, keepdims=True), (mode,))[order]
+        totals = np.zeros((groups, rows.shape[1]), rows.dtype)
+        totals[present] = np.add.reduceat(rows, starts)
+        sums.append(totals.T)
+    return sums
 
 
 def _weights(labels: Labels, given: Any) -> list[Aligned]:
@@ -148,6 +158,10 @@ def _weights(labels: Labels, given: Any) -> list[Aligned]:
         if isinstance(value, str) and value not in labels.coords:
             raise InputError(f"dim_weights: {value!r} is neither coslat nor a coordinate")
         value = labels.coords[value] if isinstance(value, str) else value
+        if isinstance(value, pd.Series) and not isinstance(value.index, pd.RangeIndex):
+            value = value.rename_axis(labels.dims[mode]).to_xarray()
+        if set(getattr(value, "dims", ())) & set(labels.dims) - {labels.dims[mode]}:
+            raise InputError(f"dim_weights for {dim!r} run along another dim: {value.dims}")
         array = np.asarray(labels.reorder(value, labels.dims[mode]) if hasattr(value, "xindexes") else value)
         usable = array.shape == (labels.shape[mode],) and array.dtype.kind in "biuf"
         if not (usable and np.all(np.isfinite(array) & (array >= 0)) and array.any()):

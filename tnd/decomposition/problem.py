@@ -65,7 +65,7 @@ class Problem(ABC):
         """The modes that each factor runs along."""
         return [(mode,) for mode in range(len(self.labels.dims))]
 
-    def places(self) -> Modes | None:
+    def places(self) -> Modes:
         """The modes of a place, such as a point on land, that may be missing from every sample."""
         return others(len(self.labels.dims), [self.labels.sample_mode])
 

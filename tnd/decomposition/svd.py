@@ -45,9 +45,6 @@ class SvdProblem(Problem):
     def factor_modes(self) -> list[Modes]:
         return [self.rows, others(len(self.labels.dims), self.rows)]
 
-    def places(self) -> Modes | None:
-        return None
-
     def with_rank(self, rank: int) -> Problem:
         return super().with_rank(min(rank, self.unfolding.largest_rank))
 

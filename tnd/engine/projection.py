@@ -65,15 +65,24 @@ def project_samples(
     samples = parts[slot].modes
     extra = parts[slot].array.shape[len(samples) :]
     operands, count = [*masks, *parts[:slot], *parts[slot + 1 :]], math.prod(extra)
-    gaps = source.has_gaps
+    # Patterns are squared, so no part may bring the data's magnitude into them.
+    gaps, size = source.has_gaps, 1.0
+    for number in range(len(masks), len(operands)):
+        if isinstance(array := operands[number].array, np.ndarray) and (peak := float(np.abs(array).max())):
+            operands[number], size = Aligned(double(array) / peak, operands[number].modes), size * peak
     kernel = _Products(expand, [each.modes for each in operands], samples, slot, extra, len(masks), gaps)
     totals = [Total(samples, (count,)), Total(samples if gaps else (), (count, count))]
     products, normals = source.run(Pass(kernel, operands, Demand(totals, preferred=samples, scratch=3)))
     normals = normals if gaps else normals / cells(source.shape, samples)
     lengths = np.sqrt(np.einsum("...ii->...i", normals).real)
     observed = lengths.any(axis=-1, keepdims=True) | (not gaps)
-    lengths = np.where(lengths > 0, lengths, 1)
+    # A pattern that is only rounding gets a score of zero.
+    lengths = np.where(
+        lengths > 30 * eps(source.result_dtype) * lengths.max(-1, keepdims=True), lengths, np.inf
+    )
     scaled = normals / lengths[..., None] / lengths[..., None, :]
     inverse = np.linalg.pinv(scaled, rcond=10 * eps(source.dtype if gaps else float), hermitian=True)
     scores = ((products / lengths)[..., None, :] @ inverse)[..., 0, :] / lengths
-    return source.rescale.undo(np.where(observed, scores, np.nan)).reshape(*products.shape[:-1], *extra)
+    return source.rescale.undo(np.where(observed, scores / size, np.nan)).reshape(
+        *products.shape[:-1], *extra
+    )

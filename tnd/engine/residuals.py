@@ -54,7 +54,11 @@ class _Measure:
             [block.shape[mode] for mode in self.along],
             block.size // np.prod([block.shape[m] for m in self.along], dtype=int),
         )
-        if self.gaps:
+        gaps = self.gaps
+        for (kind, modes), values in zip(self.units, operands, strict=False):
+            if kind == "weights" and not values.all():  # a cell without weight is not modelled
+                residual, gaps = adjust(residual, "observed", modes, values != 0), True
+        if gaps:
             counts = np.asarray(
                 counts - np.count_nonzero(np.isnan(residual), axis=rest if self.along else None)
             )
@@ -63,12 +67,7 @@ class _Measure:
         if self.units:
             residual = residual.astype(np.promote_types(residual.dtype, np.float64))
             for (kind, modes), values in zip(self.units, operands, strict=False):
-                residual = adjust(
-                    residual,
-                    kind,
-                    modes,
-                    1 / np.where(values.real > 0, values.real, np.inf if kind == "weights" else 1),
-                )
+                residual = adjust(residual, kind, modes, 1 / np.where(values != 0, values.real, 1))
             plain = _squares(residual, self.along)
         return [
             errors,

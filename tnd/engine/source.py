@@ -196,9 +196,9 @@ class Source:
         return sums
 
     def _cast(self, operand: Aligned) -> Aligned:
-        if not isinstance(operand.array, np.ndarray) or operand.array.dtype == bool:
+        if not isinstance(operand.array, np.ndarray) or operand.array.dtype.kind in "biu":
             return operand
-        return replace(operand, array=np.ascontiguousarray(operand.array, self.dtype))
+        return replace(operand, array=np.asarray(operand.array, self.dtype, order="C"))
 
     def condensed(self, start: Sums, compute: Callable[[], Sums]) -> Sums:
         """What `compute` makes of `start` by passes. Checkpoints keep that in place of their totals."""

@@ -1,7 +1,7 @@
 """Chooses a CP rank. All ranks and starts are fitted to one compressed copy of the training cells.
 
-A fit at the highest rank fills the gaps and gives the bases. One pass refills the gaps for every rank, and
-one measures them all.
+A fit at the highest rank fills the gaps and gives the bases. Then each pass refills the gaps for every
+rank at once, until their errors settle, and a last one measures them all.
 """
 
 import math
@@ -28,6 +28,7 @@ from tnd.engine.plan import Plan
 from tnd.engine.projection import project_samples
 from tnd.engine.residuals import measure_residuals, relative_error
 from tnd.engine.source import Source
+from tnd.errors import InputError
 from tnd.evaluation.diagnostics import core_consistency, factor_match, suggest
 from tnd.evaluation.holdout import ScatteredCells, kept_slices
 from tnd.kernels.boxes import Aligned
@@ -42,6 +43,10 @@ from tnd.models.markup import notebook_view
 from tnd.models.preprocessing import for_new_samples
 from tnd.options.decomposition import CpOptions, DecompositionOptions, SelectRankOptions
 from tnd.storage.tensors import paths_behind
+
+_MOST_REFILLS, _SETTLED = 30, 0.02
+# Any step below 2 converges, whatever the pattern of the gaps.
+_LONGEST_STEP = 1.8
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,7 +97,17 @@ def _prepare(x: Any, options: SelectRankOptions) -> tuple[Fit, Adjustment | None
         source.show_gaps()
     # This fit only has to span the data and fill its gaps, so it can be rough.
     rough = {"starts": 2, "tol": max(options.tol, 1e-2), "max_iter": options.max_iter or 12}
-    return Fit(_problem(labels, options, max(options.ranks), **rough), source), hiding
+    fit = Fit(_problem(labels, options, max(options.ranks), **rough), source)
+    if (
+        hiding is not None
+        and options.split_by is not None
+        and fit.preprocessor.varies_along(*hiding.values.modes)
+    ):
+        raise InputError(
+            f"center, scale or dim_weights differ along {options.split_by!r}, so held-out slices would have "
+            "none; split by another dim"
+        )
+    return fit, hiding
 
 
 def plan(x: Any, options: SelectRankOptions) -> Plan:
@@ -120,23 +135,26 @@ def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int,
 
 
 def _refilled_kernel(step: float, order: int, block: np.ndarray, *operands: np.ndarray) -> Sums:
-    bases, parts = dict(enumerate(operands[:order])), operands[order:]
-    completion = Completion(((1.0, expand, order + 1),), step)
-    return [project(completion.apply(block, iter(model))[0], bases) for model in partition(order + 1, parts)]
+    bases, completion = dict(enumerate(operands[:order])), Completion(((1.0, expand, order + 1),), step)
+    cores, errors = [], []
+    for model in partition(order + 1, operands[order:]):
+        completed, error = completion.apply(block, iter(model))
+        cores.append(project(completed, bases))
+        errors.append(error)
+    return [*cores, np.array(errors)]
 
 
-def _refilled(fit: Fit, cores: dict[int, Core], solutions: list[Solution]) -> dict[int, Core]:
-    """One pass gives each rank a core whose gaps are filled by its own model."""
+def _refilled(fit: Fit, core: Core, solutions: list[Solution]) -> tuple[list[Core], np.ndarray]:
+    """One pass gives each solution a core whose gaps it has filled, and its error on the observed cells."""
     assert fit.census is not None
-    source, first = fit.source, next(iter(cores.values()))
+    source = fit.source
     source.show_gaps()
-    operands = [Aligned(basis, (mode,)) for mode, basis in first.bases.items()]
+    operands = [Aligned(basis, (mode,)) for mode, basis in core.bases.items()]
     operands += [part for solution in solutions for part in solution.parts]
-    demand = Demand([Total((), first.tensor.shape)] * len(cores))
-    tensors = source.run(
-        Pass(partial(_refilled_kernel, min(1 / fit.census.rate, 2), source.order), operands, demand)
-    )
-    return {rank: replace(first, tensor=tensor) for rank, tensor in zip(cores, tensors, strict=True)}
+    demand = Demand([*[Total((), core.tensor.shape)] * len(solutions), Total((), (len(solutions),))])
+    kernel = partial(_refilled_kernel, min(1 / fit.census.rate, _LONGEST_STEP), source.order)
+    *tensors, errors = source.run(Pass(kernel, operands, demand))
+    return [replace(core, tensor=tensor) for tensor in tensors], errors
 
 
 def _fit_ranks(
@@ -157,8 +175,14 @@ def _fit_ranks(
         )
         return [replace(each, errors=[error]) for each, error in zip(found, result.final_errors, strict=True)]
 
-    if fit.census and fit.census.needs_filling:
-        cores = _refilled(fit, cores, [solve(rank, CORE_SWEEPS // 3)[0] for rank in problems])
+    before = np.full(len(problems), np.inf)
+    for number in range(_MOST_REFILLS if fit.census and fit.census.needs_filling else 0):
+        solutions = [solve(rank, CORE_SWEEPS // (10 if number else 3))[0] for rank in problems]
+        refilled, errors = _refilled(fit, core, solutions)
+        cores = dict(zip(problems, refilled, strict=True))
+        if np.all(before - errors <= _SETTLED * errors + 1e-12 * fit.source.energy):
+            break
+        before = errors
     return cores, {rank: solve(rank, 2 * CORE_SWEEPS) for rank in problems}
 
 
@@ -183,7 +207,9 @@ def _measure(
     operands = [training, *(part for solution in best for part in solution.parts)]
     demand = Demand([Total((), (len(best) + 1, 2))])
     (energies,) = source.run(Pass(partial(_errors_kernel, source.order), operands, demand))
-    return energies[1:, 0], relative_error(energies[1:, 1], energies[0, 1])
+    return energies[1:, 0], relative_error(energies[1:, 1], energies[0, 1]) * (
+        1 if energies[0, 1] or not energies[0, 0] else np.nan
+    )
 
 
 def _along(mask: Aligned, order: int) -> Aligned:
@@ -263,4 +289,6 @@ def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:
     }
     table = pd.DataFrame(columns, pd.Index(ranks, name="rank"))
     judged = table["held_out_error" if hiding else "error"]
+    if judged.isna().any():
+        raise InputError("no observed cell could be held out; raise validation, or set it to none")
     return RankSelection(table, suggest(ranks, judged.tolist(), hiding is not None), models)

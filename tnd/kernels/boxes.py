@@ -21,7 +21,7 @@ def extent(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
 
 
-def cells(shape: Sequence[int], modes: Sequence[int]) -> int:
+def cells(shape: Sequence[int], modes: Collection[int]) -> int:
     return math.prod(shape[mode] for mode in modes)
 
 

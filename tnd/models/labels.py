@@ -50,7 +50,8 @@ class Labels:
     def sample_mode(self) -> int:
         """The dim that holds dates or is called time; failing that, the first."""
         for mode, dim in enumerate(self.dims):
-            if dim.lower() == "time" or (dim in self.coords and self.coords[dim].dtype.kind == "M"):
+            index = self.coords.indexes.get(dim)
+            if dim.lower() == "time" or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | xr.CFTimeIndex):
                 return mode
         return 0
 

@@ -60,8 +60,13 @@ class SvdModel(Decomposition):
     @property
     def explained_variance_ratio(self) -> xr.DataArray:
         """Each component's share of the data's squared norm; after centring, that is of its variance."""
-        shares = np.square(self.s.astype(np.float64) / self._norm)
-        return shares.rename("explained_variance_ratio")  # type: ignore[attr-defined]
+        shares = (self.s.astype(np.float64) / self._norm) ** 2
+        if self.info.details.get("filled") and self.info.relative_error is None:
+            shares = shares * np.nan  # truncated since, so only the data can tell
+        elif self.info.details.get("filled"):
+            # The values are those of the completed matrix, and the norm that of the observed cells.
+            shares = shares / (float(shares.sum()) or 1) * (1 - (self.info.relative_error or 0) ** 2)
+        return shares.rename("explained_variance_ratio")
 
     def _sample_modes(self) -> Modes:
         return self.parts[1].modes
@@ -70,7 +75,7 @@ class SvdModel(Decomposition):
         return [Aligned(np.ones_like(self.parts[0].array)), *self.parts[1:]]
 
     def _truncated(self, rank: Any, allowed: float) -> tuple[list[Aligned], float]:
-        shares = self.explained_variance_ratio.values
+        shares = (self.parts[0].array.astype(np.float64) / self._norm) ** 2
         rank = rank or rank_within(shares, allowed)
         if not isinstance(rank, int) or rank > self.rank:
             raise InputError(f"rank must be one number, and at most the model's {self.rank}")

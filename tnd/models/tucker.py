@@ -64,9 +64,12 @@ class TuckerModel(Decomposition):
         if rank is None:
             small = trimmed_bases(core, list(factors), allowed)
         else:
-            limits = {mode: core.shape[mode] for mode in factors}
-            if isinstance(rank, tuple) and len(rank) == core.ndim:  # as `self.rank` has it
-                rank = tuple(rank[mode] for mode in factors)
+            named = self.info.options.get("dims")  # a tuple follows these, as it did for the fit
+            limits = {
+                mode: core.shape[mode] for mode in (self.labels.modes(named, "dims") if named else factors)
+            }
+            if isinstance(rank, tuple) and len(rank) == core.ndim > len(factors):  # as `self.rank` has it
+                rank = tuple(rank[mode] for mode in limits)
             small = singular_bases(
                 core, limits | tucker_ranks(self.labels, rank, limits, "the model's rank for")
             )
