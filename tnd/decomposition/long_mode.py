@@ -50,7 +50,9 @@ def _solve(source: Source, unfolding: Unfolding, routes: Routes) -> Solution:
         basis = vectors[:, ::-1]
         (products,) = apply_gram(source, [(unfolding, basis)])
     # V = Aᴴ · to_long, and S = A V.
-    to_basis = whitening(products.inner, 1e4 * eps(source.dtype))
+    energies = np.diagonal(products.inner).real
+    real = energies > (1e3 * eps(source.dtype)) ** 2 * energies.max()  # the others are rounding
+    to_basis = whitening(products.inner * np.outer(real, real), 1e4 * eps(source.dtype))
     to_basis = np.pad(to_basis, [(0, 0), (0, unfolding.height - to_basis.shape[1])])
     to_long, square = basis @ to_basis, products.image @ to_basis
     solution = next(routes(source.derived(np.moveaxis(unfolding.fold(square), -1, mode)))).solve()
