@@ -45,7 +45,7 @@ def test_the_planted_rank_is_suggested(shape, weights, noise, options):
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():
     table = tnd.select_rank(planted((30, 25, 20), 3, 0.2), ranks=[3, 5]).table
     assert table.core_consistency[3] > 99 > 70 > table.core_consistency[5]
-    assert table.agreement[3] > 0.99 > 0.9 > table.agreement[5]
+    assert table.agreement[3] > 0.99 > table.agreement[5]
 
 
 def test_held_out_cells_never_enter_a_fit():

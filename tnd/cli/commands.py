@@ -30,7 +30,7 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     if operation.on_decompositions:
         from tnd.api.loading import is_decomposition
 
-        operation = operation.on_decompositions if is_decomposition(typed["model"]) else operation
+        operation = operation.on_decompositions if is_decomposition(*typed["model"]) else operation
     operation.parse(values)  # a slip in an option is reported before the slow imports
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
 
