@@ -77,7 +77,7 @@ def test_as_people_save_it(tmp_path, text):
             {"missing": "n.d."},
         ),
         (CLEAN + "2024-02-13,s10,10.0,4\n", r"cell \(day=2024-02-13, site=s10, depth=10.0\) has more", None),
-        (CLEAN + "Total,,,9\n", r"day=Total.* has no site", None),
+        (CLEAN + "Total,,,9\n", r"row of totals", None),
         ("a;b;temp\n1;1;0,5\n1;2;0.5\n", "no number like those above", None),
         ("a,b,temp\n", "no rows", None),
         (CLEAN.replace("s2,0.5", "s2,#DIV/0!"), "'#DIV/0!' among numbers", None),

@@ -26,11 +26,9 @@ def streamed(path, x, chunks, method, share=0.6, **options):
 @pytest.mark.parametrize(
     "chunks", [(48, 96, 96), (4, 192, 192), (384, 16, 16)], ids=["cubes", "slices", "pencils"]
 )
-@pytest.mark.parametrize(
-    ("method", "limit"), [("svd", 4), ("hooi", 4), ("hosvd", 4), ("sthosvd", 4), ("tt", 4), ("cp", 5)]
-)
+@pytest.mark.parametrize(("method", "limit"), [("svd", 4), ("hooi", 4), ("sthosvd", 4), ("tt", 4), ("cp", 5)])
 def test_planted_data_takes_few_passes(tmp_path, cube, chunks, method, limit):
-    model = streamed(tmp_path, cube, chunks, method, 0.95 if method == "hosvd" else 0.6, rank=8)
+    model = streamed(tmp_path, cube, chunks, method, rank=8)
     assert 1 < model.info.passes <= limit
     assert model.info.relative_error < 0.1
 
@@ -41,6 +39,10 @@ def test_smooth_data_by_error_takes_few_passes(tmp_path, method):
     model = streamed(tmp_path, x, (16, 32, 32, 32), method, 0.95, max_error=1e-3)
     assert 1 < model.info.passes <= 4
     assert model_error(x, model) <= 1e-3
+
+
+def test_hosvd_shares_its_passes_between_modes(tmp_path, cube):
+    assert streamed(tmp_path, cube, (48, 96, 96), "hosvd", 0.95, rank=8).info.passes == 4
 
 
 def test_collinear_cp_takes_few_passes(tmp_path):

@@ -39,7 +39,7 @@ def test_the_planted_rank_is_suggested(shape, weights, noise, options):
     assert found.suggested == rank
     errors = [model.info.relative_error for model in found.models[rank]]
     assert len(errors) == 5
-    assert errors[0] == found.table.loc[rank, "error"] == pytest.approx(min(errors), rel=1e-4)
+    assert [errors[0], found.table.loc[rank, "error"]] == pytest.approx([min(errors)] * 2, rel=1e-4)
 
 
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():

@@ -173,3 +173,10 @@ def test_nltcs(public_data):
     folder = public_data / "nltcs"
     model = tnd.fit_density(folder / "train.csv", model="hmm", rank=32, validation=folder / "valid.csv")
     assert model.nll(folder / "test.csv") <= 6.01
+
+
+def test_a_table_trains_after_a_tensor_of_its_shape_was_fitted_in_double_precision():
+    rows = np.random.default_rng(0).integers(0, [2, 7], (200, 2))
+    tnd.fit_pmf(np.ones((2, 7)), model="born", rank=2)
+    model = tnd.fit_density(rows, model="born", rank=2, validation=None, column_order="given", epochs=100)
+    assert model.nll(rows) < np.log(14)

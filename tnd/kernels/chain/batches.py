@@ -87,7 +87,8 @@ def pages(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     column, start = np.array([(c, s) for c, size in enumerate(sizes) for s in range(0, size, width)]).T
     local = start[:, None] + np.arange(width)
     slots = np.where(local < counts[column, None], offsets[column, None] + local, total)
-    return slots, column, start + width >= counts[column]
+    # JAX remembers how it converted an array, so a cached one must suit both its 32- and 64-bit modes.
+    return slots.astype(np.int32), column.astype(np.int32), start + width >= counts[column]
 
 
 @dataclass(frozen=True, eq=False)
