@@ -12,7 +12,7 @@ import tnd
 from tests.stores import budget
 from tnd.cluster.resources import Resources
 from tnd.decomposition import compression
-from tnd.engine.execution import _Graph
+from tnd.engine.execution import Graph
 from tnd.engine.passes import Pass
 from tnd.engine.residence import layout_of
 from tnd.engine.schedule import schedule_pass
@@ -76,7 +76,7 @@ def test_the_number_of_tasks_follows_the_workers_and_not_the_data():
         schedule = schedule_pass(
             layout_of(data), demand, data.dtype, Resources(workers, 1, 2**31, 2**31, object())
         )
-        return len(_Graph(data, Pass(len, [], demand), schedule).tasks)
+        return len(Graph(data, Pass(len, [], demand), schedule).tasks)
 
     assert tasks((1024,) * 3, 2) == tasks((4096,) * 3, 2) < tasks((4096,) * 3, 16) <= 8 * 16
 

@@ -6,7 +6,7 @@ It gives a small core to fit a model to, and for that model the exact update of 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one
 
 Widths = Mapping[int, int]
 # With a drop this steep after the rank, iteration converges at once and needs few spare columns.
-_CLEAN_GAP = 0.03
+CLEAN_GAP = 0.03
 
 
 def demand(order: int, widths: Widths) -> Demand:
@@ -33,6 +33,17 @@ def _kernel(modes: Modes, block: np.ndarray, *bases: np.ndarray) -> Sums:
 
 def narrow(source: Source, ranks: Widths) -> dict[int, int]:
     return {mode: min(rank + max(4, rank // 4), source.shape[mode]) for mode, rank in ranks.items()}
+
+
+def gap(energies: np.ndarray, rank: int, size: int) -> float:
+    """The first energy beyond the rank, as a share of the last within it; 1 where that cannot be told."""
+    if rank >= size:
+        return 0.0
+    return float(energies[rank] / energies[rank - 1]) if rank < len(energies) and energies[rank - 1] else 1.0
+
+
+def random_bases(source: Source, widths: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:
+    return {m: orthonormal(gaussian(rng, (source.shape[m], widths[m]), source.dtype)) for m in sorted(widths)}
 
 
 def is_cheap(source: Source, widths: Widths) -> bool:
@@ -53,7 +64,6 @@ class Compression:
     bases: dict[int, np.ndarray]
     #: For each mode, the tensor projected on the bases of the other modes.
     projections: dict[int, np.ndarray]
-    core: np.ndarray
 
     @classmethod
     def take(cls, source: Source, bases: Factors) -> "Compression":
@@ -62,15 +72,16 @@ class Compression:
         needs = demand(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
         sums = source.run(Pass(partial(_kernel, modes), operands, needs))
         projections = {mode: from_front(y, (mode, *whole)) for mode, y in zip(modes, sums, strict=True)}
-        core = project(projections[modes[0]], {modes[0]: bases[modes[0]]})
-        return cls(source, dict(bases), projections, core)
+        return cls(source, dict(bases), projections)
 
     @classmethod
     def sketch(cls, source: Source, widths: Widths, rng: np.random.Generator) -> "Compression":
-        random = {
-            mode: gaussian(rng, (source.shape[mode], widths[mode]), source.dtype) for mode in sorted(widths)
-        }
-        return cls.take(source, {mode: orthonormal(matrix) for mode, matrix in random.items()})
+        return cls.take(source, random_bases(source, widths, rng))
+
+    @cached_property
+    def core(self) -> np.ndarray:
+        mode = min(self.bases)
+        return project(self.projections[mode], {mode: self.bases[mode]})
 
     def matrix(self, mode: int) -> np.ndarray:
         return unfold(self.projections[mode], (mode,))
@@ -97,8 +108,7 @@ class Compression:
         for mode, rank in ranks.items():
             matrix = self.matrix(mode)
             vectors[mode], energies = leading_subspace(matrix, least[mode], rng)
-            clean = rank < len(energies) and energies[rank] <= _CLEAN_GAP * energies[rank - 1]
-            widths[mode] = least[mode] if clean else widest[mode]
+            widths[mode] = least[mode] if gap(energies, rank, len(matrix)) <= CLEAN_GAP else widest[mode]
             tails.append(1 - energies[:rank].sum() / (squared_norm(matrix) or 1))
         self.source.promote_if_close(max(tails) * self.source.energy)
         return {mode: self.next_basis(mode, [vectors[mode]], widths[mode], rng) for mode in ranks}, widths

@@ -1,5 +1,6 @@
 """CP decomposition: the starts, the choice of algorithm, and one form for the result."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,8 +9,9 @@ import numpy as np
 from tnd.decomposition import compression
 from tnd.decomposition.als import Constraints, Result, Starts, row_gram, unit_rows
 from tnd.decomposition.cp_compressed import cp_rounds
-from tnd.decomposition.cp_core import Core, random_starts, with_singular_start
+from tnd.decomposition.cp_core import Core, random_starts, search, with_singular_start
 from tnd.decomposition.cp_sweeps import cp_sweeps, window_demand
+from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import window_choices
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
@@ -17,17 +19,26 @@ from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, iter
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Modes, cells
+from tnd.kernels.boxes import Aligned, Modes, Shape, cells
 from tnd.kernels.linalg import peak_phases, squared_norm
 from tnd.models.cp import CpModel
 from tnd.models.labels import Labels
 from tnd.options.decomposition import CpOptions
 
-_STARTS = 8
+_MOST_STARTS, _FEWEST_STARTS = 8, 2
+# All starts together get about this many multiplications for each product with the core.
+_STARTS_WORK = 4e8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
+# For each cell of a core: it and its working copies, in double precision.
+_CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
 _DEGENERATE = -0.85
+
+
+def _affordable_starts(shape: Shape, rank: int) -> int:
+    work = rank * math.prod(min(size, 2 * rank) for size in shape)
+    return int(np.clip(_STARTS_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
 
 
 class CpProblem(Problem):
@@ -40,7 +51,9 @@ class CpProblem(Problem):
         named = isinstance(options.init, str) and options.init in ("svd", "random")
         self.init = options.init if named else "given"
         self.given = None if named else self.given_factors(options.init, modes, [options.rank] * len(modes))
-        self.starts = options.starts or (_STARTS if named and options.method == "auto" else 1)
+        self.starts = options.starts or (
+            _affordable_starts(labels.shape, options.rank) if named and options.method == "auto" else 1
+        )
         chosen = options.nonnegative
         self.nonnegative = frozenset(modes if chosen is True else labels.modes(chosen or (), "nonnegative"))
         self.penalised = options.ridge > 0
@@ -90,20 +103,39 @@ class CpProblem(Problem):
 
         return self.canonical(source, iterate(source, rounds, self.options.rounds))
 
+    def _opening(self, source: Source, rng: np.random.Generator) -> GapSweeps | None:
+        """A sweep of HOOI, where its core is a cheaper place than the data to search for a start."""
+        ranks = dict.fromkeys(range(source.order), self.options.rank)
+        core_cells = math.prod(compression.narrow(source, ranks).values())
+        searching = self.options.method == "auto" and self.given is None and source.resume is None
+        if searching and 2 * core_cells <= source.size and source.fits(Demand(held=_CORE_BYTES * core_cells)):
+            return GapSweeps.if_room(source, ranks, rng)
+        return None
+
+    def _start_from_core(self, opening: GapSweeps, rng: np.random.Generator) -> Starts:
+        source, tensor = opening.source, opening.first_sweep()
+        outside = max(source.energy - squared_norm(tensor), 0.0)
+        core = Core(source, tensor, opening.factors, outside, self.constraints(source), self.options.tol / 10)
+        small = core.reduced(self.first_starts(source, rng))
+        fit = search(core, core.sized(with_singular_start(small, core) if self.init == "svd" else small), rng)
+        return core.full([factor[:1] for factor in fit.factors])
+
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
         options, constraints, resume = self.options, self.constraints(source), source.resume
+        rng, span = np.random.default_rng(options.seed), 2
         if resume:
             starts = resume["starts"]
+        elif opening := self._opening(source, rng):
+            starts, span = self._start_from_core(opening, rng), 1 if opening.is_clean else 2
         else:
-            starts = self.first_starts(source, np.random.default_rng(options.seed))
+            starts = self.first_starts(source, rng)
             if self.init == "svd" and source.is_small:
                 starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
             if self.nonnegative or self.penalised:
                 starts = constraints.sized(starts, source.energy)
         sweeps = options.sweeps if resume is None else 1
-        result = cp_sweeps(
-            source, starts, windows, constraints, sweeps, options.tol, options.method == "auto"
-        )
+        momentum = options.method == "auto"
+        result = cp_sweeps(source, starts, windows, constraints, sweeps, span, options.tol, momentum)
         if resume is not None:
             resume["starts"] = result.factors
         return self.canonical(source, result)

@@ -12,7 +12,7 @@ import numpy as np
 from tnd.decomposition import compression
 from tnd.decomposition.als import Constraints, Result, Starts, alternate, normal_matrix, row_gram, unit_rows
 from tnd.decomposition.compression import Compression
-from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, challenged, with_singular_start
+from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, search, with_singular_start
 from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.source import Source
 from tnd.kernels.cp import contract_outside
@@ -20,7 +20,7 @@ from tnd.kernels.linalg import orthonormal, widen
 
 # The bases follow the best start, so few others can catch up.
 _FINALISTS = 3
-_CHALLENGED_ROUNDS = 3
+_SEARCHED_ROUNDS = 3
 # By then the data changes more between rounds, as gaps are filled, than further sweeps would gain.
 _THOROUGH_ROUNDS, _LATE_SWEEPS = 10, 30
 
@@ -69,9 +69,10 @@ def cp_rounds(
         sweeps = (
             _LATE_SWEEPS if source.resume is not None and len(errors) >= _THOROUGH_ROUNDS else CORE_SWEEPS
         )
-        fit = alternate(core.objective, small, sweeps, SPAN, momentum=True)
-        if searching and len(errors) < _CHALLENGED_ROUNDS and (widths != narrow or source.is_small):
-            fit = challenged(core, fit, rng)
+        if searching and len(errors) < _SEARCHED_ROUNDS:
+            fit = search(core, small, rng)
+        else:
+            fit = alternate(core.objective, small, sweeps, SPAN, momentum=True)
         starts = core.full(
             [factor[: _FINALISTS if len(errors) < _THOROUGH_ROUNDS else 1] for factor in fit.factors]
         )

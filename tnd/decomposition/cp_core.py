@@ -6,14 +6,27 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tnd.decomposition.als import Constraints, Objective, Result, Starts, alternate, row_gram, unit_rows
+from tnd.decomposition.als import (
+    Constraints,
+    Objective,
+    Result,
+    Starts,
+    alternate,
+    normal_matrix,
+    row_gram,
+    unit_rows,
+)
+from tnd.decomposition.compression import CLEAN_GAP, gap
 from tnd.decomposition.problem import negligible
 from tnd.engine.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand
 from tnd.kernels.linalg import gaussian, left_singular, squared_norm, unfold
+from tnd.kernels.tucker import project
 
 CORE_SWEEPS, SPAN = 300, 5
-_CHALLENGERS, _OVERFIT_SWEEPS = 2, 30
+_OVERFIT_SWEEPS, _MOST_EXTRA = 30, 16
+# A challenge that lowers the error by this share earns another.
+_WORTHWHILE, _MOST_CHALLENGES = 1e-3, 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,24 @@ class Core:
         return Objective(contract, windows, errors, enough, self.constraints, bases)
 
 
+def _unbeatable(core: Core, rank: int) -> float | None:
+    """An error that no other start would better, where each mode's spectrum has a clean gap after the rank.
+
+    No CP model beats the Tucker model of its rank, which fits the noise in its core besides.
+    """
+    tensor = core.tensor
+    if sum(size > rank for size in tensor.shape) < 2:
+        return None
+    for mode, size in enumerate(core.source.shape):
+        vectors, energies = left_singular(unfold(tensor, (mode,)), min(rank, size))
+        if gap(energies, rank, size) > CLEAN_GAP:
+            return None
+        tensor = project(tensor, {mode: vectors})
+    lost = max(squared_norm(core.tensor) - squared_norm(tensor), 0.0)
+    variance = (core.outside + lost) / (core.source.size - tensor.size)
+    return lost + 2 * variance * tensor.size + negligible(core.source, core.outside + lost, core.tol)
+
+
 def with_singular_start(starts: Starts, core: Core) -> Starts:
     """The first start replaced by singular vectors, as far as each mode has them."""
     starts = [factor.copy() for factor in starts]
@@ -81,29 +112,54 @@ def random_starts(
 
 
 def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
-    """The `rank` components that are left when the least useful one is dropped, again and again."""
+    """The `rank` components that are left when the least useful one is dropped, again and again.
+
+    One factor is refitted each time, so a component that was split in two along a mode is joined again.
+    """
     weights, units = unit_rows(rows)
-    overlaps = np.prod([row_gram(factor) for factor in units], axis=0)
-    target, kept = overlaps @ weights, np.arange(len(weights))
-    while len(kept) > rank:
-        inverse = np.linalg.inv(overlaps[np.ix_(kept, kept)] + 1e-6 * np.eye(len(kept)))
-        kept = np.delete(kept, np.argmin(np.abs(inverse @ target[kept]) ** 2 / np.diagonal(inverse).real))
-    return [factor[kept] * weights[kept, None] ** (1 / len(units)) for factor in units]
+    while len(weights) > rank:
+        grams, damping = [row_gram(factor) for factor in units], 1e-6 * np.eye(len(weights))
+        inverses = np.linalg.inv([normal_matrix(grams, mode) + damping for mode in range(len(units))])
+        losses = weights**2 / np.einsum("mii->mi", inverses).real
+        mode, least = np.unravel_index(np.argmin(losses), losses.shape)
+        refitted, shares = units[mode] * weights[:, None], inverses[mode, :, least]
+        units[mode] = refitted - np.outer(shares / shares[least], refitted[least])
+        weights, units = unit_rows([np.delete(factor, least, axis=0) for factor in units])
+    return [factor * weights[:, None] ** (1 / len(units)) for factor in units]
 
 
-def challenged(core: Core, fit: Result, rng: np.random.Generator) -> Result:
-    """Give the best start as many random components again, fit, prune, and see if that beats it.
+def challenged(core: Core, fit: Result, count: int, rng: np.random.Generator) -> Result:
+    """Give the best start further random components, fit, prune, and see if that beats it.
 
     Where the data has more components than the rank, this finds the strongest; a random start finds any.
     """
     rank = fit.factors[0].shape[1]
-    shapes = [(_CHALLENGERS, rank, size) for size in core.source.shape]
+    shapes = [(count, min(rank, _MOST_EXTRA), size) for size in core.source.shape]
     fresh = core.sized(core.reduced(random_starts(rng, shapes, core.source.dtype, core.constraints)))
     doubled = [
-        np.concatenate([np.repeat(best[:1], _CHALLENGERS, axis=0), new / 10 ** (1 / len(shapes))], axis=1)
+        np.concatenate([np.repeat(best[:1], count, axis=0), new / 10 ** (1 / len(shapes))], axis=1)
         for best, new in zip(fit.factors, fresh, strict=True)
     ]
     overfit = alternate(core.objective, doubled, _OVERFIT_SWEEPS, _OVERFIT_SWEEPS, momentum=True).factors
-    children = [_pruned([factor[number] for factor in overfit], rank) for number in range(_CHALLENGERS)]
+    children = [_pruned([factor[number] for factor in overfit], rank) for number in range(count)]
     starts = [np.stack([factor[0], *rows]) for factor, *rows in zip(fit.factors, *children, strict=True)]
     return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
+
+
+def search(core: Core, starts: Starts, rng: np.random.Generator) -> Result:
+    """The best fit from these starts and their challengers. It ends early at one that is unbeatable."""
+    fit_from = partial(alternate, core.objective, max_sweeps=CORE_SWEEPS, span=SPAN, momentum=True)
+    bound, count = _unbeatable(core, starts[0].shape[1]), len(starts[0])
+    if bound is not None:
+        first = fit_from([factor[:1] for factor in starts])
+        if first.errors[-1] <= bound:
+            return first
+        starts = [np.concatenate([new, old[1:]]) for new, old in zip(first.factors, starts, strict=True)]
+    fit = fit_from(starts)
+    for _ in range(_MOST_CHALLENGES):
+        if bound is not None and fit.errors[-1] <= bound:
+            break
+        before, fit = fit.errors[-1], challenged(core, fit, 2 if count > 2 else 1, rng)
+        if before - fit.errors[-1] <= negligible(core.source, core.outside + before, _WORTHWHILE):
+            break
+    return fit

@@ -28,6 +28,7 @@ def cp_sweeps(
     windows: Sequence[Modes],
     constraints: Constraints,
     max_sweeps: int,
+    span: int,
     tol: float,
     momentum: bool,
 ) -> Result:
@@ -54,4 +55,4 @@ def cp_sweeps(
         return negligible(source, found, tol) + source.floor * tol
 
     objective = Objective(contract, windows, errors, enough, constraints, {}, source.condensed)
-    return alternate(objective, starts, max_sweeps, 2, momentum)
+    return alternate(objective, starts, max_sweeps, span, momentum)

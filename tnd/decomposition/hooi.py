@@ -8,6 +8,7 @@ import numpy as np
 
 from tnd.decomposition import compression
 from tnd.decomposition.compression import Compression
+from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import random_factors, sweep
 from tnd.decomposition.hosvd import Ranks, Tucker, planned
 from tnd.decomposition.problem import negligible, remaining_gain, report_error
@@ -103,6 +104,7 @@ def _first_bases(
     ranks: Ranks,
     allowed: Callable[[], float],
     start: Factors | None,
+    sketch: Compression | None,
     rng: np.random.Generator,
 ) -> dict[int, np.ndarray]:
     sizes = planned(source.shape, ranks)
@@ -110,7 +112,7 @@ def _first_bases(
         return {
             mode: widen(start[mode], width, rng) for mode, width in compression.wide(source, sizes).items()
         }
-    sketch = Compression.sketch(source, compression.narrow(source, sizes), rng)
+    sketch = sketch or Compression.sketch(source, compression.narrow(source, sizes), rng)
     if None not in ranks.values():
         return sketch.first_bases(sizes, rng)[0]
     return _leading_bases(sketch, _ranks_for(sketch, allowed()))
@@ -139,7 +141,13 @@ def hooi_rounds(
 ) -> Iterator[Tucker]:
     """The fit after each pass."""
     rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
-    sizes, bases = planned(source.shape, ranks), _first_bases(source, ranks, allowed, start, rng)
+    sizes, sketch = planned(source.shape, ranks), None
+    may_sweep = start is None and not by_error and source.resume is None
+    sweeps = GapSweeps.if_light(source, sizes, rng) if may_sweep else None
+    if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
+        yield from sweeps.rounds(options.tol)
+        start = sweeps.factors
+    bases = _first_bases(source, ranks, allowed, start, sketch, rng)
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)

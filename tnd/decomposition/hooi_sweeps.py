@@ -33,19 +33,33 @@ def window_demand(order: int, ranks: Mapping[int, int], window: Modes) -> Demand
     return projection_demand(order, {mode: rank for mode, rank in ranks.items() if mode not in window})
 
 
+def update_window(
+    partial: np.ndarray,
+    factors: dict[int, np.ndarray],
+    ranks: Mapping[int, int],
+    leading: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] = left_singular,
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """Update the factors of the modes in `ranks`, in place, given the projection on all the others.
+
+    Returns the core, and the energies that each new factor was chosen by.
+    """
+    spectra = {}
+    for mode, rank in ranks.items():
+        projection = double(
+            project(partial, {m: factors[m].astype(partial.dtype) for m in ranks if m != mode})
+        )
+        factors[mode], spectra[mode] = leading(unfold(projection, (mode,)), rank)
+    return project(projection, {mode: factors[mode]}), spectra
+
+
 def sweep(
     project_on: Callable[[Factors], np.ndarray], factors: dict[int, np.ndarray], windows: Sequence[Modes]
 ) -> np.ndarray:
     """Update each factor once, in place, and return the core."""
     for window in windows:
-        partial = project_on(without(factors, *window))
-        for mode in window:
-            projection = double(
-                project(partial, {m: factors[m].astype(partial.dtype) for m in window if m != mode})
-            )
-            factors[mode], _ = left_singular(unfold(projection, (mode,)), factors[mode].shape[1])
-        del partial
-    return project(projection, {mode: factors[mode]})
+        ranks = {mode: factors[mode].shape[1] for mode in window}
+        core, _ = update_window(project_on(without(factors, *window)), factors, ranks)
+    return core
 
 
 def random_factors(

@@ -3,7 +3,7 @@
 De Lathauwer, De Moor and Vandewalle, 2000; Vannieuwenhoven, Vandebril and Meerbergen, 2012.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,19 +39,27 @@ def planned(shape: Shape, ranks: Ranks) -> dict[int, int]:
 
 
 def projection_demand(order: int, ranks: Mapping[int, int]) -> Demand:
-    kept = others(order, list(ranks))
-    return Demand([Total(kept, tuple(ranks[mode] for mode in sorted(ranks)), wide=len(ranks) > 1)])
+    kept, modes = others(order, list(ranks)), tuple(sorted(ranks))
+    total = Total(kept, tuple(ranks[mode] for mode in modes), wide=len(ranks) > 1)
+    return Demand([total], preferred=modes if len(modes) == 1 else ())
 
 
 def project_source(source: Source, bases: Factors) -> np.ndarray:
     """One pass: the tensor's coordinates in the bases."""
+    return next(project_on_each(source, [bases]))
+
+
+def project_on_each(source: Source, choices: Sequence[Factors]) -> Iterator[np.ndarray]:
+    """`project_source` for each choice of bases: from one read, or on demand where the data is kept."""
     if source.is_small:
-        return project(source.dense(), bases)
-    kept = others(source.order, list(bases))
-    demand = projection_demand(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
-    operands = [Aligned(basis, (mode,)) for mode, basis in bases.items()]
-    (projected,) = source.run(Pass(partial(projection_kernel, tuple(bases), kept), operands, demand))
-    return from_front(projected, kept)
+        return (project(source.dense(), bases) for bases in choices)
+    kept, passes = [others(source.order, list(bases)) for bases in choices], []
+    for bases, modes in zip(choices, kept, strict=True):
+        demand = projection_demand(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
+        operands = [Aligned(basis, (mode,)) for mode, basis in bases.items()]
+        passes.append(Pass(partial(projection_kernel, tuple(bases), modes), operands, demand))
+    sums = (source.run(work)[0] for work in passes) if source.is_kept else source.run(Pass.join(passes))
+    return map(from_front, sums, kept)
 
 
 def demands(source: Source, ranks: Ranks, sequential: bool) -> list[Demand]:

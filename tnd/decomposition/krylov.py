@@ -50,6 +50,8 @@ class Goal:
     spare: int = 0
     #: Whether the caller wants the right singular vectors too, should the last step happen to give them.
     both_sides: bool = False
+    #: Iterate until the shortfall is this many times below the tolerance.
+    caution: float = 1.0
 
     def width(self, unfolding: Unfolding, rank: int | None = None) -> int:
         rank = rank or self.rank or TYPICAL_RANK
@@ -67,7 +69,7 @@ class Subspace:
     outside: float
     stop_reason: str
     errors: list[float] = field(default_factory=list)
-    #: The conjugated right singular vectors, where the goal asked for them and they cost no further pass.
+    #: The conjugated right singular vectors, where the goal asked for them and one step has given them.
     partners: np.ndarray | None = None
 
     @property
@@ -192,15 +194,15 @@ class _Search:
         if self.source.resume is not None:
             # The next filling changes the data, so one step is all that pays.
             self.source.resume[self.unfolding.rows], shortfall = vectors, 0 * shortfall
-        converged = self._is_small(shortfall * rate, energies)
+        converged = self._is_small(self.goal.caution * shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.rounds:
             reason = "converged" if converged else "max_iter"
             self.found = Subspace(
                 vectors, energies, rank, self.goal.spent + outside, reason, self.errors[:-1]
             )
-            usable = products.coefficients is not None and len(inner) == to_basis.shape[1] >= rank
+            usable = self.goal.both_sides and self.basis.shape[1] == width == to_basis.shape[1] >= rank
             if usable and self.errors[-1] > self.source.floor and self._is_small(shortfall, energies):
-                self.found.partners = _partners(products, to_basis, vectors[:, :rank])
+                self.found.partners = self._partners(products, to_basis, vectors[:, :rank])
             return
         # Products between blocks are only as exact as the largest value allows.
         resolved = energies[min(rank, len(energies) - 1)] > 300 * eps(self.source.dtype) * energies[0]
@@ -213,6 +215,20 @@ class _Search:
             self._restart(
                 vectors, self.unfolding.largest_rank if self.unfolding.largest_rank < 2 * width else width
             )
+
+    def _partners(self, products: Products, to_basis: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
+        """V = Z̄ T is orthonormal and A V = U S Wᴴ, so the right singular vectors are V W."""
+        coefficients = products.coefficients
+        if coefficients is None:
+            # The long side takes a pass anyway, and this one gives the same result as keeping Z does.
+            work = self.unfolding.coefficients(self.block)
+            if not self.source.fits(work.demand):
+                return None
+            (coefficients,) = self.source.run(work)
+        rotation = orthonormal(adjoint(products.image @ to_basis) @ vectors)
+        rotation *= np.sign(np.diagonal(adjoint(vectors) @ products.image @ to_basis @ rotation)).conj()
+        coefficients = coefficients.reshape(-1, len(to_basis))
+        return (adjoint(to_basis @ rotation).astype(coefficients.dtype) @ coefficients.T).T
 
     def _outside(self, energies: np.ndarray, complete: bool) -> float:
         """The energy that no vector has caught."""
@@ -249,15 +265,6 @@ class _Search:
         ):
             return False
         return bool(shortfall.sum() <= negligible(self.source, self.errors[-1], tol))
-
-
-def _partners(products: Products, to_basis: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """V = Z̄ T is orthonormal and A V = U S Wᴴ, so the right singular vectors are V W."""
-    assert products.coefficients is not None
-    rotation = orthonormal(adjoint(products.image @ to_basis) @ vectors)
-    rotation *= np.sign(np.diagonal(adjoint(vectors) @ products.image @ to_basis @ rotation)).conj()
-    coefficients = products.coefficients.reshape(-1, len(to_basis))
-    return (adjoint(to_basis @ rotation).astype(coefficients.dtype) @ coefficients.T).T
 
 
 def _nonempty(columns: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tnd.decomposition import compression, hosvd
+from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi import dense_hooi, hooi_rounds
 from tnd.decomposition.hooi_sweeps import hooi_sweeps, random_factors, window_choices, window_demand
 from tnd.decomposition.hosvd import Tucker
@@ -105,9 +106,14 @@ class TuckerProblem(Problem):
             return [source.dense_demand() if source.is_small else compression.demand(source.order, narrow)]
 
         def sweeps(windows: list[Modes]) -> Iterator[Tucker]:
-            exact = start is None and source.is_small
-            factors = singular_bases(source.dense(), sizes) if exact else start or self._random(source)
-            return hooi_sweeps(source, factors, windows, options.tol)
+            factors, rng = start, np.random.default_rng(options.seed)
+            if factors is None and source.is_small:
+                factors = singular_bases(source.dense(), sizes)
+            may_sketch = factors is None and options.method == "hooi" and source.resume is None
+            if may_sketch and (opening := GapSweeps.if_room(source, sizes, rng)):
+                yield from opening.rounds(options.tol)
+                factors = opening.factors
+            yield from hooi_sweeps(source, factors or self._random(source), windows, options.tol)
 
         if options.method in ("hosvd", "sthosvd") or len(ranks) == 1:
             # With one mode to compress, its singular vectors are the best factor there is.

@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 
 from tnd.engine import progress
 from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
-from tnd.engine.schedule import Schedule
+from tnd.engine.schedule import Grid, Schedule
 from tnd.errors import ClusterError
 from tnd.kernels.boxes import Aligned, Box, Shape, extent, pick
 from tnd.storage.readable import Readable
@@ -127,9 +127,7 @@ def _on_threads(schedule: Schedule, run: Callable[[Box, Iterator[Box]], Any]) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _stream(
-    work: Pass, box: Box, tile: Shape, source: Readable, blocks: list[Box], *operands: Aligned
-) -> Sums:
+def _stream(work: Pass, box: Box, tile: Shape, source: Readable, blocks: Grid, *operands: Aligned) -> Sums:
     with single_threaded_blas:
         return run_blocks(work.with_operands(operands), box, ((b, source.read(b)) for b in blocks), tile)
 
@@ -143,7 +141,7 @@ def _merge(totals: list[Total], outer: Box, boxes: list[Box], *sums: Sums) -> Su
     return accumulate(totals, outer, zip(boxes, sums, strict=True))
 
 
-class _Graph:
+class Graph:
     """A task for each run (or for each block of a dask array), and a fixed tree of merges above them."""
 
     def __init__(self, data: Data, work: Pass, schedule: Schedule) -> None:
@@ -182,7 +180,7 @@ class _Graph:
             index = (numbers[side.start] for numbers, side in zip(self.block_numbers, box, strict=True))
             key = self._add("pass", _apply, *common, TaskRef((self.blocks_name, *index)), *operands)
         else:
-            key = self._add("pass", _stream, *common, self.source, list(self.schedule.blocks(box)), *operands)
+            key = self._add("pass", _stream, *common, self.source, self.schedule.blocks(box), *operands)
         self.leaves.append((key, math.prod(extent(box)) * self.schedule.layout.itemsize))
         return key
 
@@ -205,7 +203,7 @@ class _Graph:
 
 
 def _execute_graph(data: Data, work: Pass, schedule: Schedule) -> Sums:
-    graph, client = _Graph(data, work, schedule), schedule.resources.client
+    graph, client = Graph(data, work, schedule), schedule.resources.client
     boxes, keys = [box for box, _ in graph.outputs], [key for _, key in graph.outputs]
     if client is None:
         with _reporting(dict(graph.leaves)):
@@ -215,7 +213,7 @@ def _execute_graph(data: Data, work: Pass, schedule: Schedule) -> Sums:
     return accumulate(work.demand.totals, schedule.region, zip(boxes, results, strict=True))
 
 
-def _gather(client: Any, graph: _Graph, keys: list[Any]) -> list[Sums]:
+def _gather(client: Any, graph: Graph, keys: list[Any]) -> list[Sums]:
     from distributed import KilledWorker, as_completed
 
     marks, report = graph.marks(), progress.current()

@@ -42,6 +42,8 @@ class Demand:
     preferred: Modes = ()
     #: Temporary arrays of a block's size beyond the usual few.
     scratch: int = 0
+    #: The shapes of the operands that must travel to workers.
+    sent: Sequence[Total] = ()
 
     def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
         return sum(total.nbytes(shape, dtype) for total in self.totals)
@@ -52,7 +54,8 @@ class Demand:
         spanning = {mode for demand in demands for mode in demand.spanning}
         preferred = {mode for demand in demands for mode in demand.preferred}
         held, scratch = sum(each.held for each in demands), max(each.scratch for each in demands)
-        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch)
+        sent = [operand for demand in demands for operand in demand.sent]
+        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Pass:
         kernel = partial(_run_each, [(each.kernel, len(each.operands)) for each in passes])
         operands = [operand for each in passes for operand in each.operands]
         return Pass(kernel, operands, Demand.join([each.demand for each in passes]))
+
+    def demand_on_cluster(self) -> Demand:
+        arrays = (each for each in self.operands if isinstance(each.array, np.ndarray))
+        sent = [Total(each.modes, each.array.shape[len(each.modes) :], wide=False) for each in arrays]
+        return replace(self.demand, sent=sent)
 
     def with_operands(self, operands: Sequence[Aligned]) -> "Pass":
         return replace(self, operands=operands)

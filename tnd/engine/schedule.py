@@ -19,6 +19,8 @@ from tnd.storage.readable import BLOCK_BYTES, best_unit
 
 _RUNS_PER_THREAD = 4
 _SHORTEST_RUN = 256
+# Where nothing is read, blocks may be small enough that a second product finds them in the cache.
+_CACHED_BYTES = 16 * 2**20
 # A thread holds a block as stored and as decoded, and a few temporary arrays of a tile's size.
 _BLOCK_COPIES, _TILE_COPIES = 2, 3
 # dask's scheduler reads a little ahead, and copies chunks to join them.
@@ -46,6 +48,16 @@ class Layout:
 
     def unit(self, limit: float) -> Shape:
         return best_unit(self.units, limit)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The boxes between these cuts along each mode. Far smaller to send than a list of them."""
+
+    cuts: list[list[int]]
+
+    def __iter__(self) -> Iterator[Box]:
+        return product(*(list(map(slice, cuts, cuts[1:])) for cuts in self.cuts))
 
 
 @dataclass(frozen=True)
@@ -79,14 +91,17 @@ class Schedule:
             for edges, side in zip(self.edges, box, strict=True)
         ]
 
-    def blocks(self, box: Box) -> Iterator[Box]:
-        return product(*(list(map(slice, cuts, cuts[1:])) for cuts in self._cuts(box)))
+    def blocks(self, box: Box) -> Grid:
+        return Grid(self._cuts(box))
 
     def total_bytes(self, box: Box) -> int:
         return self.demand.nbytes(extent(box), self.dtype)
 
+    def sent_bytes(self, box: Box) -> int:
+        return sum(operand.nbytes(extent(box), self.dtype) for operand in self.demand.sent)
+
     def halves(self, box: Box) -> tuple[Box, ...]:
-        """The most even cut of `box` between blocks that repeats little of the totals; none for one block."""
+        """The most even cut of `box` between blocks that repeats little of the totals and operands."""
         best: tuple[float, tuple[Box, ...]] = (math.inf, ())
         for mode, cuts in enumerate(self._cuts(box)):
             if len(cuts) > 2:
@@ -95,9 +110,8 @@ class Schedule:
                     (*box[:mode], side, *box[mode + 1 :])
                     for side in (slice(low, middle), slice(middle, high))
                 )
-                cost = (
-                    (1 + sum(map(self.total_bytes, pair))) * max(middle - low, high - middle) / (high - low)
-                )
+                traffic = sum(self.total_bytes(half) + self.sent_bytes(half) for half in pair)
+                cost = (1 + traffic) * max(middle - low, high - middle) / (high - low)
                 best = min(best, (cost, pair), key=lambda candidate: candidate[0])
         return best[1]
 
@@ -126,7 +140,10 @@ class Schedule:
             computing = _BLOCK_COPIES * block_cells * layout.itemsize  # it writes, and encodes
         pieces = 2 * self.demand.nbytes(self.tile, self.dtype)
         shared = (self.run_total_bytes + layout.resident) // self.resources.workers
-        return min(self.threads_each, len(self.all_runs)) * (reading + computing + pieces) + shared
+        sent = min(
+            sum(map(self.sent_bytes, self.all_runs)) // self.resources.workers, self.sent_bytes(self.region)
+        )
+        return min(self.threads_each, len(self.all_runs)) * (reading + computing + pieces) + shared + sent
 
     @property
     def driver_bytes(self) -> int:
@@ -180,6 +197,8 @@ def schedule_pass(
 ) -> Schedule:
     """The fastest schedule that fits, or else the smallest. A given `block` reaches the kernel uncut."""
     limit = block_bytes(resources)
+    if layout.kind == "memory":
+        limit = min(limit, _CACHED_BYTES)
     tile, itemsize = block, dtype.itemsize if layout.kind == "memory" else layout.itemsize
     block = block or _block_shape(layout, demand, limit / itemsize, resources.threads)
     room = limit * _TILE_COPIES // (_TILE_COPIES + demand.scratch)

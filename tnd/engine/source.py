@@ -168,6 +168,8 @@ class Source:
         apart = region is not None or (self.layout.kind == "memory" and not self.has_gaps)
         if apart and work.kernel is not _nothing:
             self.survey()
+        if self.resources.client is not None:
+            work = replace(work, demand=work.demand_on_cluster())
         schedule = self.schedule(work.demand, region)
         if not schedule.fits and self.layout.resident:
             self.residence.stream()  # the ranks have grown into the room that the data took

@@ -22,12 +22,8 @@ Ridge = Annotated[
 Tolerance = Annotated[
     float, Field(ge=0, lt=1, description="Stop when the error can fall by less than this share of itself.")
 ]
-
-
-def _one_target(options: Any) -> Any:
-    if (options.rank is None) == (options.max_error is None):
-        raise ValueError("give either rank or max_error")
-    return options
+# Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
+_SVD_TOL = 4e-4
 
 
 def _spelled_ranks(value: Any) -> Any:
@@ -43,6 +39,14 @@ class _Ranked(Options):
     """Puts the rank first, where it may be given by position."""
 
     rank: Any = None
+
+
+class _RankOrError(Options):
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (vars(self)["rank"] is None) == (vars(self)["max_error"] is None):
+            raise ValueError("give either rank or max_error")
+        return self
 
 
 class DecompositionOptions(Options):
@@ -71,10 +75,8 @@ class DecompositionOptions(Options):
         return self.max_iter or 500
 
 
-class RankOrErrorOptions(DecompositionOptions, _Ranked):
+class RankOrErrorOptions(_RankOrError, DecompositionOptions, _Ranked):
     max_error: MaxError = None
-
-    _one_target = model_validator(mode="after")(_one_target)
 
 
 class SvdOptions(RankOrErrorOptions):
@@ -83,8 +85,7 @@ class SvdOptions(RankOrErrorOptions):
         None,
         description="Subtract the mean over these dims or groups such as time.month; true means the rows.",
     )
-    # Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
-    tol: Tolerance = 4e-4
+    tol: Tolerance = _SVD_TOL
     rows: Dims | None = Field(None, description="The dims that form the rows. Default: the first dim.")
 
 
@@ -119,6 +120,7 @@ class TtOptions(RankOrErrorOptions):
     rank: Count | tuple[Count, ...] | None = Field(
         None, description="A rank of 1 or more for all bonds, or one for each bond between neighbouring dims."
     )
+    tol: Tolerance = _SVD_TOL
 
 
 class CpOptions(DecompositionOptions, _Ranked):
@@ -133,7 +135,7 @@ class CpOptions(DecompositionOptions, _Ranked):
         None,
         le=256,
         description="How many starts to try; all but the first are random. "
-        "Default: 8, or 1 for als and for a given start.",
+        "Default: 8, down to 2 at high ranks; 1 for als and for a given start.",
     )
 
 
@@ -162,10 +164,8 @@ class TransformOptions(Options):
     )
 
 
-class TruncateOptions(Options):
+class TruncateOptions(_RankOrError):
     rank: Count | tuple[Count, ...] | dict[str | int, Count] | None = Field(
         None, description="The lower rank, as for the fit."
     )
     max_error: MaxError = None
-
-    _one_target = model_validator(mode="after")(_one_target)
