@@ -1,6 +1,6 @@
 """Plans a 10 TB tensor for 256 workers without reading it, and checks the model on 100,000 real chunks.
 
-python -m benchmarks.big_cluster [--data FOLDER]
+python -m benchmarks.big_cluster [--shape I J K] [--plan-only]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from tnd.cluster.resources import Resources
 from tnd.engine import execution
 from tnd.kernels.boxes import extent, pick
 
-HUGE, HUGE_CHUNKS = (163840, 4096, 4096), (128, 256, 256)
+HUGE, HUGE_CHUNKS = (2621440, 1024, 1024), (128, 256, 256)
 CLUSTER = Resources(
     workers=256, threads_each=1, worker_memory=4 * 2**30, driver_memory=32 * 2**30, client="…"
 )
@@ -138,10 +138,11 @@ def real_passes(x):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder in which to keep the store (2 GiB)")
+    parser.add_argument("--shape", type=int, nargs=3, default=HUGE, help="of the tensor that is planned")
     parser.add_argument("--plan-only", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        zarr.create_array(f"{scratch}/huge.zarr", shape=HUGE, chunks=HUGE_CHUNKS, dtype=np.float32)
+        zarr.create_array(f"{scratch}/huge.zarr", shape=arguments.shape, chunks=HUGE_CHUNKS, dtype=np.float32)
         x = tnd.open_tensor(f"{scratch}/huge.zarr")
         print(f"{x.nbytes / 2**40:.0f} TiB in {x.size // math.prod(HUGE_CHUNKS):,} chunks\n\n{HEADER}")
         for name in ("svd", "tucker", "tt", "cp"):

@@ -13,12 +13,8 @@ import zarr
 
 from benchmarks import inputs
 from benchmarks.jobs import JOBS
-from benchmarks.trial import in_new_process, time_peer, time_read, time_tnd, tune_peer
-
-HEADER = (
-    "| Job | Input | Fastest peer | Peer | tnd | Speed (target) | Error: peer, tnd | Passes (limit) "
-    "| Peak memory: peer, tnd, streamed |\n" + "| --- " * 9 + "|"
-)
+from benchmarks.measuring import in_new_process, print_header, print_row
+from benchmarks.trial import time_peer, time_tnd, tune_peer
 
 
 def log(message):
@@ -49,7 +45,7 @@ def row(name, path, repeats):
     theirs, mine = (median(run["seconds"] for run in side) for side in zip(*pairs, strict=True))
     unreached = "" if peer["error"] <= target else "over "
     peaks = ", ".join(f"{run['peak'] / 2**30:.1f}" for run in (*pairs[0], streamed))
-    cells = [
+    return [
         job.title,
         job.data,
         job.peers[peer["number"]].name,
@@ -60,7 +56,6 @@ def row(name, path, repeats):
         f"{streamed['passes']} ({job.target_passes})",
         f"{peaks} GiB",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def main():
@@ -73,13 +68,11 @@ def main():
     if unknown := set(arguments.jobs) - set(JOBS):
         parser.error(f"unknown job {min(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
-        print(HEADER)
+        speed, passes, memory = "Speed (target)", "Passes (limit)", "Peak memory: peer, tnd, streamed"
+        print_header("Job", "Input", "Fastest peer", "Peer", "tnd", speed, "Error: peer, tnd", passes, memory)
         for name in arguments.jobs or JOBS:
             path = str(inputs.store(JOBS[name].data, arguments.data or Path(scratch), arguments.seed))
-            print(row(name, path, arguments.repeats), flush=True)
-        if not arguments.jobs:
-            reads = [in_new_process(time_read, path=path)["seconds"] for _ in range(arguments.repeats)]
-            print(f"\nzarr alone reads {JOBS[name].data} in {median(reads):.2f} s.")
+            print_row(*row(name, path, arguments.repeats))
 
 
 if __name__ == "__main__":

@@ -50,15 +50,7 @@ def pines_hidden(rng):
     return np.where(rng.random(values.shape) < 0.2, np.nan, values), chunks
 
 
-def kinetic(rng):
-    """Fluorescence kinetics with their own missing cells (Nikolajsen, Booksh, Hansen and Bro, 2003)."""
-    from tensorly.datasets import load_kinetic
-
-    data = load_kinetic()
-    return np.where(data.missing_values_position, np.nan, data.tensor), (8, 12, 10, 60)
-
-
-INPUTS = {make.__name__: make for make in (planted, collinear, smooth, pines, pines_hidden, kinetic)}
+INPUTS = {make.__name__: make for make in (planted, collinear, smooth, pines, pines_hidden)}
 
 
 def store(name: str, folder: Path, seed: int) -> Path:

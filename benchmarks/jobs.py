@@ -52,5 +52,4 @@ JOBS = {
     "masked-pines": Job(
         "Masked CP 16", "pines_hidden", "cp", {"rank": 16}, [peers.tensorly_masked_cp(16)], 5, 12
     ),
-    "masked-kinetic": Job("Masked CP 4", "kinetic", "cp", {"rank": 4}, [peers.tensorly_masked_cp(4)], 2, 12),
 }

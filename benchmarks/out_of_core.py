@@ -1,10 +1,11 @@
 """Fits a store many times the size of the workers' memory through the command line, and prints a table.
 
-python -m benchmarks.out_of_core [--gibibytes 8] [--missing 0.2] [RUN ...]
+python -m benchmarks.out_of_core [--gibibytes 32] [--missing 0.2] [RUN ...]
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from benchmarks.measuring import print_header, print_row
 
 RUNS = {
     "svd": "svd --rank 16",
@@ -23,7 +26,6 @@ RUNS = {
     "als": "cp --rank 16 --method als --max-iter 5 --tol 0",
     "hooi-sweeps": "tucker --rank 16 --method hooi-sweeps --max-iter 5 --tol 0",
 }
-HEADER = "| Command | Seconds | Passes | Error | Peak: driver, worker | Restarts |\n" + "| --- " * 6 + "|"
 TND = [sys.executable, "-m", "tnd"]
 CLUSTER = ["--cluster", "local", "--workers", "2", "--memory", "2GiB", "--quiet", "--json", "--overwrite"]
 
@@ -45,10 +47,19 @@ def watched(command):
     return result, time.perf_counter() - started, peaks[driver.pid], [peaks[pid] for pid in workers]
 
 
+def forget(store):
+    """Drop the store from the page cache."""
+    os.sync()
+    for path in store.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"any of: {', '.join(RUNS)}; default: all")
-    parser.add_argument("--gibibytes", type=int, default=8)
+    parser.add_argument("--gibibytes", type=int, default=4)
     parser.add_argument("--missing", type=float, default=0.0, help="the share of cells that are missing")
     parser.add_argument("--data", type=Path, help="a folder in which to keep the store")
     arguments = parser.parse_args()
@@ -64,14 +75,19 @@ def main():
                 check=True,
                 stdout=subprocess.DEVNULL,
             )
-        print(HEADER)
+        print_header("Command", "Seconds", "A GiB", "Passes", "Error", "Peak: driver, worker", "Restarts")
         for name in arguments.runs or RUNS:
             command = [*TND, *RUNS[name].split(), store, "-o", f"{scratch}/model.zarr", *CLUSTER]
+            forget(store)
             result, seconds, driver, workers = watched(command)
-            print(
-                f"| `{RUNS[name]}` | {seconds:.0f} | {result['passes']} | {result['relative_error']:.5f} "
-                f"| {driver / 2**20:.0f}, {max(workers) / 2**20:.0f} MiB | {len(workers) - 2} |",
-                flush=True,
+            print_row(
+                f"`{RUNS[name]}`",
+                f"{seconds:.0f}",
+                f"{seconds / arguments.gibibytes:.2f} s",
+                result["passes"],
+                f"{result['relative_error']:.5f}",
+                f"{driver / 2**20:.0f}, {max(workers) / 2**20:.0f} MiB",
+                len(workers) - 2,
             )
 
 

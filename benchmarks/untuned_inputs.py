@@ -18,7 +18,7 @@ def planted(shape, rank, seed, **options):
 
 
 def slowly_decaying(shape, rank, seed):
-    """2ᵏ components of weight 2^(−0.7 k), for k up to 7."""
+    """2ᵏ components of weight 0.62ᵏ, for k up to 7."""
     return sum(0.62**k * tnd.generate(shape=shape, rank=2**k, seed=seed + k) for k in range(8))
 
 

@@ -1,0 +1,132 @@
+"""What a streamed pass costs beside a bare read, how it scales to two workers, and what small calls cost.
+
+python -m benchmarks.passes [chunkings] [workers] [small]
+"""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import dask
+import numpy as np
+import tensorly as tl
+import zarr
+from distributed import Client, LocalCluster
+
+import tnd
+from benchmarks import inputs
+from benchmarks.measuring import print_header, print_row
+from tnd.kernels.boxes import grow, split, whole
+
+LAYOUTS = {
+    "128 × 256 × 256": {"chunks": (128, 256, 256)},
+    "time slices": {"chunks": (1, 512, 512)},
+    "pencils": {"chunks": (1024, 16, 16)},
+    "64 KiB chunks": {"chunks": (16, 32, 32)},
+    "shards of 256 KiB chunks": {"chunks": (16, 64, 64), "shards": (128, 256, 256)},
+}
+FITS = ("svd", "tucker", "tt", "cp")
+STREAMED = {"tnd.memory": "900MiB"}
+
+
+def medians(*calls, repeats=3):
+    """Seconds for each call, from alternating runs."""
+    runs = [[timeit.timeit(call, number=1) for call in calls] for _ in range(repeats)]
+    return [median(each) for each in zip(*runs, strict=True)]
+
+
+def bare_read(path):
+    """zarr reads the store in blocks of 32 MiB on all cores, and drops them."""
+    array = zarr.open_array(path, mode="r")
+    boxes = split(whole(array.shape), grow(array.shards or array.chunks, array.shape, 2**23))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda box: array[box].size, boxes))
+
+
+def chunkings(planted, scratch):
+    print_header("Layout", "Bare read", *(f"{name}: a pass ÷ the read (passes)" for name in FITS))
+    values, path = zarr.open_array(planted)[...], scratch / "layout.zarr"
+    for title, layout in LAYOUTS.items():
+        zarr.create_array(path, data=values, overwrite=True, **layout)
+        passes = {}
+
+        def fit(name, passes=passes):
+            passes[name] = getattr(tnd, name)(path, 16).info.passes
+
+        with dask.config.set(STREAMED):
+            read, *fits = medians(partial(bare_read, path), *(partial(fit, name) for name in FITS))
+        cells = (
+            f"{t / passes[name] / read:.2f} ({passes[name]})" for name, t in zip(FITS, fits, strict=True)
+        )
+        print_row(title, f"{read:.2f} s", *cells)
+
+
+def pin(core):
+    for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
+        os.sched_setaffinity(int(thread), {core})
+
+
+def workers(planted, scratch):
+    print_header("Streamed, on workers pinned to a core each", "One worker", "Two", "Speed (target)")
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "768MiB"}
+    clients = [Client(LocalCluster(count, threads_per_worker=1, **settings)) for count in (1, 2)]
+    for client in clients:
+        for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
+            client.run(pin, core, workers=[address])
+
+    def fit(name, client):
+        with client.as_current():
+            assert getattr(tnd, name)(planted, 16).info.passes > 1
+
+    medians(*(partial(fit, "cp", client) for client in clients), repeats=1)  # the workers import tnd
+    for name in FITS:
+        one, two = medians(*(partial(fit, name, client) for client in clients))
+        print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}× (1.7×)")
+    for client in reversed(clients):
+        client.shutdown()
+
+
+def small(planted, scratch):
+    print_header("50³ at rank 5", "Input", "TensorLy", "tnd", "Error: TensorLy, tnd")
+    peers = {
+        "svd": (lambda x: tl.truncated_svd(x.reshape(50, -1), 5), lambda f: (f[0] * f[1]) @ f[2]),
+        "tucker": (lambda x: tl.decomposition.tucker(x, [5] * 3), tl.tucker_to_tensor),
+        "tt": (lambda x: tl.decomposition.tensor_train(x, [1, 5, 5, 1]), tl.tt_to_tensor),
+        "cp": (lambda x: tl.decomposition.parafac(x, 5), tl.cp_to_tensor),
+    }
+    low_rank = tnd.generate(shape=(50,) * 3, rank=5, noise=0.1, dtype="float64").values
+    for title, x in (("rank 5 and noise", low_rank), ("noise", np.random.default_rng(0).random((50,) * 3))):
+        for name, (theirs, dense) in peers.items():
+            error = np.linalg.norm(dense(theirs(x)).reshape(x.shape) - x) / np.linalg.norm(x)
+            errors = f"{error:.5f}, {getattr(tnd, name)(x, 5).info.relative_error:.5f}"
+            times = medians(partial(theirs, x), partial(getattr(tnd, name), x, 5), repeats=9)
+            print_row(name, title, *(f"{1e3 * each:.1f} ms" for each in times), errors)
+    command = [sys.executable, "-m", "tnd", "--help"]
+    (seconds,) = medians(partial(subprocess.run, command, check=True, capture_output=True), repeats=9)
+    print(f"\n`tnd --help` takes {seconds:.2f} s (target 0.3 s).")
+
+
+PARTS = {part.__name__: part for part in (chunkings, workers, small)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}; default: all")
+    parser.add_argument("--data", type=Path, help="a folder in which to keep the input")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.parts or PARTS:
+            PARTS[name](inputs.store("planted", arguments.data or Path(scratch), 0), Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
