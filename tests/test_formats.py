@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import tnd
-from tnd.storage import npz
+from tnd.storage.formats import npz
 
 VALUES = np.random.default_rng(0).integers(0, 60_000, (5, 3, 37, 45), np.uint16)
 GREY = {"photometric": "minisblack"}
@@ -42,6 +42,9 @@ def appended(path, values):
 WRITERS = {
     "hdf5": hdf5(),
     "hdf5 gzip": hdf5(chunks=(2, 2, 16, 16), compression="gzip"),
+    "hdf5 chunks": hdf5(chunks=(2, 2, 16, 16), dtype=">u2"),
+    "hdf5 shuffled": hdf5(chunks=(2, 2, 16, 16), compression="gzip", shuffle=True),
+    "hdf5 checksum": hdf5(chunks=(2, 2, 16, 16), fletcher32=True),
     "hdf5 plugin": hdf5(**hdf5plugin.Zstd()),
     "hdf5 big-endian": hdf5(dtype=">u2"),
     "npz": ("npz", lambda path, values: np.savez(path, note="a", x=values)),
@@ -91,14 +94,12 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, writer):
         tnd.open_tensor(path)
 
 
-@pytest.mark.parametrize(
-    ("writer", "module", "extra"), [("hdf5", "h5py", "hdf5"), ("tiff", "tifffile", "tiff")]
-)
-def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, writer, module, extra):
+@pytest.mark.parametrize(("writer", "module"), [("hdf5", "h5py"), ("tiff", "tifffile")])
+def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, writer, module):
     suffix, write = WRITERS[writer]
     write(tmp_path / f"x.{suffix}", VALUES)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(tnd.InputError, match=rf"pip install 'tnd\[{extra}\]'"):
+    with pytest.raises(tnd.InputError, match=f"pip install {module}"):
         tnd.open_tensor(tmp_path / f"x.{suffix}")
 
 
@@ -245,3 +246,45 @@ def test_ome_zarr_scales_become_coordinates(tmp_path, kind, nested):
     xr.testing.assert_equal(x.compute(), xr.DataArray(VALUES, coords))
     assert x.y.units == "micrometer"
     xr.testing.assert_equal(tnd.open_tensor(tmp_path, "0/" * nested + "s1/image"), x[..., ::2, ::2])
+
+
+def test_a_damaged_hdf5_chunk_is_an_error(tmp_path):
+    WRITERS["hdf5 shuffled"][1](path := tmp_path / "x.h5", VALUES)
+    with h5py.File(path) as file:
+        start = file["entry/data"].id.get_chunk_info(3).byte_offset
+    with path.open("r+b") as file:
+        file.seek(start + 100)
+        file.write(b"damage")
+    with pytest.raises(tnd.InputError, match=r"x\.h5 has a damaged chunk"):
+        tnd.open_tensor(path).compute()
+
+
+def test_hdf5_chunks_that_moved_or_skipped_a_filter(tmp_path):
+    WRITERS["hdf5 gzip"][1](path := tmp_path / "x.h5", VALUES // 1000)
+    x = tnd.open_tensor(path)
+    x.compute()
+    with h5py.File(path, "r+") as file:
+        file["entry/data"][...] = VALUES
+    np.testing.assert_array_equal(x, VALUES)
+    with h5py.File(path, "r+") as file:
+        file["entry/data"].id.write_direct_chunk((0,) * 4, VALUES[:2, :2, :16, :16].tobytes(), filter_mask=1)
+    np.testing.assert_array_equal(x, VALUES)
+
+
+def test_matlab_files_start_with_a_header_of_their_own(tmp_path):
+    with h5py.File(tmp_path / "x.mat", "w", userblock_size=512) as file:
+        file.create_dataset("x", data=VALUES, chunks=(2, 2, 16, 16))
+    np.testing.assert_array_equal(tnd.open_tensor(tmp_path / "x.mat"), VALUES)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_parts_of_a_large_npy_file(tmp_path, order):
+    import fsspec
+
+    values = np.random.default_rng(0).random((5, 300, 260))
+    np.save(tmp_path / "x.npy", np.asarray(values, order=order))
+    fsspec.filesystem("memory").pipe_file("memory://large/x.npy", (tmp_path / "x.npy").read_bytes())
+    for place in (tmp_path / "x.npy", "memory://large/x.npy"):
+        x = tnd.open_tensor(place)
+        np.testing.assert_array_equal(x, values)
+        np.testing.assert_array_equal(x[1:4, 7:290, 9:200], values[1:4, 7:290, 9:200])

@@ -31,15 +31,15 @@ def frames(tmp_path):
 @contextmanager
 def reading(at_tenth=None):
     """The files that are read meanwhile."""
-    read, original = [], NpyArray.read
+    read, original = [], NpyArray.read_into
 
-    def watched(self, box):
+    def watched(self, box, out):
         read.append(self.path)
         if len(read) == 10 and at_tenth:
             at_tenth()
-        return original(self, box)
+        return original(self, box, out)
 
-    with patch.object(NpyArray, "read", watched):
+    with patch.object(NpyArray, "read_into", watched):
         yield read
 
 

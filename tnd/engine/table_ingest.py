@@ -117,6 +117,7 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
                     shape=(len(keep), rows),
                     dtype=str,
                     chunks=(1, size),
+                    compressors=saved.COMPRESSORS,
                     dimension_names=names,
                     overwrite=True,
                 )

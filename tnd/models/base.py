@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from importlib.metadata import version
 from typing import Any, ClassVar, Self
@@ -46,7 +46,9 @@ class FitInfo:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls(**{**record, "history": tuple(record["history"]), "inputs": tuple(record["inputs"])})
+        # A later tnd may record more, within the same format version.
+        known = {each.name: record[each.name] for each in fields(cls) if each.name in record}
+        return cls(**{**known, "history": tuple(record["history"]), "inputs": tuple(record["inputs"])})
 
     def summary(self) -> dict[str, Any]:
         figures = {"method": self.method, "relative_error": self.relative_error, "loss": self.loss}
@@ -99,7 +101,13 @@ class Model(ABC):
         dataset, record = saved.read(locate(path), "model")
         if record["model"] != cls.kind:
             raise InputError(f"{path} holds a {record['model']} model, not a {cls.kind} model")
-        return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
+        return cls.restore(path, dataset, record)
+
+    @classmethod
+    def restore(cls, path: object, dataset: xr.Dataset, record: dict[str, Any]) -> Self:
+        """The model in what `saved.read` found at `path`."""
+        with saved.naming_damage(path):
+            return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""

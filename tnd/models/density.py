@@ -223,6 +223,8 @@ class DensityModel(Model):
     @classmethod
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self:
         categories = categories_from(structure["categories"])
+        if dataset.sizes["category"] != sum(map(len, categories)):
+            raise ValueError("its cores do not match its categories")
         cores = np.split(
             dataset["cores"].values, np.cumsum([len(column) for column in categories[:-1]]).astype(int)
         )

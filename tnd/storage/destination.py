@@ -26,7 +26,7 @@ def is_own_output(path: Location, kind: str) -> bool:
     marker = saved.marker(path)
     if marker is None or marker["kind"] != kind:
         return False
-    expected = {"zarr.json", *marker["labels"]["variables"], *LEFT_BY_FILE_BROWSERS}
+    expected = {"zarr.json", *marker.get("labels", {}).get("variables", ()), *LEFT_BY_FILE_BROWSERS}
     return all(entry.name in expected for entry in path.iterdir())
 
 

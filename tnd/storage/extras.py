@@ -1,4 +1,4 @@
-"""Imports the library of a format, which is an extra."""
+"""Imports the library of a format, which tnd does not install by itself."""
 
 from importlib import import_module
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from tnd.errors import InputError
 
 
-def library(module: str, extra: str, path: object) -> Any:
+def library(module: str, path: object) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise InputError(f"reading {path} needs {module}: pip install 'tnd[{extra}]'") from None
+        raise InputError(f"{path} needs another package: pip install {module}") from None

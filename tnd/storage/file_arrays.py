@@ -1,16 +1,25 @@
 """Reads boxes of .npy and NetCDF files, and unpacks CF-encoded values."""
 
+import io
+import math
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from tnd.kernels.boxes import Box, Shape
-from tnd.storage.readable import Readable, contiguous_unit, native
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, Shape, extent, split, within
+from tnd.storage.chunks.fetching import REQUEST_BYTES, Place, fetch
+from tnd.storage.locations import Location, locate
+from tnd.storage.readable import RUN_BYTES, FillingReadable, Readable, contiguous_unit, copy_into, native
+from tnd.storage.url_store import UrlStore
+from tnd.storage.urls import Url
 
 PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 _SMALLEST_SENTINEL = 999
+_PIECE_CELLS = 2**18
 
 
 class NpyHeader(NamedTuple):
@@ -25,35 +34,71 @@ def read_npy_header(file: IO[bytes]) -> NpyHeader:
     return NpyHeader(*read(file))
 
 
-class NpyArray(Readable):
+class RawArray(FillingReadable):
+    """Values that lie one after the other in a file, from the byte `start` on."""
+
+    def __init__(self, file: Location, start: int, header: NpyHeader) -> None:
+        self._location, self._start, self._header, self.path = file, start, header, str(file)
+        self.shape, self.dtype = header.shape, native(header.dtype)
+        self.units = (contiguous_unit(self.shape, self.dtype, header.fortran),)
+        if isinstance(file, Url):  # each run costs a request
+            self.units = (contiguous_unit(self.shape, self.dtype, header.fortran, REQUEST_BYTES), *self.units)
+
+    def _file(self) -> Location:
+        return self._location
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        file, (shape, fortran, dtype) = self._file(), self._header
+        if fortran:
+            box, out, shape = box[::-1], out.T, shape[::-1]
+        try:
+            if isinstance(file, Path):
+                # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
+                copy_into(out, np.asarray(np.memmap(file, dtype, "r", self._start, shape))[box])
+            else:
+                self._request(file, box, out, shape)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"cannot read {self.path}, which may have changed meanwhile: {error}") from error
+
+    def _request(self, url: Url, box: Box, out: np.ndarray, shape: Shape) -> None:
+        """In runs that span the last modes, where those are short or wanted whole."""
+        dtype = self._header.dtype
+        sizes = [math.prod(shape[mode + 1 :]) * dtype.itemsize for mode in range(self.ndim)]
+        mode = next(mode for mode, size in enumerate(sizes) if size <= RUN_BYTES)
+        step = (*[1] * mode, 4 * RUN_BYTES // sizes[mode], *shape[mode + 1 :])
+        parts = list(split(box, step))
+        places = [
+            Place(
+                url.name,
+                self._start
+                + sum(side.start * size for side, size in zip(part, sizes[: mode + 1], strict=False)),
+                extent(part)[mode] * sizes[mode],
+            )
+            for part in parts
+        ]
+        with closing(fetch(UrlStore.at(url.parent, read_only=True), places, len(places))) as streams:
+            for part, stream in zip(parts, streams, strict=True):
+                if stream is None:
+                    raise EOFError("it is gone")
+                rows = np.frombuffer(stream.read(), dtype).reshape(
+                    *extent(part)[: mode + 1], *shape[mode + 1 :]
+                )
+                copy_into(out[within(part, box)], rows[(..., *box[mode + 1 :])])
+
+
+class NpyArray(RawArray):
     """A .npy file, or one that begins at `start` in an archive."""
 
-    path: str
-
-    def __init__(self, path: str, start: int = 0) -> None:
-        self.path = path
+    def __init__(self, path: Location | str, start: int = 0) -> None:
+        self._location = locate(path)
         with self._file().open("rb") as file:
             file.seek(start)
-            self._header, self._start = read_npy_header(file), file.tell()
-        if self._header.dtype.hasobject:
-            raise ValueError("it holds pickled objects")
-        self.shape, self.dtype = self._header.shape, native(self._header.dtype)
-        self._map()  # it notices a file that is cut short
-
-    @property
-    def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
-        return (contiguous_unit(self.shape, self.dtype, self._header.fortran),)
-
-    def _file(self) -> Path:
-        return Path(self.path)
-
-    def _map(self) -> np.ndarray:
-        # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
-        shape, fortran, dtype = self._header
-        return np.memmap(self._file(), dtype, "r", self._start, shape, "F" if fortran else "C")
-
-    def read(self, box: Box) -> np.ndarray:
-        return np.array(self._map()[box], self.dtype, order="C")
+            header, start = read_npy_header(file), file.tell()
+            if header.dtype.hasobject:
+                raise ValueError("it holds pickled objects")
+            if file.seek(0, io.SEEK_END) < start + math.prod(header.shape) * header.dtype.itemsize:
+                raise ValueError("it is cut short")
+        super().__init__(self._location, start, header)
 
 
 class VariableArray(Readable):
@@ -90,7 +135,12 @@ class Unpacked(Readable):
         return xr.conventions.decode_cf_variable("values", flat).values.reshape(values.shape)
 
     def read(self, box: Box) -> np.ndarray:
-        return self._unpack(self.stored.read(box))
+        stored = self.stored.read(box).reshape(-1)
+        in_place = stored.dtype == self.dtype and stored.flags.writeable
+        out = stored if in_place else np.empty(stored.size, self.dtype)
+        for start in range(0, stored.size, _PIECE_CELLS):  # so that xarray's copies stay in the cache
+            out[start : start + _PIECE_CELLS] = self._unpack(stored[start : start + _PIECE_CELLS])
+        return out.reshape(extent(box))
 
     def storage(self) -> dict[str, Any]:
         return self.stored.storage()

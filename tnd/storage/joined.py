@@ -11,9 +11,9 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError
-from tnd.kernels.boxes import Box, extent
+from tnd.kernels.boxes import Box
 from tnd.storage.labelled import labelled, shown_label
-from tnd.storage.readable import Readable, readable_of
+from tnd.storage.readable import FillingReadable, Readable, readable_of
 
 _NEW_DIM = "file"
 
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
     x: xr.DataArray
 
 
-class JoinedArray(Readable):
+class JoinedArray(FillingReadable):
     """Parts end to end along `mode`. With `stacked`, that is a new first mode. Each part decodes itself."""
 
     def __init__(self, parts: Sequence[Readable], mode: int, stacked: bool) -> None:
@@ -41,11 +41,6 @@ class JoinedArray(Readable):
     def paths(self) -> tuple[str, ...]:
         return tuple(path for part in self._parts for path in part.paths)
 
-    def read(self, box: Box) -> np.ndarray:
-        out = np.empty(extent(box), self.dtype)
-        self.read_into(box, out)
-        return out
-
     def read_into(self, box: Box, out: np.ndarray) -> None:
         side, starts = box[self._mode], self._starts
         for number in range(
@@ -54,7 +49,11 @@ class JoinedArray(Readable):
             low, high = max(side.start, starts[number]), min(side.stop, starts[number + 1])
             target = out[(*[slice(None)] * self._mode, slice(low - side.start, high - side.start))]
             inner = _with(box, self._mode, slice(low - starts[number], high - starts[number]))
-            target[...] = self._parts[number].read(inner[self._stacked :])
+            part, target = self._parts[number], target[0, ...] if self._stacked else target
+            if part.dtype == target.dtype:
+                part.read_into(inner[self._stacked :], target)
+            else:
+                target[...] = part.read(inner[self._stacked :])
 
     def storage(self) -> dict[str, Any]:
         return {"files": len(self._parts), "absent_chunks": self.absent_chunks() or None}

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, split, whole
 from tnd.storage import encoding, saved
 from tnd.storage.destination import Destination, is_own_output
+from tnd.storage.extras import library
 from tnd.storage.locations import Location
 from tnd.storage.url_files import netcdf_at
 
@@ -23,14 +23,6 @@ SUFFIXES = (".nc", ".nc4", ".cdf")
 _OF_THE_INPUT = {"valid_range", "valid_min", "valid_max", "actual_range"}
 # They name variables that are not written.
 _REFERENCES = {"ancillary_variables", "cell_measures", "formula_terms"}
-
-
-def _library() -> ModuleType:
-    try:
-        import netCDF4
-    except ImportError:
-        raise InputError("writing NetCDF needs: pip install netCDF4") from None
-    return netCDF4
 
 
 def is_own_tensor(path: Location, kind: str) -> bool:
@@ -85,7 +77,7 @@ def write_netcdf(
     chunk: Shape | None = None,
 ) -> None:
     """`read` gives the values, in boxes of the shape `step`. Without `chunk`, they are stored in one run."""
-    library = _library()
+    netcdf = library("netCDF4", destination.location)
     if x.dtype.kind == "c":
         raise InputError("NetCDF has no complex numbers; write this tensor to a .zarr store")
     plain = _plain(x, name)
@@ -95,7 +87,7 @@ def write_netcdf(
         try:
             unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
             labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)
-            with library.Dataset(staging, "a") as file:
+            with netcdf.Dataset(staging, "a") as file:
                 for dim in (dim for dim in x.dims if dim not in file.dimensions):
                     file.createDimension(dim, x.sizes[dim])
                 file.set_fill_off()  # every cell is written, so filling first would write the file twice

@@ -9,10 +9,11 @@ import dask
 import dask.array as da
 import numpy as np
 
-from tnd.kernels.boxes import Box, Shape, grow, slab
+from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
 
 BLOCK_BYTES = 32 * 2**20
 RUN_BYTES = 256 * 2**10
+_TILE_SIDE = 128
 _PREFIX = "tnd-read-"
 
 
@@ -78,10 +79,37 @@ class Readable(ABC):
         return np.asarray(self.read(tuple(box))[tuple(inner)])
 
 
-def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False) -> Shape:
+class FillingReadable(Readable):
+    """One that can put its values straight into a part of a larger array."""
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        self.read_into(box, out)
+        return out
+
+    @abstractmethod
+    def read_into(self, box: Box, out: np.ndarray) -> None: ...
+
+
+def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False, nbytes: int = RUN_BYTES) -> Shape:
     """A run of bytes that is long enough to read efficiently from an unchunked array."""
     flip = slice(None, None, -1 if fortran else 1)
-    return slab(shape[flip], RUN_BYTES // dtype.itemsize)[flip]
+    return slab(shape[flip], nbytes // dtype.itemsize)[flip]
+
+
+def copy_into(out: np.ndarray, values: np.ndarray) -> None:
+    """`out[...] = values`. Between C and Fortran order, small tiles are several times quicker."""
+    fastest = set() if out.nbytes <= RUN_BYTES // 2 else {_fastest_mode(out), _fastest_mode(values)}
+    if len(fastest) < 2:
+        out[...] = values
+        return
+    plane = [min(size, _TILE_SIDE) if mode in fastest else 1 for mode, size in enumerate(out.shape)]
+    for tile in split(whole(out.shape), grow(plane, out.shape, RUN_BYTES // 2 // out.itemsize)):
+        out[tile] = values[tile].copy("K")
+
+
+def _fastest_mode(array: np.ndarray) -> int:
+    return min(range(array.ndim), key=lambda mode: (array.shape[mode] == 1, abs(array.strides[mode])))
 
 
 def native(dtype: np.dtype) -> np.dtype:

@@ -8,16 +8,20 @@ from typing import Any
 import xarray as xr
 import zarr
 from zarr.abc.store import Store
+from zarr.codecs import ZstdCodec
 
-from tnd.errors import InputError
+from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Shape
 from tnd.storage import encoding, replacement
 from tnd.storage.locations import Location
+from tnd.storage.readable import lazy_array
 from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 FORMAT_VERSION = 1
 MARKER = "tnd"
+#: Without the checksum, a flipped bit in a chunk of measurements would read as another number.
+COMPRESSORS = (ZstdCodec(checksum=True),)
 
 
 @contextmanager
@@ -39,7 +43,9 @@ def write(
     """Write a new store. With `fill`, the variables named in `chunks` are left for it to write."""
     plain, notes = encoding.encode(dataset)
     left = dict(chunks or {}) if fill else {}
-    settings = {name: {"_FillValue": None} for name in plain.variables if name not in left}
+    settings = {
+        name: {"_FillValue": None, "compressors": COMPRESSORS} for name in plain.variables if name not in left
+    }
     store: Any = zarr_store(path)
     with _every_chunk():
         # Until the real marker replaces this one, the store does not pass for someone else's zarr.
@@ -54,6 +60,7 @@ def write(
                 shape=variable.shape,
                 dtype=variable.dtype,
                 chunks=shape,
+                compressors=COMPRESSORS,
                 dimension_names=[str(dim) for dim in variable.dims],
                 attributes=variable.attrs,
             )
@@ -72,10 +79,22 @@ def marker(location: Location | Store) -> dict[str, Any] | None:
     """The marker of a finished store of tnd's, or None for anything else."""
     try:
         group = zarr.open_group(_whole(location), mode="r", zarr_format=3, use_consolidated=False)
-    except (OSError, ValueError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     found = group.attrs.get(MARKER)
-    return found if isinstance(found, dict) and "format_version" in found else None
+    return found if isinstance(found, dict) and {"format_version", "kind"} <= found.keys() else None
+
+
+@contextmanager
+def naming_damage(location: object) -> Iterator[None]:
+    """For code that trusts a store of tnd's to be as it was written."""
+    try:
+        yield
+    except TndError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{location} is damaged: {cause}") from error
 
 
 def read(location: Location | Store, kind: str | None) -> tuple[xr.Dataset, dict[str, Any]]:
@@ -85,23 +104,34 @@ def read(location: Location | Store, kind: str | None) -> tuple[xr.Dataset, dict
     if found is None:
         if not isinstance(location, Store) and not location.exists():
             raise InputError(f"{location} does not exist")
-        raise InputError(f"{location} is not a {kind} saved by tnd, or its saving did not finish")
-    if found["format_version"] > FORMAT_VERSION:
         raise InputError(
-            f"{location} has format version {found['format_version']}, and this tnd reads up to "
-            f"{FORMAT_VERSION}; upgrade tnd"
+            f"{location} is not a {kind or 'result'} saved by tnd, or its saving did not finish, or its "
+            "zarr.json is damaged"
         )
-    if kind is not None and found["kind"] != kind:
-        raise InputError(f"{location} holds a {found['kind']}, not a {kind}")
-    notes = found["labels"]
+    with naming_damage(location):
+        if found["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{location} has format version {found['format_version']}, and this tnd reads up to "
+                f"{FORMAT_VERSION}; upgrade tnd"
+            )
+        if kind is not None and found["kind"] != kind:
+            raise InputError(f"{location} holds a {found['kind']}, not a {kind}")
+        if found["kind"] == "model" and not isinstance(found["model"], str):
+            raise TypeError("its type of model is no name")
+        dataset = encoding.decode(_stored(store, str(location), found["labels"]), found["labels"])
+        return dataset, encoding.from_json({key: value for key, value in found.items() if key != "labels"})
+
+
+def _stored(store: Any, path: str, notes: dict[str, Any]) -> xr.Dataset:
     consolidated = isinstance(store, Store) and not store.supports_listing
-    arrays = dict(zarr.open_group(store, mode="r", use_consolidated=consolidated).arrays())
+    arrays = dict(zarr.open_group(store, mode="r", zarr_format=3, use_consolidated=consolidated).arrays())
+    readers = {name: ZarrArray(array, path, complete=True) for name, array in arrays.items()}
     for name in notes["variables"]:
-        if name not in arrays or ZarrArray(arrays[name], None).absent_chunks():
-            raise InputError(f"{location} is damaged: chunks of {name!r} are missing")
-    try:
-        stored = xr.open_zarr(store, consolidated=consolidated, mask_and_scale=False)
-        dataset = encoding.decode(stored, notes)
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise InputError(f"{location} is damaged: {error}") from error
-    return dataset, encoding.from_json({key: value for key, value in found.items() if key != "labels"})
+        if name not in readers or readers[name].absent_chunks():
+            raise InputError(f"{path} is damaged: chunks of {name!r} are missing")
+    stored = xr.open_zarr(store, consolidated=consolidated, zarr_format=3, mask_and_scale=False)
+    # These may be read much later, and zarr would then fail in its own words, or fill in a lost chunk.
+    for name in notes["variables"].keys() - notes["coords"]:
+        if readers[name].coding is not None and readers[name].dtype == stored[name].dtype:
+            stored.variables[name].data = lazy_array(readers[name], readers[name].chunks)
+    return stored

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError
-from tnd.storage import hdf5
+from tnd.storage.formats import hdf5
 from tnd.storage.locations import Location, children, locate, resolved
 from tnd.storage.patterns import matches, natural
 from tnd.storage.replacement import whole

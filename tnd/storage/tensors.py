@@ -10,17 +10,16 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions
-from tnd.storage import hdf5
 from tnd.storage.file_arrays import NpyArray
+from tnd.storage.formats import hdf5
+from tnd.storage.formats.netcdf import open_netcdf
+from tnd.storage.formats.npz import open_npz
+from tnd.storage.formats.tiff import open_tiff
 from tnd.storage.joined import Piece, join
 from tnd.storage.labelled import default_dims, labelled
 from tnd.storage.locations import Location, stamp
-from tnd.storage.netcdf import open_netcdf
-from tnd.storage.npz import open_npz
 from tnd.storage.readable import Recipe, readable_of, readables_behind
 from tnd.storage.tensor_files import files_of, format_of
-from tnd.storage.tiff import open_tiff
-from tnd.storage.url_files import UrlNpyArray
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim"}
@@ -116,7 +115,7 @@ def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     if variable is not None:
         raise InputError(f"{path} holds one unnamed array, so leave out variable")
     try:
-        stored = NpyArray(str(path)) if isinstance(path, Path) else UrlNpyArray(path)
+        stored = NpyArray(path)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))

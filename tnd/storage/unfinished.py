@@ -18,7 +18,7 @@ import zarr
 
 from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Shape
-from tnd.storage import claims
+from tnd.storage import claims, saved
 from tnd.storage.locations import Location, children, locate, remove, stamp
 from tnd.storage.readable import Readable
 from tnd.storage.url_store import zarr_store
@@ -113,5 +113,7 @@ def _prepare(place: Location, source: Readable, chunk: Shape) -> np.ndarray:
             written[tuple(map(int, name.split("/")[1:]))] = True
         else:
             remove(place / name)
-    zarr.create_array(zarr_store(place), shape=source.shape, dtype=source.dtype, chunks=chunk)
+    zarr.create_array(
+        zarr_store(place), shape=source.shape, dtype=source.dtype, chunks=chunk, compressors=saved.COMPRESSORS
+    )
     return written

@@ -9,11 +9,21 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, WrapperStore
 
-from tnd.storage.urls import Patience, Url
+from tnd.storage.urls import CONNECTIONS, Patience, Url
 
 
 def zarr_store(location: Path | Url | Store) -> Path | Store:
     return UrlStore.at(location) if isinstance(location, Url) else location
+
+
+def _tuning(filesystem: Any) -> dict[str, Any]:
+    """Left alone, s3fs asks for each chunk's size before it gets it, and opens only ten connections."""
+    if "s3" not in filesystem.protocol:
+        return {}
+    return {
+        "max_concurrency": 1,
+        "config_kwargs": {"max_pool_connections": CONNECTIONS, **filesystem.config_kwargs},
+    }
 
 
 class UrlStore(WrapperStore[FsspecStore]):
@@ -27,7 +37,7 @@ class UrlStore(WrapperStore[FsspecStore]):
     def at(cls, url: Url, read_only: bool = False) -> Self:
         filesystem, path = url.filesystem()
         if filesystem.async_impl:
-            filesystem = url.filesystem(asynchronous=True)[0]
+            filesystem = url.filesystem(asynchronous=True, **_tuning(filesystem))[0]
         else:
             filesystem = AsyncFileSystemWrapper(filesystem, asynchronous=True)
         return cls(FsspecStore(filesystem, read_only, path), url)

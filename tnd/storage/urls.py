@@ -17,6 +17,8 @@ import dask.config
 
 from tnd.errors import InputError, TndError
 
+#: How many requests to one server can be under way at a time.
+CONNECTIONS = 64
 _RETRY_SECONDS, _TIDYING_SECONDS = 120, 2
 _FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
 #: What the server said about the place, and not a failure to ask it.
@@ -133,7 +135,7 @@ class Url:
         try:
             return fsspec.url_to_fs(self.text, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
-            advice = "; pip install 'tnd[s3]'" if self.text.startswith("s3") else ""
+            advice = "; pip install s3fs" if self.text.startswith("s3") else ""
             raise InputError(f"cannot use {self}: {error}{advice}") from error
 
     def request(self, action: Callable[[Any, str], Any]) -> Any:

@@ -10,16 +10,31 @@ from xarray.backends.zarr import FillValueCoder
 from zarr.abc.store import Store
 
 from tnd.errors import InputError
+from tnd.kernels.boxes import whole
 from tnd.storage import saved
 from tnd.storage.file_arrays import marks_missing, unpack
+from tnd.storage.formats.ome_zarr import Image, only_image
 from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location
-from tnd.storage.ome_zarr import Image, only_image
 from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 
 def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.DataArray:
+    try:
+        return _open(location, variable)
+    except InputError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+    ) as error:  # how zarr reports metadata that it cannot use
+        raise InputError(f"cannot read {location} as a zarr store: {error}") from error
+
+
+def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
     if isinstance(location, Location) and _is_array_in_group(location) and variable in (None, location.name):
         location, variable = location.parent, location.name
     node = _open_node(location)
@@ -57,12 +72,9 @@ def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
     store = zarr_store(location)
     listable = not isinstance(store, Store) or store.supports_listing
     try:
-        try:
-            return zarr.open_array(store, mode="r")
-        except (FileNotFoundError, ValueError):
-            return zarr.open_group(store, mode="r", use_consolidated=not listable)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read {location} as a zarr store: {error}") from error
+        return zarr.open_array(store, mode="r")
+    except (FileNotFoundError, ValueError):
+        return zarr.open_group(store, mode="r", use_consolidated=not listable)
 
 
 def _open_own(
@@ -125,8 +137,9 @@ def _open_in_group(group: zarr.Group, name: str | None, location: object, path: 
 
 def _unread(array: zarr.Array) -> da.Array:
     def read() -> np.ndarray:
-        values = np.asarray(array[...])
-        return values.astype(dtype, copy=False)
+        return (
+            ZarrArray(array, f"{array.store}{array.name}").read(whole(array.shape)).astype(dtype, copy=False)
+        )
 
     dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
     name = f"coordinate-{id(array)}"

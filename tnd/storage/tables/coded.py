@@ -37,8 +37,6 @@ class CodedStore:
 
     def read(self, variable: str, rows: slice) -> np.ndarray:
         array = zarr.open_array(zarr_store(self.path / variable), mode="r")
-        if variable == "kept":
-            return np.asarray(array[:, rows])
         lines = [slice(0, size) for size in array.shape[:-1]]
         return ZarrArray(array, str(self.path), complete=True).read((*lines, rows))
 
@@ -70,7 +68,10 @@ class CodedPart(Part):
 
 def open_coded(path: Location) -> Table:
     dataset, record = saved.read(path, "table")
-    store = CodedStore(path, categories_from(record["categories"]), record["counts"], dict(record["kept"]))
+    with saved.naming_damage(path):
+        store = CodedStore(
+            path, categories_from(record["categories"]), record["counts"], dict(record["kept"])
+        )
     rows, size = dataset.sizes["row"], zarr.open_array(zarr_store(path / "codes"), mode="r").chunks[1]
     modelled = [column.column for column in store.categories]
     return Table(

@@ -53,9 +53,9 @@ class _SmallMember(Readable):
 class _InflatedMember(NpyArray):
     def __init__(self, path: Location, archive: zipfile.ZipFile, name: str) -> None:
         self._scratch = Scratch(path)
-        with archive.open(f"{name}.npy") as member, self._file().open("wb") as copy:
+        with archive.open(f"{name}.npy") as member, (self._scratch / "values.npy").open("wb") as copy:
             shutil.copyfileobj(member, copy, 2**20)
-        super().__init__(str(path))
+        super().__init__(path)
 
     def _file(self) -> Path:
         return self._scratch / "values.npy"
@@ -63,11 +63,11 @@ class _InflatedMember(NpyArray):
 
 def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHeader) -> Readable:
     entry = archive.getinfo(f"{name}.npy")
-    if entry.compress_type == zipfile.ZIP_STORED and isinstance(path, Path):
+    if entry.compress_type == zipfile.ZIP_STORED:
         with path.open("rb") as file:
             file.seek(entry.header_offset + 26)  # the lengths of the entry's name and of its extra field
             skipped = sum(struct.unpack("<HH", file.read(4)))
-            return NpyArray(str(path), file.tell() + skipped)
+            return NpyArray(path, file.tell() + skipped)
     if math.prod(header.shape) * header.dtype.itemsize <= _LARGEST_WHOLE:
         return _SmallMember(path, name, header)
     return _InflatedMember(path, archive, name)

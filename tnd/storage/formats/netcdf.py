@@ -1,6 +1,7 @@
 """NetCDF files."""
 
 import math
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Box
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import VariableArray, unpack
+from tnd.storage.formats.hdf5_file import opened, quickest
 from tnd.storage.labelled import labelled, only_variable
 from tnd.storage.locations import Location
 from tnd.storage.readable import Readable
@@ -40,7 +42,7 @@ class NetcdfArray(Readable):
 
 
 def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
-    default_fills = library("netCDF4", "netcdf", path).default_fillvals
+    default_fills = library("netCDF4", path).default_fillvals
     group, _, name = (variable or "").rpartition("/")
     source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
     try:
@@ -62,11 +64,15 @@ def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
             # Cells that were never written hold the library's default, which no attribute announces.
             attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
         values: Readable
+        inside = f"{group}/{name}" if group else name
         if isinstance(path, Path):
             _require_whole(path, raw)
-            values = NetcdfArray(path, f"{group}/{name}" if group else name, stored)
+            values = NetcdfArray(path, inside, stored)
         else:
             values = VariableArray(stored, str(path))
+        if find_spec("h5py") and "chunksizes" in stored.encoding:  # only NetCDF-4 has the setting
+            with opened(path) as file:
+                values = quickest(path, file, inside, values)
         return labelled(unpack(values, attrs), stored.dims, name, attrs, raw)
     finally:
         if isinstance(path, Path):

@@ -1,8 +1,7 @@
 """Datasets in HDF5 files, with their dimension scales as coordinates."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,28 +11,20 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
+from tnd.storage.chunks.array import chunk_grid
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import marks_missing, unpack
+from tnd.storage.formats.hdf5_file import filters_of, opened, quickest
 from tnd.storage.labelled import default_dims, labelled, only_array
 from tnd.storage.locations import Location
 from tnd.storage.readable import Readable, contiguous_unit, native
 
+_LZF = 32000  # the one further filter that h5py brings along
 _BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS"}
 
 
-@contextmanager
-def _opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
-    h5py = library("h5py", "hdf5", path)
-    try:
-        with ExitStack() as stack:
-            source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
-            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
-    except OSError as error:
-        raise InputError(f"cannot read {path} as HDF5: {error}") from error
-
-
 def is_netcdf(path: Location) -> bool:
-    with _opened(path) as file:
+    with opened(path) as file:
         return "_NCProperties" in file.attrs
 
 
@@ -43,11 +34,9 @@ class Hdf5Array(Readable):
         self.shape, self.dtype, self._chunks = dataset.shape, native(dataset.dtype), dataset.chunks
         self.units = (self._chunks or contiguous_unit(self.shape, self.dtype),)
         self._linked = _linked_files(dataset) if isinstance(path, Path) else []
-        settings = dataset.id.get_create_plist()
-        filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
-        self._needs_plugin = any(code >= 256 and code != 32000 for code in filters)  # 32000 is h5py's LZF
+        self._needs_plugin = any(code >= 256 and code != _LZF for code in filters_of(dataset))
         if self._needs_plugin:
-            library("hdf5plugin", "hdf5", path)
+            library("hdf5plugin", path)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -58,7 +47,7 @@ class Hdf5Array(Readable):
             import_module("hdf5plugin")
         out = np.empty(extent(box), self.dtype)
         # Without room for one chunk, HDF5 reads an uncompressed one row by row.
-        with _opened(self._file, math.prod(self.units[0]) * self.dtype.itemsize) as file:
+        with opened(self._file, math.prod(self.units[0]) * self.dtype.itemsize) as file:
             file[self._name].read_direct(out, box)
         return out
 
@@ -68,8 +57,8 @@ class Hdf5Array(Readable):
     def absent_chunks(self) -> int:
         if not self._chunks:
             return 0
-        grid = math.prod(math.ceil(size / step) for size, step in zip(self.shape, self._chunks, strict=True))
-        with _opened(self._file) as file:
+        grid = math.prod(chunk_grid(self.shape, self._chunks))
+        with opened(self._file) as file:
             return grid - file[self._name].id.get_num_chunks()
 
 
@@ -108,14 +97,14 @@ def _labels(dataset: Any) -> tuple[list[str], xr.Dataset]:
 
 
 def open_hdf5(path: Location, variable: str | None) -> xr.DataArray:
-    dataset_type = library("h5py", "hdf5", path).Dataset
+    dataset_type = library("h5py", path).Dataset
     orders: dict[str, int] = {}
 
     def note(name: str, item: Any) -> None:
         if isinstance(item, dataset_type) and item.dtype.kind in "biufc":
             orders[name] = item.ndim
 
-    with _opened(path) as file:
+    with opened(path) as file:
         name = variable and variable.strip("/")
         if not (name and isinstance(file.get(name), dataset_type)):
             file.visititems(note)
@@ -127,5 +116,5 @@ def open_hdf5(path: Location, variable: str | None) -> xr.DataArray:
         if dataset.dtype.kind in "iuf" and marks_missing(dataset.fillvalue):
             attrs.setdefault("_FillValue", dataset.fillvalue)
         dims, raw = _labels(dataset)
-        values = unpack(Hdf5Array(path, name, dataset), attrs)
+        values = unpack(quickest(path, file, name, Hdf5Array(path, name, dataset)), attrs)
     return labelled(values, dims, name.rpartition("/")[2], attrs, raw)

@@ -26,7 +26,7 @@ _AXES = {"S": "sample", "I": "page", "Q": "page"}
 
 @contextmanager
 def _opened(path: Location, **settings: Any) -> Iterator[Any]:
-    tifffile = library("tifffile", "tiff", path)
+    tifffile = library("tifffile", path)
     try:
         with ExitStack() as stack:
             source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
@@ -34,7 +34,7 @@ def _opened(path: Location, **settings: Any) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # each codec has its own
-        advice = "; pip install 'tnd[tiff]'" if "imagecodecs" in str(error) else ""
+        advice = "; pip install imagecodecs" if "imagecodecs" in str(error) else ""
         raise InputError(f"cannot read {path} as TIFF: {error}{advice}") from error
 
 

@@ -1,0 +1,1 @@
+"""Reads boxes of chunked arrays straight into place, for zarr and HDF5 alike."""

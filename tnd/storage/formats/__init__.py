@@ -1,0 +1,1 @@
+"""Opens the tensor in one file, a module for each format."""

@@ -1,0 +1,117 @@
+"""Reads plain HDF5 datasets past the library, which decodes and requests one chunk at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zarr.storage import LocalStore
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, Shape
+from tnd.storage.chunks.array import ChunkedArray, chunk_grid
+from tnd.storage.chunks.decoding import Coding
+from tnd.storage.chunks.fetching import Place
+from tnd.storage.extras import library
+from tnd.storage.file_arrays import NpyHeader, RawArray
+from tnd.storage.locations import Location
+from tnd.storage.readable import Readable
+from tnd.storage.url_store import UrlStore
+
+_DEFLATE, _SHUFFLE = 1, 2
+
+
+@contextmanager
+def opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
+    h5py = library("h5py", path)
+    try:
+        with ExitStack() as stack:
+            source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
+            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
+    except (OSError, RuntimeError, KeyError) as error:
+        raise InputError(f"cannot read {path} as HDF5: {error}") from error
+
+
+def filters_of(dataset: Any) -> list[int]:
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+
+
+def quickest(path: Location, file: Any, name: str, by_library: Readable) -> Readable:
+    """What reads the dataset `name` directly, or `by_library` if only that can."""
+    h5py, dataset = library("h5py", path), file.get(name)
+    is_plain = (
+        isinstance(dataset, h5py.Dataset)
+        and dataset.id.fileno == file.id.fileno  # no link to another file
+        and not file.userblock_size  # versions of HDF5 differ on whether offsets count it
+        and dataset.shape == by_library.shape  # in NetCDF, a variable can be shorter than its dims
+        and dataset.dtype.kind in "iuf"
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    )
+    if not is_plain:
+        return by_library
+    if dataset.chunks:
+        coding = _coding(dataset)
+        return _Chunks(path, name, coding, dataset.fillvalue, by_library) if coding else by_library
+    if dataset.id.get_storage_size() and not dataset.external and (start := dataset.id.get_offset()):
+        return RawArray(path, start, NpyHeader(dataset.shape, False, dataset.dtype))
+    return by_library
+
+
+def _coding(dataset: Any) -> Coding | None:
+    filters = filters_of(dataset)
+    if not dataset.chunks or filters not in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]):
+        return None
+    codecs = {_SHUFFLE: {"id": "shuffle", "elementsize": dataset.dtype.itemsize}, _DEFLATE: {"id": "zlib"}}
+    return Coding(dataset.chunks, dataset.dtype, tuple(range(dataset.ndim)), [codecs[f] for f in filters])
+
+
+@lru_cache(maxsize=16)
+def _listing(path: Location, name: str, version: object) -> tuple[Coding | None, np.ndarray]:
+    """The coding, if all chunks share it, and each chunk's offset and size. An absent one has no size."""
+    with opened(path) as file:
+        dataset = file[name]
+        if (coding := _coding(dataset)) is None:
+            return None, np.zeros(0)
+        ranges = np.zeros((*chunk_grid(dataset.shape, coding.shape), 2), np.int64)
+
+        def note(chunk: Any) -> bool | None:
+            index = tuple(start // size for start, size in zip(chunk.chunk_offset, coding.shape, strict=True))
+            ranges[index] = chunk.byte_offset, chunk.size
+            return True if chunk.filter_mask else None  # a result ends the walk
+
+        return None if dataset.id.chunk_iter(note) else coding, ranges
+
+
+class _Chunks(ChunkedArray):
+    def __init__(self, path: Location, name: str, coding: Coding, fill: Any, by_library: Readable) -> None:
+        self._file, self._name, self._fill, self._by_library = path, name, fill, by_library
+        self.shape, self.dtype, self.units = by_library.shape, by_library.dtype, (coding.shape,)
+        self.path, self.coding = str(path), coding
+        folder: Any = path.parent
+        self.store = (
+            LocalStore(folder, read_only=True) if isinstance(path, Path) else UrlStore.at(folder, True)
+        )
+
+    def places(self, indices: Sequence[Shape]) -> Sequence[Place | None] | None:
+        status: Any = self._file.stat()
+        version = status.st_size, status.st_ctime_ns if isinstance(self._file, Path) else status.version
+        coding, ranges = _listing(self._file, self._name, version)
+        if coding != self.coding:
+            return None
+        found = ranges[tuple(np.transpose(indices))].tolist()
+        return [Place(self._file.name, start, size) if size else None for start, size in found]
+
+    def fill_value(self, index: Shape) -> Any:
+        return self._fill
+
+    def read_by_library(self, box: Box) -> np.ndarray:
+        return self._by_library.read(box)
+
+    def storage(self) -> dict[str, Any]:
+        return self._by_library.storage()
+
+    def absent_chunks(self) -> int:
+        return self._by_library.absent_chunks()
