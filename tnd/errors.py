@@ -1,6 +1,7 @@
 """The errors that tnd raises on purpose. Each message names the cause and what to change."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -18,6 +19,18 @@ class MemoryBudgetError(InputError):
 
 class ClusterError(TndError):
     """A dask cluster cannot be reached or cannot run the work."""
+
+
+class JobTimeoutError(TndError, TimeoutError):
+    """A job has not ended in the time that was given to wait for it."""
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's libraries, since `tnd[extra]` would send an installer to a package index."""
+    from importlib.metadata import requires
+
+    wanted = [line for line in requires("tnd") or () if re.search(f"extra == ['\"]{extra}['\"]", line)]
+    return f"pip install {' '.join(re.split('[<>=!~; ]', line)[0] for line in wanted)}"
 
 
 def unknown_name(kind: str, name: object, known: Iterable[object]) -> InputError:

@@ -15,7 +15,7 @@ from typing import Any
 import dask
 
 from tnd.cluster.folders import private_folder
-from tnd.errors import InputError
+from tnd.errors import InputError, install_command
 from tnd.options.cluster import Profile
 
 _CLASSES = {"slurm": "dask_jobqueue:SLURMCluster", "pbs": "dask_jobqueue:PBSCluster"}
@@ -29,7 +29,7 @@ def cluster_class(profile: Profile) -> type:
     try:
         found = resolve_name(_CLASSES.get(profile.type, profile.type))
     except (ImportError, AttributeError, ValueError) as error:
-        advice = "; pip install 'tnd[jobqueue]'" if profile.type in _CLASSES else ""
+        advice = f"; {install_command('jobqueue')}" if profile.type in _CLASSES else ""
         raise InputError(f"cannot load the cluster type {profile.type}: {error}{advice}") from error
     if not (isinstance(found, type) and hasattr(found, "scale")):
         raise InputError(f"{profile.type} is not a dask cluster class")

@@ -12,7 +12,7 @@ import dask
 
 from tnd.cluster import jobqueue, slurm
 from tnd.cluster.checks import count_workers, wait_for_workers
-from tnd.errors import ClusterError, InputError
+from tnd.errors import ClusterError, InputError, install_command
 from tnd.options.cluster import Profile
 
 #: A fit is planned for the workers that are there when it begins, so stragglers get a moment.
@@ -44,7 +44,7 @@ def _security() -> Any:
     try:
         return Security.temporary()
     except ImportError:
-        raise InputError("TLS needs the cryptography package; pip install 'tnd[jobqueue]'") from None
+        raise InputError(f"TLS needs the cryptography package; {install_command('jobqueue')}") from None
 
 
 @contextmanager

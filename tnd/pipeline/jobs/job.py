@@ -13,7 +13,7 @@ from typing import Any
 
 from tnd.cluster import slurm
 from tnd.cluster.folders import private_folder
-from tnd.errors import ClusterError, InputError, TndError, unknown_name
+from tnd.errors import ClusterError, InputError, JobTimeoutError, TndError, unknown_name
 from tnd.storage.locations import Location, children, locate, read_json, write_whole
 from tnd.storage.presence import is_alive, lease_seconds
 
@@ -153,7 +153,7 @@ class Job:
         for status in self._polled(timeout):  # noqa: B007
             pass
         if check and status.state not in ENDED:
-            raise TimeoutError(f"the job {self.id} is still {status.state} after {timeout:g} s")
+            raise JobTimeoutError(f"the job {self.id} is still {status.state} after {timeout:g} s")
         if check and status.state != "done":
             raise TndError(
                 f"the job {self.id} {f'failed: {status.error}' if status.error else 'was cancelled'}"
