@@ -61,7 +61,8 @@ def torch_gradient(model: str, rank: int) -> Callable[[np.ndarray], object]:
 
 def tnd_gradient(model: str, rank: int) -> Callable[[np.ndarray], object]:
     from tnd.cluster.resources import thread_resources
-    from tnd.density.cores import Likelihood, form_of
+    from tnd.density.cores import Likelihood
+    from tnd.density.plans import form_of
     from tnd.engine.training_rows import Rows
     from tnd.options.density import DensityOptions
 

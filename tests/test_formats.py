@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import subprocess
 import sys
 
+import dask
 import h5py
 import hdf5plugin
 import numpy as np
@@ -17,6 +19,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import tnd
 from tnd.storage.formats import npz
+from tnd.storage.scratch import Scratch
 
 VALUES = np.random.default_rng(0).integers(0, 60_000, (5, 3, 37, 45), np.uint16)
 GREY = {"photometric": "minisblack"}
@@ -99,7 +102,7 @@ def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, writ
     suffix, write = WRITERS[writer]
     write(tmp_path / f"x.{suffix}", VALUES)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(tnd.InputError, match=f"pip install {module}"):
+    with pytest.raises(tnd.InputError, match=f"pip install .*{module}"):
         tnd.open_tensor(tmp_path / f"x.{suffix}")
 
 
@@ -288,3 +291,24 @@ def test_parts_of_a_large_npy_file(tmp_path, order):
         x = tnd.open_tensor(place)
         np.testing.assert_array_equal(x, values)
         np.testing.assert_array_equal(x[1:4, 7:290, 9:200], values[1:4, 7:290, 9:200])
+
+
+def test_pictures_are_a_stack_only_where_there_is_no_other_data(tmp_path):
+    from PIL import Image
+
+    for number in range(2):
+        Image.fromarray(np.full((3, 4), 51 * number, np.uint8)).save(tmp_path / f"{number}.png")
+    np.testing.assert_allclose(tnd.open_tensor(tmp_path)[:, 0, 0], [0, 0.2])
+    np.save(tmp_path / "x.npy", VALUES)
+    np.testing.assert_array_equal(tnd.open_tensor(tmp_path), VALUES)
+
+
+def test_what_a_killed_process_unpacked_is_cleared_by_the_next(tmp_path):
+    killed = "import os; from tnd.storage.scratch import Scratch; held = Scratch(''); os.kill(os.getpid(), 9)"
+    environment = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(tmp_path)}
+    with dask.config.set({"temporary-directory": str(tmp_path)}):
+        live = Scratch("")
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", killed], env=environment)
+    assert len(list(tmp_path.iterdir())) == 2  # the live one, and the last one's
+    assert (live / "").is_dir()

@@ -115,3 +115,38 @@ def test_the_papers_comparison_is_drawn(tmp_path, monkeypatch):
 def test_the_frozen_sample_still_loads():
     model = tnd.load_model(ROOT / "storage/samples/v1/density.zarr")
     np.testing.assert_allclose(model.marginal(["colour", "size"]), [[0.1, 0.2], [0.3, 0.4]], atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 10, 5000])
+def test_the_least_likely_rows(count, folder, cli, fitted, small_parts):
+    rows = pd.read_csv("t.csv", sep=";", dtype={"id": str}).set_index("id", drop=False)
+    expected = fitted().score("t.csv", keep="id").compute().sort_values("log_prob", kind="stable")[:count]
+    pd.testing.assert_frame_equal(fitted().score("t.csv", keep="id", lowest=count), expected)
+    in_memory = fitted().score(rows, keep="id", lowest=count)
+    assert in_memory.index.tolist() == in_memory["id"].tolist()
+    np.testing.assert_allclose(in_memory["log_prob"], expected["log_prob"])
+    printed = cli("score", "m.zarr", "t.csv", "-o", "low.csv", "--lowest", count)
+    assert pd.read_csv("low.csv")["row"].tolist() == expected.index.tolist()
+    assert printed["nll"] == pytest.approx(fitted().nll("t.csv"))
+
+
+def test_dry_runs_check_and_write_nothing(folder, cli, refused):
+    plan = cli("density", "t.csv", "-o", "d.zarr", "--exclude", "id", "--dry-run")
+    assert (plan["columns"], plan["expected_passes"]) == (list(survey()), 2)
+    assert "did you mean 'id'" in refused("density", "t.csv", "-o", "d.zarr", "--exclude", "idd", "--dry-run")
+    tnd.ingest("t.csv", "t.zarr", keep="id")
+    plan = cli("density", "t.zarr", "-o", "d.zarr", "--dry-run")
+    assert (plan["rows"], plan["categories"], plan["expected_passes"]) == (700, 10, 1)
+    np.save("x.npy", np.ones((300, 400)))
+    assert cli("pmf", "x.npy", "-o", "d.zarr", "--dry-run")["kept"]
+    assert "lower the rank" in refused(
+        "pmf", "x.npy", "-o", "d.zarr", "--rank", 256, "--memory", "1GiB", "--dry-run"
+    )
+    assert not Path("d.zarr").exists()
+
+
+def test_a_fit_that_its_default_limit_cuts_short_says_so(monkeypatch, fitted):
+    monkeypatch.setattr("tnd.density.fit._WHOLE_BATCH_STEPS", 3)
+    model = tnd.fit_density(survey(), model="hmm", rank=3, validation=None)
+    assert "still falling after 3 steps" in model.summary()["warnings"][0]
+    assert "warnings" not in fitted().summary()

@@ -183,3 +183,37 @@ def test_ingest_keeps_a_label_whose_rows_have_a_count_of_zero(tmp_path):
     table = tnd.ingest(rows, tmp_path / "t.zarr", counts="n")
     assert cells(table) == rows.to_dict("list")
     assert labels(table) == labels(tnd.open_table(rows), counts="n") == {"a": ["x", "z"]}
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zip"])
+def test_compressed_text(tmp_path, suffix, fitted, small_parts, cli):
+    rows, path = survey(), tmp_path / f"t.tsv.{suffix}"
+    rows.to_csv(path, sep="\t", index=False)
+    assert fitted().nll(path) == pytest.approx(fitted().nll(rows))
+    assert cli("info", tmp_path)["columns"] == list(rows)
+    rows.to_csv(tmp_path / "t.tsv", sep="\t", index=False)
+    with pytest.raises(tnd.InputError, match="count twice"):
+        tnd.open_table(tmp_path)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(tnd.InputError, match=r"cannot unpack .*t\.tsv"):
+        tnd.open_table(path)
+
+
+@pytest.mark.parametrize("rows", [300, 6000])
+def test_one_refusal_names_every_column_that_is_not_categorical(rows):
+    frame = survey(rows).assign(id=range(rows), height=np.arange(rows) % 100 / 7)
+    with pytest.raises(
+        tnd.InputError, match=r"^column 'id' has .*; column 'height' has 100 different decimal"
+    ):
+        tnd.fit_density(frame)
+
+
+def test_limits_on_categories_and_marginals():
+    wide = pd.DataFrame({name: np.arange(3003) % 1001 for name in "abc"})
+    with pytest.raises(tnd.InputError, match="1,001 different values, over 1,000"):
+        tnd.fit_density(wide)
+    with pytest.raises(tnd.InputError, match="max_categories"):
+        tnd.fit_density(wide, max_categories=60_001)
+    model = tnd.fit_density(wide, max_categories=1001, model="positive", rank=1, epochs=1)
+    with pytest.raises(tnd.InputError, match="over 10,000,000 cells"):
+        model.marginal(list("abc"))

@@ -25,6 +25,7 @@ DENSITY = Operation(
     DensityOptions,
     f"{_STEPS}:fit_density",
     MODEL_OUTPUT,
+    f"{_STEPS}:plan_density",
 )
 PMF = Operation(
     "pmf",
@@ -33,6 +34,7 @@ PMF = Operation(
     PmfOptions,
     f"{_STEPS}:fit_pmf",
     MODEL_OUTPUT,
+    f"{_STEPS}:plan_pmf",
 )
 SCORE = Operation(
     "score",

@@ -1,9 +1,12 @@
 """What the density operations run. Only fitting loads JAX."""
 
+import logging
 import os
 from typing import Any, TypeVar
 
 from tnd.api.loading import load_model
+from tnd.density import plans
+from tnd.engine.plan import Plan
 from tnd.engine.table_results import RowResult
 from tnd.models.density import DensityModel, as_density
 from tnd.options.base import Options
@@ -26,16 +29,30 @@ def _with_init_loaded(options: Fitting) -> Fitting:
     return options.model_copy(update={"init": load_model(options.init)}) if is_path else options
 
 
+def _logged(model: DensityModel) -> DensityModel:
+    for warning in model.info.details.get("warnings", ()):
+        logging.getLogger("tnd").warning("%s", warning)
+    return model
+
+
+def plan_density(table: Any, options: DensityOptions) -> plans.TablePlan:
+    return plans.plan_density(table, _with_init_loaded(options))
+
+
+def plan_pmf(x: Any, options: PmfOptions) -> Plan:
+    return plans.TensorFit(x, _with_init_loaded(options)).plan
+
+
 def fit_density(table: Any, options: DensityOptions) -> DensityModel:
     from tnd.density import fit
 
-    return fit.fit_density(table, _with_init_loaded(options))
+    return _logged(fit.fit_density(table, _with_init_loaded(options)))
 
 
 def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     from tnd.density import pmf
 
-    return pmf.fit_pmf(x, _with_init_loaded(options))
+    return _logged(pmf.fit_pmf(x, _with_init_loaded(options)))
 
 
 def score(model: Any, table: Any, options: ScoreOptions) -> RowResult:

@@ -1,57 +1,18 @@
 """The parameters of the five gradient-trained chains, and their likelihood."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from dask.utils import format_bytes
 from jax import Array
 
-from tnd.cluster.resources import Resources
 from tnd.engine.training_rows import Params, Rows
-from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.chain import walk
 from tnd.kernels.chain.batches import Arranger, Form, Pieces, Route
 from tnd.kernels.chain.exact import Chain
-from tnd.models.density import DensityModel, as_density
-from tnd.options.density import ChainOptions
-
-_COPIES_OF_PARAMETERS = 24  # moments, gradients, the best so far, and the walk's own tables
 
 Batch = tuple[tuple[Route, ...], tuple[Pieces, ...]]
-
-
-def form_of(options: ChainOptions, sizes: Sequence[int], resources: Resources) -> Form:
-    form = Form(
-        tuple(sizes),
-        options.rank,
-        purification=(options.purification or 2) if options.model.endswith("lps") else 1,
-        squared=options.model not in ("positive", "hmm"),
-        is_complex=options.model.startswith("complex"),
-    )
-    need = 4 * _COPIES_OF_PARAMETERS * sum(sizes) * form.purification * form.real_rank**2
-    if need > (have := min(resources.driver_memory, resources.worker_memory)):
-        raise MemoryBudgetError(
-            f"rank {form.rank} with {sum(sizes):,} categories needs {format_bytes(need)} and the budget is "
-            f"{format_bytes(have)}; lower the rank, or give more memory (--memory, or dask's tnd.memory)"
-        )
-    return form
-
-
-def starting_model(options: ChainOptions) -> DensityModel | None:
-    if options.init is None:
-        return None
-    init = as_density(options.init)
-    purification = init.chain.cores[0].shape[1]
-    if (init.model, init.rank, options.purification or purification) != (
-        options.model,
-        options.rank,
-        purification,
-    ):
-        raise InputError(f"init is a {init.model} model of rank {init.rank}; ask for the same model and rank")
-    return init
 
 
 def closed(cores: np.ndarray, form: Form) -> Chain:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tnd.cluster.resources import current_resources
-from tnd.density.cores import Likelihood, form_of, starting_model
+from tnd.density.cores import Likelihood
 from tnd.density.hmm import Markov
+from tnd.density.plans import form_of, starting_model
 from tnd.density.sources import held_out_table, training_sources
 from tnd.engine.table_census import take_census
 from tnd.engine.training import Schedule, State, first_state, train
@@ -25,6 +26,7 @@ from tnd.storage.tables.encoder import code_type
 from tnd.storage.tables.opening import open_table
 
 _WHOLE_BATCH_STEPS, _MINIBATCH_STEPS = 1200, 30_000
+_STILL_FALLING = 1e-3  # the share of the loss that the last tenth of the steps gained
 
 
 def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
@@ -81,6 +83,18 @@ def _train_starts(
     return min(map(run, range(options.starts)), key=lambda state: state.best_loss)
 
 
+def _warnings(state: State, options: DensityOptions) -> list[str] | None:
+    """A schedule is meant to run to its end, so that alone is no cause."""
+    before = min(state.history[: max(1, 9 * len(state.history) // 10)])
+    if (
+        options.epochs
+        or state.stop_reason == "converged"
+        or before - state.best_loss < _STILL_FALLING * abs(before)
+    ):
+        return None
+    return [f"the loss was still falling after {state.step:,} steps; give more epochs"]
+
+
 def fit_density(source: Any, options: DensityOptions) -> DensityModel:
     started = time.perf_counter()
     table, init, resources = open_table(source), starting_model(options), current_resources()
@@ -119,6 +133,7 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         "check_labels_of": [column.column for column in categories if column.is_doubtful] or None,
         "steps": state.step,
         "epochs": state.step / stage.batching.steps,
+        "warnings": _warnings(state, options),
         "workers": len(stage.team) if stage.on_workers else None,
     }
     info = FitInfo(

@@ -12,19 +12,18 @@ import numpy as np
 from jax import Array
 from scipy.optimize import OptimizeResult, minimize
 
-from tnd.density.cores import Likelihood, form_of, operators, starting_model
+from tnd.density.cores import Likelihood, operators
+from tnd.density.plans import TensorFit, gradient_demand
 from tnd.engine import progress
 from tnd.engine.execution import single_threaded_blas
-from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.passes import Pass, Sums
 from tnd.engine.source import Source
-from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned
 from tnd.kernels.chain import dense, walk
 from tnd.kernels.chain.batches import Form
 from tnd.models.base import FitInfo
 from tnd.models.density import DensityModel
-from tnd.models.density_tensor import Totals, dim_categories, measure
-from tnd.models.labels import take_labels
+from tnd.models.density_tensor import Totals, measure
 from tnd.options.density import PmfOptions
 from tnd.storage.tensors import paths_behind
 
@@ -67,11 +66,6 @@ def _normaliser(params: Array, scales: Array, form: Form, slopes: Array) -> Arra
     return walk.log_partition(chain, form) - (slopes * (chain - jax.lax.stop_gradient(chain))).sum()
 
 
-def _demand(form: Form) -> Demand:
-    core = (form.purification, form.real_rank, form.real_rank)
-    return Demand([Total(), *(Total((mode,), core) for mode in range(len(form.sizes)))])
-
-
 def _divergence(source: Source, totals: Totals, objective: Likelihood) -> Loss:
     form, scales = objective.form, objective.scales
     probabilities = jnp.asarray(source.dense() / totals.total) if source.size <= _IN_ONE_PIECE else None
@@ -83,7 +77,9 @@ def _divergence(source: Source, totals: Totals, objective: Likelihood) -> Loss:
         cores = np.split(np.asarray(_operators(params, scales, form)), form.offsets[1:])
         operands = [Aligned(core, (mode,)) for mode, core in enumerate(cores)]
         with progress.reporting_to(progress.Progress()):
-            log_mass, *slopes = source.run(Pass(partial(_block_kernel, form), operands, _demand(form)))
+            log_mass, *slopes = source.run(
+                Pass(partial(_block_kernel, form), operands, gradient_demand(form))
+            )
         value, gradient = _normaliser(params, scales, form, np.concatenate(slopes) / totals.total)
         return float(value) - float(log_mass) / totals.total - totals.entropy, np.asarray(gradient)
 
@@ -120,16 +116,9 @@ def _descend(loss: Loss, start: np.ndarray, options: PmfOptions) -> tuple[Optimi
 
 def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     started = time.perf_counter()
-    init, (data, labels) = starting_model(options), take_labels(x)
-    categories, source = tuple(dim_categories(labels)), Source(data)
-    names = tuple(column.column for column in categories)
-    if init is not None and [(c.column, c.labels) for c in init.chain_categories] != [
-        (c.column, c.labels) for c in categories
-    ]:
-        raise InputError("init has other dims or labels than the tensor, or has them in another order")
-    form = form_of(options, source.shape, source.resources)
-    source.keep_if_room(lambda: [_demand(form)])
-    totals = measure(source, labels)
+    prepared = TensorFit(x, options)
+    init, source, form, categories = prepared.init, prepared.source, prepared.form, prepared.categories
+    totals = measure(source, prepared.labels)
     frequencies = np.maximum(np.concatenate(totals.margins) / totals.total, 1e-12)
     objective = Likelihood(form, frequencies, np.arange(source.order))
     starts = [
@@ -147,14 +136,18 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
             if fits[-1][0].fun < _EXACT:
                 break
     best, history = min(fits, key=lambda fit: fit[0].fun)
+    unfinished = len(history) >= options.max_iter
+    details: dict[str, Any] = {"iterations": len(history)}
+    if unfinished and "max_iter" not in options.model_fields_set:
+        details["warnings"] = [f"KL was still falling after {options.max_iter} iterations; raise max_iter"]
     info = FitInfo(
         method="l-bfgs",
         loss=max(0.0, float(best.fun)),
         passes=source.passes,
         seconds=time.perf_counter() - started,
-        stop_reason="max_iter" if len(history) >= options.max_iter else "converged",
+        stop_reason="max_iter" if unfinished else "converged",
         history=tuple(history),
-        details={"iterations": len(history)},
+        details=details,
         options=options.record(),
         inputs=paths_behind(x),
     )
@@ -164,6 +157,6 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
         rank=options.rank,
         chain=chain,
         chain_categories=categories,
-        columns=names,
+        columns=tuple(column.column for column in categories),
         info=info,
     )

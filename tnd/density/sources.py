@@ -12,8 +12,10 @@ import pyarrow as pa
 from tnd.engine.training_rows import Rows, Source
 from tnd.errors import InputError
 from tnd.options.density import DensityOptions
+from tnd.storage.locations import locate
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.encoder import Encoder
+from tnd.storage.tables.formats import TEXT_SUFFIXES, text_suffix
 from tnd.storage.tables.labels import Categories, factorize, key
 from tnd.storage.tables.opening import open_table
 
@@ -49,7 +51,7 @@ class _Load:
 def _is_like(validation: Any, table: Table) -> bool:
     """Whether it is a file of the training table's kind, and so of its dialect."""
     is_path = isinstance(validation, str | os.PathLike)
-    return is_path and table.is_text and os.fspath(validation).lower().endswith((".csv", ".tsv", ".txt"))
+    return is_path and table.is_text and text_suffix(locate(validation)) in TEXT_SUFFIXES
 
 
 def held_out_table(table: Table, options: DensityOptions) -> Table | None:

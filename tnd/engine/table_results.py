@@ -82,9 +82,29 @@ def _part_array(result: "RowResult", name: str, part: Any, position: int) -> np.
 def _write_part(result: "RowResult", folder: Location, suffix: str, part: Any, position: int) -> Counter[str]:
     rows, figures = result.compute(part, position)
     if result.numbered:
-        rows = rows.add_column(0, "row", pa.array(np.arange(*result.starts[position : position + 2])))
+        numbers = (
+            np.arange(*result.starts[position : position + 2]) if result.numbers is None else result.numbers
+        )
+        rows = rows.add_column(0, "row", pa.array(numbers))
     output.write_part(rows, folder, position, suffix)
     return figures
+
+
+def _least(rows: pa.Table, numbers: np.ndarray, name: str, count: int) -> tuple[pa.Table, np.ndarray]:
+    """Among equals, the earlier row comes first."""
+    values = rows[name].to_numpy()
+    near = np.flatnonzero(values <= np.partition(values, count)[count]) if count < len(values) else None
+    chosen = np.argsort(values, stable=True) if near is None else near[np.argsort(values[near], stable=True)]
+    return rows.take(chosen[:count]), numbers[chosen[:count]]
+
+
+def _least_of_part(result: "RowResult", name: str, count: int, part: Any, position: int) -> tuple[Any, ...]:
+    rows, figures = result.compute(part, position)
+    return *_least(rows, np.arange(*result.starts[position : position + 2]), name, count), figures
+
+
+def _as_given(part: tuple[pa.Table, Counter[str]], position: int) -> tuple[pa.Table, Counter[str]]:
+    return part
 
 
 @dataclass(frozen=True)
@@ -101,6 +121,8 @@ class RowResult:
     index: Any = None
     #: Whether a written result starts with a column `row`.
     numbered: bool = False
+    #: The rows' numbers in the table, if they are a choice from it.
+    numbers: np.ndarray | None = None
     #: From the summed figures to those of the summary.
     conclude: Callable[[Counter[str]], dict[str, Any]] = dict
     notes: dict[str, Any] = field(default_factory=dict)
@@ -114,6 +136,25 @@ class RowResult:
     @property
     def _portable(self) -> Self:
         return replace(self, parts=(), index=None)
+
+    def least(self, name: str, count: int) -> Self:
+        """The `count` rows with the least values in a column, in order. It computes, and keeps only those."""
+        select = partial(_least_of_part, self._portable, name, count)
+        rows, numbers, figures = None, np.zeros(0, np.int64), Counter[str]()
+        for more, more_numbers, more_figures in map_parts(
+            select, self.parts, "scoring", self.index is not None
+        ):
+            joined = more if rows is None else pa.concat_tables([rows, more], promote_options="permissive")
+            rows, numbers = _least(joined, np.concatenate([numbers, more_numbers]), name, count)
+            figures.update(more_figures)
+        return replace(
+            self,
+            parts=[(rows, figures)],
+            compute=_as_given,
+            starts=[0, len(numbers)],
+            index=pd.Index(numbers) if self.index is None else self.index[numbers],
+            numbers=numbers,
+        )
 
     def _computed(self) -> pa.Table:
         parts = [rows for rows, _ in map_parts(self.compute, self.parts, "computing rows", local=True)]

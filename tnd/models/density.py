@@ -98,17 +98,27 @@ class DensityModel(Model):
             raise InputError(f"keep cannot name {min(taken)!r}, which is a column of the result")
         found = survey(table, options.keep)
         compute = replace(reader, survey=found).score
-        return RowResult.of_table(
+        scores = RowResult.of_table(
             table, compute, found, SCORES, numbered=not options.keep, conclude=conclude_scores
         )
+        return scores.least("log_prob", options.lowest) if options.lowest else scores
 
-    def score(self, table: Any, keep: Sequence[str] | str = (), unknown: str = "impossible") -> Any:
+    def score(
+        self,
+        table: Any,
+        keep: Sequence[str] | str = (),
+        unknown: str = "impossible",
+        lowest: int | None = None,
+    ) -> Any:
         """A frame of the `keep` columns, `log_prob`, `n_missing` and `n_unknown` for each row.
 
         The lowest scores are the anomalies. Missing cells are summed out. A row with a category that was
-        not seen in training scores -inf, unless `unknown` is "missing" or "error".
+        not seen in training scores -inf, unless `unknown` is "missing" or "error". `lowest` gives a pandas
+        frame of only that many rows, the least likely first.
         """
-        return self.scoring(table, ScoreOptions.parse({"keep": keep, "unknown": unknown})).frame()
+        return self.scoring(
+            table, ScoreOptions.parse({"keep": keep, "unknown": unknown, "lowest": lowest})
+        ).frame()
 
     def log_prob(self, table: Any, unknown: str = "impossible") -> Any:
         """The log-probability of each row's observed cells, as an array."""

@@ -62,6 +62,9 @@ class ScoreOptions(Options):
         description="A category not seen in training scores -inf, is summed out, or is an error.",
     )
     counts: Counts = None
+    lowest: Count | None = Field(
+        None, le=10**6, description="Give only this many rows, the least likely first; at most a million."
+    )
 
 
 class ImputeOptions(Options):

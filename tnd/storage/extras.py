@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import Any
 
-from tnd.errors import InputError
+from tnd.errors import InputError, install_command
+
+_EXTRAS = {"netCDF4": "netcdf", "h5py": "hdf5", "hdf5plugin": "hdf5", "tifffile": "tiff"}
 
 
 def library(module: str, path: object) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise InputError(f"{path} needs another package: pip install {module}") from None
+        raise InputError(f"{path} needs {module}: {install_command(_EXTRAS[module])}") from None

@@ -3,11 +3,26 @@
 import shutil
 import tempfile
 import weakref
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import dask.config
 
 from tnd.errors import ClusterError
+from tnd.storage.locations import read_json, write_json
+from tnd.storage.presence import is_alive, presence
+
+_PREFIX, _OWNER = "tnd-scratch-", "owner.json"
+
+
+@cache
+def _clear_abandoned(home: Path) -> None:
+    """Remove the folders of this machine's processes that were killed."""
+    for folder in home.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # another user's
+            if is_alive(read_json(folder / _OWNER)) is False:
+                shutil.rmtree(folder)
 
 
 class Scratch:
@@ -15,7 +30,10 @@ class Scratch:
 
     def __init__(self, source: object) -> None:
         self._source = str(source)
-        self._folder = Path(tempfile.mkdtemp(prefix="tnd-", dir=dask.config.get("temporary-directory", None)))
+        home = Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+        _clear_abandoned(home)
+        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
+        write_json(self._folder / _OWNER, presence())
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
     def __truediv__(self, name: str) -> Path:

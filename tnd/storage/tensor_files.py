@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError
+from tnd.storage import images
 from tnd.storage.formats import hdf5
 from tnd.storage.locations import Location, children, locate, resolved
 from tnd.storage.patterns import matches, natural
 from tnd.storage.replacement import whole
-from tnd.storage.tables.formats import holds_table, is_zarr
+from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
 
 _SUFFIXES = {
     "NetCDF": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
@@ -18,6 +19,7 @@ _SUFFIXES = {
     "TIFF": (".tif", ".tiff", ".btf", ".tf8"),
     ".npy": (".npy",),
     ".npz": (".npz",),
+    "image": images.SUFFIXES,
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _SIGNATURES = {
@@ -51,11 +53,17 @@ def _holds_files(place: Location) -> bool:
     return place.is_dir() and (isinstance(place, Path) or place.is_listable) and not is_zarr(place)  # type: ignore[arg-type]
 
 
+def _holds_tables(folder: Location) -> bool:
+    return any(map(has_table_suffix, children(folder)))
+
+
 def arrays_in(folder: Location) -> list[Location]:
-    """The array files right in a folder. Notes and the like are passed over."""
+    """The array files right in a folder. Notes, and pictures beside other data, are passed over."""
     if not _holds_files(folder):
         return []
     files = [file for file in children(folder) if file.suffix.lower() in _FORMATS and file.name[0] != "."]
+    others = [file for file in files if file.suffix.lower() not in images.SUFFIXES]
+    files = others if others or not files or _holds_tables(folder) else files
     if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
         raise InputError(
             f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern, such as "

@@ -1,7 +1,7 @@
 """Opens a tensor in any supported format, from one file or many, as a lazy, labelled array."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tnd.storage.formats import hdf5
 from tnd.storage.formats.netcdf import open_netcdf
 from tnd.storage.formats.npz import open_npz
 from tnd.storage.formats.tiff import open_tiff
+from tnd.storage.images import open_image
 from tnd.storage.joined import Piece, join
 from tnd.storage.labelled import default_dims, labelled
 from tnd.storage.locations import Location, stamp
@@ -30,7 +31,7 @@ Place = str | os.PathLike[str] | Location
 def open_tensor(
     path: Place | Sequence[Place] | Store, variable: str | None = None, **options: Any
 ) -> xr.DataArray:
-    """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz or a long CSV or Parquet table as a lazy `xarray.DataArray`.
+    """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz, a picture or a long table as a lazy `xarray.DataArray`.
 
     Fill values become NaN and packed integers are unpacked. `variable` chooses among several variables; in
     nested groups it is a path such as `"model/sst"`. `dim_names` names the dims of a file that does not.
@@ -79,7 +80,6 @@ def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray
 
 def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> xr.DataArray:
     kind, variable = format_of(file), options.variable
-    openers = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "HDF5": hdf5.open_hdf5, "TIFF": open_tiff}
     try:
         if kind == "table":
             raise InputError(f"{file} is a table, and the files before it are not")
@@ -89,7 +89,7 @@ def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> x
             return _named(x, options.dim_names, file)
         if kind == ".npz":
             return _named(open_npz(file, variable, options.dim_names), options.dim_names, file)
-        return _named((openers | {".npy": _open_npy})[kind](file, variable), options.dim_names, file)  # type: ignore[operator]
+        return _named(_OPENERS[kind](file, variable), options.dim_names, file)
     except InputError as error:
         if one_of_many and str(file) not in str(error):
             raise InputError(f"{file}: {error}") from error
@@ -119,3 +119,13 @@ def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))
+
+
+_OPENERS: dict[str, Callable[[Location, str | None], xr.DataArray]] = {
+    "zarr": open_zarr_tensor,
+    "NetCDF": open_netcdf,
+    "HDF5": hdf5.open_hdf5,
+    "TIFF": open_tiff,
+    ".npy": _open_npy,
+    "image": open_image,
+}

@@ -4,7 +4,7 @@ import io
 from importlib.util import find_spec
 from typing import Any
 
-from tnd.errors import InputError
+from tnd.errors import InputError, install_command
 from tnd.storage.readable import RUN_BYTES
 from tnd.storage.urls import Url
 
@@ -45,7 +45,7 @@ class UrlFile(io.BufferedReader):
 def netcdf_at(url: Url) -> tuple[Any, str]:
     """What xarray opens it from, and with which engine. The netCDF4 library reads only file systems."""
     if not (find_spec("h5netcdf") and find_spec("h5py")):
-        raise InputError(f"{url} is no zarr store, and NetCDF at a URL needs: pip install h5netcdf h5py")
+        raise InputError(f"{url} is NetCDF at a URL, which needs: {install_command('netcdf')}")
     file = UrlFile(url)
     if file.peek(3)[:3] == b"CDF":
         raise InputError(f"{url} is NetCDF-3, which is read only from a file system; download it first")

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import dask.config
 
-from tnd.errors import InputError, TndError
+from tnd.errors import InputError, TndError, install_command
 
 #: How many requests to one server can be under way at a time.
 CONNECTIONS = 64
@@ -135,7 +135,7 @@ class Url:
         try:
             return fsspec.url_to_fs(self.text, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
-            advice = "; pip install s3fs" if self.text.startswith("s3") else ""
+            advice = f"; {install_command('s3')}" if self.text.startswith("s3") else ""
             raise InputError(f"cannot use {self}: {error}{advice}") from error
 
     def request(self, action: Callable[[Any, str], Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, install_command
 from tnd.kernels.boxes import Box, Shape, extent, split, within
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import unpack
@@ -34,7 +34,7 @@ def _opened(path: Location, **settings: Any) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # each codec has its own
-        advice = "; pip install imagecodecs" if "imagecodecs" in str(error) else ""
+        advice = f"; {install_command('tiff')}" if "imagecodecs" in str(error) else ""
         raise InputError(f"cannot read {path} as TIFF: {error}{advice}") from error
 
 

@@ -2,11 +2,15 @@
 
 import os
 import re
+from pathlib import PurePath
 
 from tnd.storage import saved
 from tnd.storage.locations import Location, files_under, locate
+from tnd.storage.patterns import natural
 
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+DELIMITED = (".csv", ".tsv")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+TEXT_SUFFIXES = (*DELIMITED, ".txt")
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 
@@ -15,7 +19,17 @@ def holds_table(path: str | os.PathLike[str]) -> bool:
     location = locate(path)
     if is_zarr(location):
         return (saved.marker(location) or {}).get("kind") == "table"
-    return any(file.suffix.lower() in _TEXT_SUFFIXES or is_parquet(file) for file in files_in(location)[:1])
+    return any(text_suffix(file) in TEXT_SUFFIXES or is_parquet(file) for file in files_in(location)[:1])
+
+
+def text_suffix(file: Location) -> str:
+    """The suffix before that of a compressor: .csv for both a.CSV and a.csv.gz."""
+    name = PurePath(file.name.lower())
+    return PurePath(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
+
+
+def has_table_suffix(file: Location) -> bool:
+    return text_suffix(file) in (*DELIMITED, *_PARQUET_SUFFIXES)
 
 
 def is_zarr(path: Location) -> bool:
@@ -32,4 +46,4 @@ def files_in(path: Location) -> list[Location]:
     if not path.is_dir():
         return [path] if path.is_file() else []
     visible = [file for name, file in files_under(path).items() if not re.search("(^|/)[._]", name)]
-    return sorted(visible, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    return sorted(visible, key=natural)

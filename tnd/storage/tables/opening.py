@@ -12,7 +12,7 @@ from tnd.storage.replacement import whole
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
-from tnd.storage.tables.formats import files_in, is_parquet, is_zarr
+from tnd.storage.tables.formats import DELIMITED, files_in, is_parquet, is_zarr, text_suffix
 from tnd.storage.tables.frames import frame_table
 from tnd.storage.tensors import open_tensor
 from tnd.storage.urls import Url
@@ -45,12 +45,15 @@ def _open_path(path: Location, options: TableOptions) -> Table:
         if parquet := [file for file in files if is_parquet(file)]:
             from tnd.storage.tables.parquet import open_parquet
 
-            if any(file.suffix.lower() in (".csv", ".tsv") for file in set(files) - set(parquet)):
+            if any(text_suffix(file) in DELIMITED for file in set(files) - set(parquet)):
                 raise InputError(f"{path} holds both Parquet and CSV files; keep one kind in the folder")
             columns, parts = open_parquet(parquet, path if path.is_dir() else None)
             return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))
         if path.is_dir():
-            files = [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
+            files = [file for file in files if text_suffix(file) in DELIMITED]
+            names = set(map(str, files))
+            for file in (file for file in files if str(file).removesuffix(file.suffix) in names):
+                raise InputError(f"{file} lies beside its unpacked copy, so its rows would count twice")
         return _open_text(path, files, options)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error

@@ -19,7 +19,10 @@ import pyarrow.csv
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
 from tnd.storage.locations import Location
+from tnd.storage.scratch import Scratch
 from tnd.storage.tables.base import Part
+from tnd.storage.tables.compressed import text_file, unpack
+from tnd.storage.tables.formats import text_suffix
 
 #: Spreadsheets run a cell that starts like this. The writer puts an apostrophe first; the reader drops it.
 FORMULA = r"'*[=+\-@\t\r]"
@@ -41,6 +44,12 @@ class Dialect:
     preamble: int
     #: Whether the user has said which rows hold data.
     rows_given: bool
+    #: Holds the text of a compressed file.
+    unpacked: Scratch | None = None
+
+    @property
+    def file(self) -> Location:
+        return text_file(self.path, self.unpacked)
 
 
 def _decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str:
@@ -108,7 +117,8 @@ def _below_title(rows: Sequence[list[str]], path: Location) -> int:
 
 
 def sniff(path: Location, options: TableOptions) -> Dialect:
-    with path.open("rb") as file:
+    unpacked = unpack(path)
+    with text_file(path, unpacked).open("rb") as file:
         head = _decode(file.read(_HEAD_BYTES), path, options.encoding, final=False)
     if not head.strip():
         raise InputError(f"{path} is empty")
@@ -116,7 +126,7 @@ def sniff(path: Location, options: TableOptions) -> Dialect:
     try:
         records = _records(head, delimiter, options.skip_rows or 0)
         if options.delimiter is None and _usual_width([cells for cells, _, _ in records]) == 1:
-            delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+            delimiter = "\t" if text_suffix(path) == ".tsv" else ","
             records = _records(head, delimiter, options.skip_rows or 0)
     except csv.Error as error:
         raise InputError(f"cannot read {path} as CSV: {error}") from None
@@ -133,6 +143,7 @@ def sniff(path: Location, options: TableOptions) -> Dialect:
         columns,
         start if options.header is False else end,
         options.skip_rows is not None,
+        unpacked,
     )
 
 
@@ -179,7 +190,7 @@ class TextPart(Part):
 
     def _parse(self) -> pa.Table:
         dialect = self.dialect
-        with dialect.path.open("rb") as file:
+        with dialect.file.open("rb") as file:
             file.seek(self.start)
             whole = _decode(file.read(self.stop - self.start), dialect.path, dialect.encoding)
         text = whole[0 if self.start else dialect.preamble :]
@@ -229,13 +240,13 @@ def _as_lines(row: str) -> str:
 
 def split(dialect: Dialect) -> list[TextPart]:
     """Cut the file at line ends that lie outside quotes."""
-    size = dialect.path.stat().st_size
+    size = dialect.file.stat().st_size
     if not '\n"'.encode(dialect.encoding).endswith(b'\n"'):
         if size > _LARGEST_UNSPLIT:
             raise InputError(f"{dialect.path} is too large to read as {dialect.encoding}; save it as UTF-8")
         return [TextPart(dialect, 0, size, 1)]
     parts, start, line = [], 0, 1
-    with dialect.path.open("rb") as file:
+    with dialect.file.open("rb") as file:
         while size - start > _PART_BYTES:
             block = file.read(_PART_BYTES) + file.readline(_LARGEST_UNSPLIT)
             quotes, lines = (int(np.count_nonzero(np.frombuffer(block, np.uint8) == byte)) for byte in b'"\n')

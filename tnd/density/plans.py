@@ -1,0 +1,122 @@
+"""What a density fit checks and decides before it reads any data. Nothing here loads JAX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.utils import format_bytes
+
+from tnd.cluster.resources import Resources, current_resources
+from tnd.density.sources import held_out_table
+from tnd.engine.passes import Demand, Total
+from tnd.engine.plan import Plan
+from tnd.engine.source import Source
+from tnd.engine.table_census import chosen_columns, is_counted
+from tnd.errors import InputError, MemoryBudgetError
+from tnd.kernels.chain.batches import Form
+from tnd.models.density import DensityModel, as_density
+from tnd.models.density_tensor import dim_categories
+from tnd.models.labels import take_labels
+from tnd.options.density import ChainOptions, DensityOptions, PmfOptions
+from tnd.storage.tables.labels import Categories
+from tnd.storage.tables.opening import open_table
+
+_COPIES_OF_PARAMETERS = 24  # moments, gradients, the best so far, and the walk's own tables
+_COPIES_IN_LBFGS = 2 * 90  # in double precision, with its record of past steps
+
+
+def _model_bytes(form: Form, options: ChainOptions) -> int:
+    copies = _COPIES_IN_LBFGS if isinstance(options, PmfOptions) else _COPIES_OF_PARAMETERS
+    return 4 * copies * sum(form.sizes) * form.purification * form.real_rank**2
+
+
+def form_of(options: ChainOptions, sizes: Sequence[int], resources: Resources) -> Form:
+    form = Form(
+        tuple(sizes),
+        options.rank,
+        purification=(options.purification or 2) if options.model.endswith("lps") else 1,
+        squared=options.model not in ("positive", "hmm"),
+        is_complex=options.model.startswith("complex"),
+    )
+    need = _model_bytes(form, options)
+    if need > (have := min(resources.driver_memory, resources.worker_memory)):
+        raise MemoryBudgetError(
+            f"rank {form.rank} with {sum(sizes):,} categories needs {format_bytes(need)} and the budget is "
+            f"{format_bytes(have)}; lower the rank, or give more memory (--memory, or dask's tnd.memory)"
+        )
+    return form
+
+
+def starting_model(options: ChainOptions) -> DensityModel | None:
+    if options.init is None:
+        return None
+    init = as_density(options.init)
+    purification = init.chain.cores[0].shape[1]
+    if (init.model, init.rank, options.purification or purification) != (
+        options.model,
+        options.rank,
+        purification,
+    ):
+        raise InputError(f"init is a {init.model} model of rank {init.rank}; ask for the same model and rank")
+    return init
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    model: str
+    rank: int
+    columns: list[str]
+    #: None where only reading tells, as are the next two.
+    rows: int | None
+    categories: int | None
+    model_bytes: int | None
+    parts: int
+    expected_passes: int
+
+    def summary(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def plan_density(source: Any, options: DensityOptions) -> TablePlan:
+    table, init = open_table(source), starting_model(options)
+    names = chosen_columns(table, options, [options.split_by] if options.split_by else [])
+    held_out_table(table, options)
+    counted, form = is_counted(table, options, names), None
+    if init is not None or (counted and not options.min_count):
+        known = table.categories if init is None else init.chain_categories
+        form = form_of(options, [len(c) for c in known if c.column in names], current_resources())
+    return TablePlan(
+        options.model,
+        options.rank,
+        names,
+        table.rows,
+        form and sum(form.sizes),
+        form and _model_bytes(form, options),
+        len(table.parts),
+        expected_passes=2 - counted,
+    )
+
+
+class TensorFit:
+    """Making one checks and plans everything, and reads nothing."""
+
+    def __init__(self, x: Any, options: PmfOptions) -> None:
+        self.init = starting_model(options)
+        data, self.labels = take_labels(x)
+        self.categories, self.source = tuple(dim_categories(self.labels)), Source(data)
+        if self.init is not None and _labels(self.init.chain_categories) != _labels(self.categories):
+            raise InputError("init has other dims or labels than the tensor, or has them in another order")
+        self.form = form_of(options, self.source.shape, self.source.resources)
+        self.source.keep_if_room(lambda: [gradient_demand(self.form)])
+        # A streamed tensor is read again at every iteration.
+        passes = 1 + options.starts * options.max_iter
+        self.plan = Plan.make(self.source, "l-bfgs", [gradient_demand(self.form)], passes)
+
+
+def _labels(categories: Sequence[Categories]) -> list[tuple[str, tuple[str, ...]]]:
+    return [(column.column, column.labels) for column in categories]
+
+
+def gradient_demand(form: Form) -> Demand:
+    core = (form.purification, form.real_rank, form.real_rank)
+    return Demand([Total(), *(Total((mode,), core) for mode in range(len(form.sizes)))])
