@@ -11,6 +11,7 @@ import tnd
 from tests import oracles
 from tests.oracles import at_most, model_error, planted, smooth
 from tests.stores import FITS
+from tnd.decomposition.cp_core import _pruned
 
 SHAPE = (80, 70, 60)
 INDEX = np.arange(1, 61)
@@ -181,3 +182,45 @@ def test_a_given_start_is_improved_and_left_unchanged(method, tmp_path):
     )
     for part, copy in zip(rough.parts, before, strict=True):
         np.testing.assert_array_equal(part.array, copy)
+
+
+def test_cp_finds_every_component_at_a_high_rank():
+    x = planted((110, 100, 90), 64, 0.1, np.float32)
+    assert check_reported_error(x, tnd.cp(x, rank=64)) < 0.0995
+
+
+def test_pruning_joins_a_component_that_is_split_along_one_mode():
+    rng = np.random.default_rng(0)
+    factors = [rng.standard_normal((3, size)) for size in (9, 8, 7)]
+    split = [factor[[0, 1, 2, 2]] for factor in factors]
+    split[1][2:] = factors[1][2] / 2 + np.outer([1, -1], 5 * rng.standard_normal(8))
+    whole, pruned = (np.einsum("ri,rj,rk->ijk", *rows) for rows in (factors, _pruned(split, 3)))
+    np.testing.assert_allclose(pruned, whole, atol=1e-3)
+
+
+def two_clean_modes():
+    """Of Tucker rank (3, 3, 9), and noise."""
+    rng = np.random.default_rng(0)
+    x = tl.tucker_to_tensor(
+        (rng.standard_normal((3, 3, 9)), [rng.standard_normal((120, r)) for r in (3, 3, 9)])
+    )
+    return x + 0.05 * x.std() * rng.standard_normal(x.shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: planted((130, 120, 110), 3, 0.1, np.float32),
+        lambda: planted((130, 120, 110), 3, 1e-5, np.float32),
+        lambda: planted((130, 120, 110), 3, 0.05, np.complex128),
+        lambda: planted((130, 120, 110), [1, 1, 1, 0.1, 0.1], 0.01),
+        lambda: planted((130, 120, 110), 1 / INDEX),
+        two_clean_modes,
+        lambda: two_clean_modes().T,
+    ],
+)
+def test_hooi_on_tensors_that_are_large_beside_their_rank(make):
+    x = make()
+    model = tnd.tucker(x, rank=3)
+    assert model.info.stop_reason == "converged"
+    assert at_most(check_reported_error(x, model), oracles.hooi_error(x, 3, sweeps=5), x.dtype)

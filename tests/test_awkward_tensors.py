@@ -185,3 +185,11 @@ def test_an_integer_rank_is_clipped_to_what_each_mode_allows():
     assert tnd.tucker(x, np.int64(4)).rank == (4, 4, 3)
     assert tnd.tt(x, 10).rank == (6, 3)
     assert tnd.tucker(x, (5, 2, 2)).core.shape == (5, 2, 2)
+
+
+@pytest.mark.parametrize("magnitude", [1e200, 1e-200])
+def test_the_rms_error_of_scaled_data_of_extreme_magnitude(magnitude):
+    x = np.random.default_rng(0).standard_normal((20, 8, 6))
+    model = tnd.svd(magnitude * x, rank=3, scale="dim_0")
+    expected = np.sqrt(np.mean((model.reconstruct().values / magnitude - x) ** 2))
+    assert model.info.details["rms_error"] / magnitude == pytest.approx(expected)

@@ -159,3 +159,17 @@ def test_land_stays_nan_whatever_the_unfolding_and_the_calendar(ocean, rows):
     months = xr.date_range("2000", periods=40, freq="MS", calendar="noleap", use_cftime=True)
     x = ocean.rename(time="month").assign_coords(month=months)
     xr.testing.assert_equal(tnd.svd(x, 4, rows=rows).reconstruct().isnull().compute(), x.isnull())
+
+
+@each_model
+@pytest.mark.parametrize(("noise", "bound"), [(0, 1e-4), (0.1, 0.1)])
+def test_spare_rank_does_not_spoil_the_gaps(method, noise, bound):
+    clean, x = planted((30, 25, 20), 2), hidden(planted((30, 25, 20), 2, noise), 0.2, seed=9)
+    gone = np.isnan(x)
+    assert error(clean[gone], FITS[method](x, rank=5).reconstruct().values[gone]) < bound
+
+
+@pytest.mark.parametrize("rank", [(5, 4, 3), {"dim_0": 5, "dim_2": 4}])
+def test_spare_tucker_ranks_that_differ(rank):
+    x = planted((30, 25, 20), 2)
+    np.testing.assert_allclose(tnd.tucker(hidden(x, 0.2, seed=9), rank=rank).reconstruct(), x, atol=1e-4)

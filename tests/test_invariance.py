@@ -45,7 +45,7 @@ def test_streaming_uneven_chunks(method, problem):
         model = FITS[method](da.from_array(x, chunks=chunks), rank=rank)
     assert model.info.passes > 1
     assert_same_model(expected, model)
-    assert model.info.relative_error == pytest.approx(model_error(x, model), 1e-4 if method == "tt" else 1e-6)
+    assert model.info.relative_error == pytest.approx(model_error(x, model))
 
 
 @pytest.mark.parametrize("method", FITS)

@@ -1,13 +1,22 @@
 """Reads are counted at the store, with the memory budget below the tensor's size."""
 
+import pickle
+
 import dask.array as da
 import numpy as np
 import pytest
+import zarr
 
 import tnd
 from tests import oracles
 from tests.oracles import model_error, planted, smooth
 from tests.stores import FITS, assert_same_parts, budget, counted, stored
+from tnd.cluster.resources import Resources
+from tnd.engine.execution import Graph
+from tnd.engine.passes import Demand, Pass, Total
+from tnd.engine.source import Source
+from tnd.kernels.boxes import Aligned
+from tnd.storage.zarr_array import ZarrArray
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +138,36 @@ def test_a_long_factor_stays_lazy_and_is_saved(tmp_path, method, shape, dtype):
     assert model_error(x, loaded) == pytest.approx(model.info.relative_error, rel=1e-4)
     assert model.info.relative_error < 0.05
     assert_same_parts(loaded, FITS[method](x, **options), 1e-2)
+
+
+@pytest.mark.parametrize(("method", "limit"), [("hooi", 5), ("cp", 10)])
+def test_high_orders_take_few_passes_even_with_little_memory(tmp_path, method, limit):
+    x = planted((13,) * 6, 3, 0.1, np.float32)
+    model = streamed(tmp_path, x, [7] * 6, method, 0.9, rank=3)
+    assert model.info.method in ("hooi-sweeps", "als")
+    assert model.info.passes <= limit
+    assert model_error(x, model) < 0.1
+
+
+def test_a_graph_does_not_grow_with_the_number_of_chunks():
+    def graph_bytes(length):
+        data = ZarrArray(
+            zarr.create_array({}, shape=(length, 4096, 4096), chunks=(128, 256, 256), dtype="f4"), None
+        )
+        work = Pass(len, [], Demand([Total()]))
+        schedule = Source(data, Resources(16, 1, 2**32, 2**32, client=object())).schedule(work.demand)
+        return len(pickle.dumps(Graph(data, work, schedule).tasks))
+
+    assert graph_bytes(2**17) < 2 * graph_bytes(2**12)
+
+
+def test_runs_on_a_cluster_are_cut_so_that_each_needs_only_part_of_a_large_operand():
+    data = ZarrArray(
+        zarr.create_array({}, shape=(2**14, 1024, 1024), chunks=(128, 256, 256), dtype="f4"), None
+    )
+    long_factor = np.broadcast_to(np.float32(1), (1024, 1024, 24))
+    work = Pass(len, [Aligned(long_factor, (1, 2))], Demand([Total((0,), (24,))]))
+    schedule = Source(data, Resources(16, 1, 2**32, 2**32, client=object())).schedule(
+        work.demand_on_cluster()
+    )
+    assert max(map(schedule.sent_bytes, schedule.all_runs)) <= long_factor.nbytes / 16

@@ -118,6 +118,8 @@ class Result:
     errors: list[float]
     converged: bool
     final_errors: list[float]
+    #: How far off the last error may be, where factors reach beyond the bases that the data was seen in.
+    doubt: float = 0.0
 
 
 def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:

@@ -15,7 +15,15 @@ from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import window_choices
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
-from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, iterate, require_real
+from tnd.decomposition.problem import (
+    Problem,
+    Route,
+    Solution,
+    in_type_of,
+    is_named_start,
+    iterate,
+    require_real,
+)
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
@@ -30,6 +38,7 @@ _MOST_STARTS, _FEWEST_STARTS = 8, 2
 _STARTS_WORK = 4e8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
+_DOUBT_SHARE = 1e-3
 # For each cell of a core: it and its working copies, in double precision.
 _CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
@@ -48,7 +57,7 @@ class CpProblem(Problem):
     def __init__(self, labels: Labels, options: CpOptions) -> None:
         super().__init__(labels, options)
         modes = tuple(range(len(labels.dims)))
-        named = isinstance(options.init, str) and options.init in ("svd", "random")
+        named = is_named_start(options.init)
         self.init = options.init if named else "given"
         self.given = None if named else self.given_factors(options.init, modes, [options.rank] * len(modes))
         self.starts = options.starts or (
@@ -156,7 +165,7 @@ class CpProblem(Problem):
             [Aligned(weights[order]), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))],
             result.errors,
             "converged" if result.converged else "max_iter",
-            exact=not (self.nonnegative or self.penalised),
+            exact=not self.penalised and result.doubt <= _DOUBT_SHARE * abs(result.errors[-1]),
             penalty=self.constraints(source).weight * sum(map(squared_norm, fitted)),
             warnings=_degeneracy(factors),
         )

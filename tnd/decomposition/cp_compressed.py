@@ -47,6 +47,16 @@ def _updates(
     return updates, gains
 
 
+def _doubt(
+    compressed: Compression, factors: list[np.ndarray], update: np.ndarray, mode: int, outside: float
+) -> float:
+    """A bound on the model's overlap with the data beyond two or more bases, which no pass has seen."""
+    weights, units = unit_rows([*factors[:mode], update, *factors[mode + 1 :]])
+    strays = np.array([np.linalg.norm(compressed.beyond(m, unit.T), axis=0) for m, unit in enumerate(units)])
+    pairs = np.prod(1 + strays, axis=0) - 1 - strays.sum(axis=0)
+    return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
+
+
 def cp_rounds(
     source: Source, starts: Starts, init: str, constraints: Constraints, rng: np.random.Generator, tol: float
 ) -> Iterator[Result]:
@@ -90,7 +100,8 @@ def cp_rounds(
         stalled = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
         converged = (fit.converged or stalled) and sum(gains) <= negligible(source, errors[-1], tol / 4)
         improved = [factor[None] for factor in (*factors[:best], updates[best], *factors[best + 1 :])]
-        yield replace(fit, factors=improved, errors=list(errors), converged=converged)
+        doubt = _doubt(compressed, factors, updates[best], best, outside) if constraints.nonnegative else 0.0
+        yield replace(fit, factors=improved, errors=list(errors), converged=converged, doubt=doubt)
         source.promote_if_close(errors[-1])
         widths = (
             widths if len(errors) == 1 and not constraints.nonnegative else compression.wide(source, ranks)

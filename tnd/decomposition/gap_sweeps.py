@@ -83,8 +83,11 @@ class GapSweeps:
     def _project(self, window: Modes) -> np.ndarray:
         return project_source(self.source, without(self.factors, *window))
 
+    def _leading(self, matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        return leading_subspace(matrix, count, self.rng)
+
     def _update(self, partial: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        return update_window(partial, self.factors, widths, lambda *asked: leading_subspace(*asked, self.rng))
+        return update_window(partial, self.factors, widths, self._leading)
 
     def _first_visit(self, partial: np.ndarray) -> np.ndarray:
         widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}

@@ -17,16 +17,18 @@ from tnd.decomposition.problem import (
     Solution,
     choose_route,
     negligible,
+    next_rank,
     remaining_gain,
     report_error,
 )
 from tnd.engine.source import Source, Term
 from tnd.errors import MemoryBudgetError
-from tnd.kernels.linalg import eps
+from tnd.kernels.linalg import double, eps, left_singular
 
 _SEARCH_TOL, _SETTLED = 1e-2, 6
 # On exact data the error falls by a steady factor a pass, and further digits are not worth theirs.
 _CLOSE_ENOUGH = 1e-11
+_PRIVATE_LEVERAGE = 0.7
 
 
 def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
@@ -77,6 +79,36 @@ def fit_observed(problem: Problem, source: Source, census: Census, start: Term, 
     return replace(latest, errors=[*errors, errors[-1] if errors else 0.0], stop_reason=reason, exact=False)
 
 
+def _has_private_directions(solution: Solution) -> bool:
+    """Whether all factors, or all but one, have a direction that is nearly a single row's own."""
+    private = []
+    for part in solution.parts:
+        if part.modes:
+            matrix = part.array.reshape(math.prod(part.array.shape[: len(part.modes)]), -1)
+            vectors, _ = left_singular(double(matrix))
+            private.append(np.max(np.sum(np.abs(vectors) ** 2, axis=1)) > _PRIVATE_LEVERAGE)
+    return sum(private) >= max(1, len(private) - 1)
+
+
+def fit_observed_at_rank(problem: Problem, source: Source, census: Census) -> Solution:
+    """With rank to spare, a row gets a component of its own, which keeps the first guess in that row's gaps.
+
+    So where that may have happened, the fit is done again from a guess that lower ranks have made.
+    """
+    tol, start = problem.options.tol, census.guess
+    direct = fit_observed(problem, source, census, start, tol)
+    if not (problem.may_restart and _has_private_directions(direct)):
+        return direct
+    for stage in problem.lower_ranks():
+        start = term(stage, fit_observed(stage, source, census, start, _SEARCH_TOL))
+    if start is census.guess:
+        return direct
+    staged = fit_observed(problem, source, census, start, tol)
+    # The direct fit may be ahead by the noise that its parameters can take up, and by no more.
+    overfit = min(sum(part.array.size for part in direct.parts) / census.observed, 0.05)
+    return staged if staged.errors[-1] <= (1 + overfit) * direct.errors[-1] + source.floor else direct
+
+
 def fit_observed_within(problem: Problem, source: Source, census: Census) -> Solution:
     """By error: raise the rank until the bound is met, then trim it on the completed tensor.
 
@@ -91,7 +123,7 @@ def fit_observed_within(problem: Problem, source: Source, census: Census) -> Sol
         start, errors = term(staged, solution), [*errors, solution.errors[-1]]
         if errors[-1] <= 0.95 * problem.max_error**2 * census.energy or not problem.allows_above(rank):
             break
-        rank = math.ceil(1.3 * rank)
+        rank = next_rank(rank)
     source.complete([start])
     source.survey()
     bound = problem.max_error

@@ -61,7 +61,7 @@ def dense_hooi(
     tensor, errors = source.dense(), []
     factors = start or _start(tensor, ranks, allowed, 0.0)
     for _ in range(options.rounds):
-        fit = _fit_core(source, tensor, 0.0, factors, options.tol / 100)
+        fit = _fit_core(source, tensor, 0.0, factors, options.tol / 4)
         factors = fit.factors
         errors.append(fit.error)
         if fit.settled:

@@ -50,8 +50,6 @@ class Goal:
     spare: int = 0
     #: Whether the caller wants the right singular vectors too, should the last step happen to give them.
     both_sides: bool = False
-    #: Iterate until the shortfall is this many times below the tolerance.
-    caution: float = 1.0
 
     def width(self, unfolding: Unfolding, rank: int | None = None) -> int:
         rank = rank or self.rank or TYPICAL_RANK
@@ -194,7 +192,7 @@ class _Search:
         if self.source.resume is not None:
             # The next filling changes the data, so one step is all that pays.
             self.source.resume[self.unfolding.rows], shortfall = vectors, 0 * shortfall
-        converged = self._is_small(self.goal.caution * shortfall * rate, energies)
+        converged = self._is_small(shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.rounds:
             reason = "converged" if converged else "max_iter"
             self.found = Subspace(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tnd.decomposition.census import Census, take_census
-from tnd.decomposition.gaps import fit_observed, fit_observed_within
+from tnd.decomposition.gaps import fit_observed_at_rank, fit_observed_within
 from tnd.decomposition.preprocessing import Preprocessor
 from tnd.decomposition.problem import Problem, Solution, choose_route
 from tnd.engine.execution import single_threaded_blas
@@ -102,7 +102,7 @@ class Fit:
             return self.route.solve()
         if problem.max_error is not None:
             return fit_observed_within(problem, source, census)
-        return fit_observed(problem, source, census, census.guess, problem.options.tol / 4)
+        return fit_observed_at_rank(problem, source, census)
 
     def run(self) -> Decomposition:
         self.adjust()

@@ -47,6 +47,10 @@ class Route:
     solve: Callable[[], Solution]
 
 
+def is_named_start(init: Any) -> bool:
+    return isinstance(init, str) and init in ("svd", "random")
+
+
 class Problem(ABC):
     model_type: ClassVar[type[Decomposition]]
     penalised = False
@@ -55,6 +59,9 @@ class Problem(ABC):
     def __init__(self, labels: Labels, options: DecompositionOptions) -> None:
         self.labels, self.options = labels, options
         self.max_error: float | None = getattr(options, "max_error", None)
+        init = getattr(options, "init", None)
+        #: Whether the fit may be done again from another start: not where the user has set its course.
+        self.may_restart = options.max_iter is None and (init is None or is_named_start(init))
         #: Signs are fixed by the other dims, because this one's factor may be too long to look at.
         self.longest = labels.shape.index(max(labels.shape))
 
@@ -69,9 +76,24 @@ class Problem(ABC):
         """The modes of a place, such as a point on land, that may be missing from every sample."""
         return others(len(self.labels.dims), [self.labels.sample_mode])
 
-    def with_rank(self, rank: int) -> "Problem":
-        """The same problem by rank, where this one is by error."""
+    def with_rank(self, rank: Any) -> "Problem":
+        """The same problem at this rank, also where this one is by error."""
         return type(self)(self.labels, self.options.model_copy(update={"rank": rank, "max_error": None}))
+
+    def lower_ranks(self) -> Iterator["Problem"]:
+        """The same problem at rank 1, and at ranks that grow from there to below its own."""
+        given, cap = vars(self.options)["rank"], 1
+        ranks = list(given.values()) if isinstance(given, dict) else np.atleast_1d(given).tolist()
+        while cap < max(ranks):
+            capped = tuple(min(rank, cap) for rank in ranks)
+            yield self.with_rank(
+                dict(zip(given, capped, strict=True))
+                if isinstance(given, dict)
+                else capped
+                if isinstance(given, tuple)
+                else cap
+            )
+            cap = next_rank(cap)
 
     def allows_above(self, rank: int) -> bool:
         return rank**2 < math.prod(self.labels.shape) or rank < max(self.labels.shape)
@@ -116,6 +138,10 @@ class Problem(ABC):
                 f"init's factor for {dim!r} must be finite and of shape {expected}, not {factor.shape}"
             )
         return factor
+
+
+def next_rank(rank: int) -> int:
+    return math.ceil(1.3 * rank)
 
 
 def choose_route(problem: Problem, source: Source, besides: Sequence[Demand]) -> Route:

@@ -45,7 +45,7 @@ class SvdProblem(Problem):
     def factor_modes(self) -> list[Modes]:
         return [self.rows, others(len(self.labels.dims), self.rows)]
 
-    def with_rank(self, rank: int) -> Problem:
+    def with_rank(self, rank: Any) -> Problem:
         return super().with_rank(min(rank, self.unfolding.largest_rank))
 
     def allows_above(self, rank: int) -> bool:

@@ -46,11 +46,7 @@ class _Train:
         """For the bond after the next `count` modes. Splitting these in turn takes spare vectors."""
         rank = self.ranks[len(self.cores) + count - 1]
         spare = 0 if count == 1 else rank or 0
-        share = 1 / (len(self.ranks) - len(self.cores))
-        # Right singular vectors spare a pass, but then the bonds' errors add only nearly, so not to a bound.
-        quick = count == 1 and not self.cores and rank is not None
-        # The bonds' shortfalls add up, hence the caution.
-        return Goal(rank, self.allowed, share, spent, spare=spare, both_sides=quick, caution=4)
+        return Goal(rank, self.allowed, 1 / (len(self.ranks) - len(self.cores)), spent, spare=spare)
 
     def counts(self, source: Source, most: int) -> list[int]:
         """How many modes to split off at once, from best to most frugal."""
@@ -102,11 +98,7 @@ class _Train:
             estimate = self.errors[-1]
             del self.errors[first:]
         basis = chain(self.cores[first:]).reshape(unfolding.height, -1)
-        if found.partners is None:
-            rest = np.moveaxis(source.run(unfolding.coefficients(basis))[0], -1, 0)
-        else:
-            values = np.sqrt(found.energies[: found.rank, None]).astype(found.partners.real.dtype)
-            rest = (values * found.partners.T).reshape(-1, *source.shape[1:])
+        rest = np.moveaxis(source.run(unfolding.coefficients(basis))[0], -1, 0)
         self.errors += [error_after_projection(source, rest, spent, estimate)] * count
         self.reasons.append(found.stop_reason)
         return rest

@@ -14,7 +14,16 @@ from tnd.decomposition.hosvd import Tucker
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
 from tnd.decomposition.nonnegative_tucker import first_guess, fit_nonnegative
-from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, iterate, negligible, require_real
+from tnd.decomposition.problem import (
+    Problem,
+    Route,
+    Solution,
+    in_type_of,
+    is_named_start,
+    iterate,
+    negligible,
+    require_real,
+)
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
@@ -51,9 +60,7 @@ class TuckerProblem(Problem):
         super().__init__(labels, options)
         self.ranks = _checked_ranks(labels, options)
         self.given = None
-        if options.init is not None and not (
-            isinstance(options.init, str) and options.init in ("svd", "random")
-        ):
+        if options.init is not None and not is_named_start(options.init):
             if options.max_error is not None:
                 raise InputError("a given init fixes the ranks, so give rank and not max_error")
             modes = tuple(sorted(self.ranks))

@@ -139,10 +139,11 @@ class Journal(Checkpoints):
         if name not in self._stored:
             return None
         with (
-            suppress(FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError),
-            np.load(io.BytesIO((self._folder / f"{name}.npz").read_bytes()), allow_pickle=False) as stored,
+            suppress(FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, RuntimeError),
+            zipfile.ZipFile(io.BytesIO((self._folder / f"{name}.npz").read_bytes())) as stored,
         ):
-            arrays = [stored[key] for key in stored.files]
+            # Reading a member whole checks its CRC, before NumPy parses any of it.
+            arrays = [np.load(io.BytesIO(stored.read(key)), allow_pickle=False) for key in stored.namelist()]
             self.replayed += 1
             return arrays
         return None

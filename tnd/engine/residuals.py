@@ -46,6 +46,8 @@ class _Measure:
     gaps: bool
     #: The adjustments that change the units; their values are the first operands.
     units: list[tuple[Kind, Modes]]
+    #: Keeps the squares in the data's own units from overflowing.
+    plain_rescale: Rescale
 
     def __call__(self, block: np.ndarray, *operands: np.ndarray) -> Sums:
         rest = others(block.ndim, self.along)
@@ -68,6 +70,7 @@ class _Measure:
             residual = residual.astype(np.promote_types(residual.dtype, np.float64))
             for (kind, modes), values in zip(self.units, operands, strict=False):
                 residual = adjust(residual, kind, modes, 1 / np.where(values != 0, values.real, 1))
+            residual = self.plain_rescale(residual)
             plain = _squares(residual, self.along)
         return [
             errors,
@@ -85,10 +88,12 @@ def measure_residuals(
     demand = Demand([*[Total(along)] * 4, Total(along, merge=np.maximum)], scratch=2)
     units = [step for step in source.adjustments if step.kind in ("scale", "weights")]
     operands = [*(step.values for step in units), *parts]
+    kinds, plain_rescale = [(step.kind, step.values.modes) for step in units], Rescale()
+    for step in units:
+        if step.kind == "scale":
+            plain_rescale = plain_rescale.towards_one(float(step.values.array.max()))
     while True:
-        kernel = _Measure(
-            expand, along, source.rescale, source.has_gaps, [(s.kind, s.values.modes) for s in units]
-        )
+        kernel = _Measure(expand, along, source.rescale, source.has_gaps, kinds, plain_rescale)
         *sums, largest = source.run(Pass(kernel, operands, demand))
         if kernel.rescale == source.rescale:  # or else this pass found the values too extreme to square
             break
@@ -98,7 +103,8 @@ def measure_residuals(
     ) -> Residuals:
         seen = np.where(count > 0, 1.0, np.nan)
         rms, peak = (
-            source.rescale.undo(value * seen) for value in (np.sqrt(plain / np.maximum(count, 1)), peak)
+            plain_rescale.undo(source.rescale.undo(value * seen))
+            for value in (np.sqrt(plain / np.maximum(count, 1)), peak)
         )
         return Residuals(relative_error(errors, energy) * seen, rms, peak, count.astype(np.int64))
 

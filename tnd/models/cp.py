@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import xarray as xr
 
-from tnd.kernels.boxes import Aligned, Modes
+from tnd.kernels.boxes import Modes
 from tnd.kernels.cp import expand
 from tnd.kernels.preparation import Expand
 from tnd.models.decomposition import Decomposition
@@ -15,6 +14,7 @@ class CpModel(Decomposition):
     """x ≈ Σ weight · the outer product of each dim's factor column, over `component`."""
 
     kind = "cp"
+    has_weights = True
 
     @classmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
@@ -37,6 +37,3 @@ class CpModel(Decomposition):
     def factors(self) -> dict[str, xr.DataArray]:
         """For each dim: (dim, component), with unit columns."""
         return {dim: self._labelled(number) for number, dim in enumerate(self.dims, 1)}
-
-    def _score_parts(self) -> list[Aligned]:
-        return [Aligned(np.ones_like(self.parts[0].array)), *self.parts[1:]]

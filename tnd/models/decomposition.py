@@ -45,6 +45,8 @@ class Decomposition(Presenting, Model):
 
     #: Which part carries the scale; the others are orthonormal or have unit columns.
     scale_part: ClassVar[int] = 0
+    #: Whether the first part is a weight for each component.
+    has_weights: ClassVar[bool] = False
 
     def __init__(
         self, labels: Labels, parts: Sequence[Aligned], preprocessing: Sequence[Adjustment], info: FitInfo
@@ -73,8 +75,9 @@ class Decomposition(Presenting, Model):
         raise InputError(f"a {self.kind} model's best lower-rank fit is no part of it; fit that rank instead")
 
     def _score_parts(self) -> list[Aligned]:
-        """The parts against which new samples are scored."""
-        return self.parts
+        """The parts against which new samples are scored: the scores take over any weights."""
+        weights, *rest = self.parts
+        return [Aligned(np.ones_like(weights.array)), *rest] if self.has_weights else self.parts
 
     @property
     @abstractmethod

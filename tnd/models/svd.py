@@ -23,6 +23,7 @@ class SvdModel(Decomposition):
     """x ≈ mean + Σ u·s·vh over `component`, with `s` falling."""
 
     kind = "svd"
+    has_weights = True
 
     @classmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
@@ -70,9 +71,6 @@ class SvdModel(Decomposition):
 
     def _sample_modes(self) -> Modes:
         return self.parts[1].modes
-
-    def _score_parts(self) -> list[Aligned]:
-        return [Aligned(np.ones_like(self.parts[0].array)), *self.parts[1:]]
 
     def _truncated(self, rank: Any, allowed: float) -> tuple[list[Aligned], float]:
         shares = (self.parts[0].array.astype(np.float64) / self._norm) ** 2

@@ -22,8 +22,6 @@ Ridge = Annotated[
 Tolerance = Annotated[
     float, Field(ge=0, lt=1, description="Stop when the error can fall by less than this share of itself.")
 ]
-# Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
-_SVD_TOL = 4e-4
 
 
 def _spelled_ranks(value: Any) -> Any:
@@ -85,7 +83,8 @@ class SvdOptions(RankOrErrorOptions):
         None,
         description="Subtract the mean over these dims or groups such as time.month; true means the rows.",
     )
-    tol: Tolerance = _SVD_TOL
+    # Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
+    tol: Tolerance = 4e-4
     rows: Dims | None = Field(None, description="The dims that form the rows. Default: the first dim.")
 
 
@@ -120,7 +119,6 @@ class TtOptions(RankOrErrorOptions):
     rank: Count | tuple[Count, ...] | None = Field(
         None, description="A rank of 1 or more for all bonds, or one for each bond between neighbouring dims."
     )
-    tol: Tolerance = _SVD_TOL
 
 
 class CpOptions(DecompositionOptions, _Ranked):
