@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tnd.cli import main
-from tnd.cluster.connect import local_client
+from tnd.cluster.local import local_client
 
 settings.register_profile(
     "tnd",

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -8,10 +9,12 @@ import psutil
 import pytest
 
 import tnd
+from tests.jobs.support import ROOT
 from tests.oracles import planted
 from tests.stores import stored
 from tnd.api.catalog import OPERATIONS
 from tnd.cli import main
+from tnd.cli.commands import STEPS_ONLY
 from tnd.cluster.connect import connect
 from tnd.engine import progress
 from tnd.options.cluster import ClusterOptions
@@ -57,6 +60,8 @@ def test_synthetic_values_do_not_depend_on_how_they_are_read():
             "tucker --max-error 0.3 --method sthosvd --mode-order 2,1,0",
             {"max_error": 0.3, "method": "sthosvd", "mode_order": (2, 1, 0)},
         ),
+        ("svd --rank 2 --rows dim_0 --rows dim_2", {"rank": 2, "rows": [0, 2]}),
+        ("tucker --rank dim_0=2 --rank dim_2=1", {"rank": {"dim_0": 2, "dim_2": 1}}),
         ("tt --rank 3,2", {"rank": (3, 2)}),
         (
             "cp --rank 2 --method als --init random --starts 2 --seed 4",
@@ -86,7 +91,9 @@ def test_flags_mean_what_python_options_mean(cli, arguments, options):
         ("cp x.npy --rank 2 -o m --cluster lokal", "lokal"),
         ("cp x.npy --rank 2 -o m --cluster local --workers 2 --memory 100MB", "too little"),
         ("evaluate x.npy x.npy", "not a model"),
-        ("svdd", "svdd"),
+        ("svdd", "did you mean 'svd'"),
+        ("tucker x.npy --rank 2 --rank 3 -o m", "given twice"),
+        ("new slurm -o x.npy", "never replaced"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(refused, tmp_path, command, message):
@@ -121,7 +128,33 @@ def test_progress_goes_to_standard_error(capsys, monkeypatch, quiet):
     assert bool(printed.err) != quiet
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in ("open", "select")])
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_warning_is_in_the_result_and_quiet_prints_nothing_else(capsys, monkeypatch, quiet):
+    monkeypatch.setattr(logging.getLogger("tnd"), "propagate", False)  # pytest's own handlers would take it
+    arguments = "cp x.npy --rank 2 --method als --max-iter 1 -o m.zarr"
+    assert main([*arguments.split(), *["--quiet"] * quiet]) == 0
+    printed = capsys.readouterr()
+    assert "stopped at max_iter" in printed.out
+    assert printed.err == "" if quiet else "stopped at max_iter" in printed.err
+
+
+def test_a_choice_of_rank_is_printed_with_a_row_for_each(capsys):
+    assert main(["select-rank", "x.npy", "--ranks", "2-4", "--starts", "1"]) == 0
+    first_words = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line]
+    assert first_words == ["suggested", "rank", "2", "3", "4"]
+
+
+def test_the_starter_pipeline_runs_and_each_profile_can_be_written(cli, capsys, tmp_path):
+    for profile in (ROOT / "cluster").glob("*.yaml"):
+        assert main(["new", profile.stem]) == 0
+        assert (tmp_path / profile.name).read_text() == profile.read_text()
+    assert main(["new", "pipeline"]) == 0
+    assert capsys.readouterr().out.endswith("pipeline.yaml\n")
+    assert cli("run", "pipeline.yaml")["score"]["relative_error"] == pytest.approx(0.1, rel=0.02)
+    assert (tmp_path / "runs/pipeline/page.html").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in STEPS_ONLY])
 def test_every_option_is_a_flag_with_help(capsys, name):
     assert main([name, "--help"]) == 0
     printed = capsys.readouterr().out

@@ -5,11 +5,8 @@ import pytest
 import zarr
 
 import tnd
+from tests.jobs.support import snapshot
 from tests.oracles import planted
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tnd
-from tests.jobs.support import ROOT, dask_cluster, write_tensor
+from tests.jobs.support import EVERY_PASS, ROOT, dask_cluster, write_tensor
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,11 @@ def own_state(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("TND_JOBS", raising=False)
     for job in tnd.list_jobs():
         job.cancel()
+
+
+@pytest.fixture
+def every_pass_saved(monkeypatch):
+    monkeypatch.setenv(*next(iter(EVERY_PASS.items())))
 
 
 @pytest.fixture(scope="session")

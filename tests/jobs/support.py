@@ -41,6 +41,10 @@ def write_yaml(path, **document):
     return path
 
 
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def until(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
@@ -74,6 +78,14 @@ def checkpoints(output, step="fit"):
 def replayed(job):
     """How many checkpoints it went on from."""
     return int(re.search(r"went on from (\d+) checkpoints", job.logs())[1])
+
+
+def assert_resumes(pipeline, data, sweeps):
+    """Submitted again, a stopped fit goes on from its checkpoints in `out` to an unbroken one's result."""
+    output = pipeline.parent / "out"
+    saved = len(checkpoints(output))
+    assert replayed(finished(tnd.submit(pipeline))) >= max(1, saved - 2)  # a sweep may just have replaced two
+    assert_same_fit(output / "fit.zarr", long_fit(data, max_iter=sweeps))
 
 
 def while_running(job, condition, what):

@@ -11,15 +11,13 @@ import pytest
 
 import tnd
 from tests.jobs.support import (
-    EVERY_PASS,
     LONG,
     PATIENCE,
+    assert_resumes,
     assert_same_fit,
-    checkpoints,
     command,
     finished,
     long_fit,
-    replayed,
     submitted,
     while_running,
     write_yaml,
@@ -48,8 +46,9 @@ def test_a_job_outlives_its_submitter_and_an_edit_of_its_file(data, tmp_path, cl
     assert job.cancel().state == "done"
 
 
-def test_status_tells_step_and_progress_and_a_cancelled_job_resumes(data, tmp_path, monkeypatch, refused):
-    monkeypatch.setenv(*next(iter(EVERY_PASS.items())))
+def test_status_tells_step_and_progress_and_a_cancelled_job_resumes(
+    data, tmp_path, every_pass_saved, refused
+):
     steps = {"fit": {**LONG, "input": data, "max_iter": 100}}
     pipeline = write_yaml(tmp_path / "p.yaml", output="out", memory="16MiB", steps=steps)
     job = tnd.submit(pipeline)
@@ -63,9 +62,7 @@ def test_status_tells_step_and_progress_and_a_cancelled_job_resumes(data, tmp_pa
     os.kill(status.pid, signal.SIGCONT)
     assert job.wait(PATIENCE, check=False).state == "cancelled"
 
-    saved = len(checkpoints(tmp_path / "out"))
-    assert replayed(finished(tnd.submit(pipeline))) >= max(1, saved - 2)  # a sweep may just have replaced two
-    assert_same_fit(tmp_path / "out/fit.zarr", long_fit(data, max_iter=100))
+    assert_resumes(pipeline, data, 100)
 
 
 def test_a_job_whose_process_died_shows_as_failed(sleeper):

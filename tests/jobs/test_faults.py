@@ -124,8 +124,7 @@ def test_a_failed_write(pipeline, tmp_path):
     assert_nothing_left_over(output)
 
 
-def test_a_restart_of_the_s3_server_is_waited_out(s3, data, tmp_path, monkeypatch):
-    monkeypatch.setenv(*next(iter(EVERY_PASS.items())))
+def test_a_restart_of_the_s3_server_is_waited_out(s3, data, tmp_path, monkeypatch, every_pass_saved):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that it is tnd that retries
     s3.files.put(str(data), f"{s3.url}/x.zarr", recursive=True)
     steps = {

@@ -12,15 +12,14 @@ import pytest
 
 import tnd
 from tests.jobs.support import (
-    EVERY_PASS,
     LONG,
     PATIENCE,
+    assert_resumes,
     assert_same_fit,
     checkpoints,
     command,
     finished,
     long_fit,
-    replayed,
     submitted,
     until,
     while_running,
@@ -80,8 +79,7 @@ def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, dat
     assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in content for content in written)
 
 
-def test_after_slurms_termination_signal_submitting_again_resumes(data, tmp_path, monkeypatch):
-    monkeypatch.setenv(*next(iter(EVERY_PASS.items())))
+def test_after_slurms_termination_signal_submitting_again_resumes(data, tmp_path, every_pass_saved):
     steps = {"fit": {**LONG, "input": data, "max_iter": 40}}
     pipeline = write_yaml(tmp_path / "p.yaml", cluster=profile(tmp_path, 1), output="out", steps=steps)
     job = tnd.submit(pipeline)
@@ -90,11 +88,9 @@ def test_after_slurms_termination_signal_submitting_again_resumes(data, tmp_path
     status = job.wait(PATIENCE, check=False)
     assert (status.state, status.step) == ("failed", "fit")
     assert "SIGTERM" in status.error
-    saved = len(checkpoints(tmp_path / "out"))
     until(lambda: not queue(), "the workers' jobs are cancelled too")
 
-    assert replayed(finished(tnd.submit(pipeline))) >= max(1, saved - 2)  # a sweep may just have replaced two
-    assert_same_fit(tmp_path / "out/fit.zarr", long_fit(data, max_iter=40))
+    assert_resumes(pipeline, data, 40)
 
 
 def test_slurm_holds_scheduled_jobs_and_cancels_them(data, tmp_path):

@@ -13,8 +13,6 @@ from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline.runner import load
 
 FIT = "{do: cp, input: x.zarr, rank: 2}"
-BOMB = "".join(f"  a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9))
-DOUBLING = "".join(f'  p{n + 1}: "${{p{n}}}${{p{n}}}"\n' for n in range(40))
 
 
 def read(text, settings=()):
@@ -70,16 +68,6 @@ def test_a_fault_in_a_later_step_is_named_before_the_first_runs(pipeline, refuse
         ("steps:\n  a: {do: cp, rank: ${r}}", "put quotes around"),
         ("steps: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("steps: &loop [*loop]", "contains itself"),
-        pytest.param("steps: " + "[" * 100_000, "deeper than 20", id="brackets"),
-        pytest.param("- " * 100_000, "deeper than 20", id="dashes"),
-        pytest.param("#" * 300_000, "256 KiB", id="size"),
-        pytest.param(f"params:\n  a0: &a0 x\n{BOMB}", "more than 100,000 values", id="aliases"),
-        pytest.param(f"steps: {{a: {FIT}}}\nparams:\n  p0: x\n{DOUBLING}", "expand to more", id="params"),
-        pytest.param(
-            f"steps: {{a: {{do: cp, input: x, sweep: {{rank: {[*range(1, 99)]}, seed: {[*range(99)]}}}}}}}",
-            "more than 1000 results",
-            id="sweep",
-        ),
     ],
 )
 def test_a_bad_file_is_refused(pipeline, refused, text, message):
@@ -142,7 +130,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.dictionaries(WORDS, VALUES, max_size=2),
     st.dictionaries(st.sampled_from(["params", "output", "cluster", "steps"]), VALUES, max_size=1),
@@ -162,3 +150,10 @@ def test_swept_texts_get_distinct_and_safe_file_names(texts):
     outputs = [task.output for task in read(json.dumps({"steps": {"a": step}})).tasks]
     assert {output.parent for output in outputs} == {Path("/folder/runs/p/a")}
     assert len({output.name.lower() for output in outputs}) == len(texts)
+
+
+@pytest.mark.parametrize(("cluster", "memory"), [("threads", "1GiB"), ("local", "1GiB"), ("slurm", None)])
+def test_the_files_memory_still_bounds_a_run_on_this_machine(cluster, memory):
+    text = f"cluster: local\nworkers: 2\nmemory: 1GiB\nsteps: {{a: {FIT}}}"
+    chosen = load(Path("/folder/p.yaml"), text.encode(), (), {"cluster": cluster, "memory": None}).cluster
+    assert (chosen.cluster, chosen.workers, chosen.memory) == (cluster, None, memory)

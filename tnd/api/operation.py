@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from tnd.errors import InputError, unknown_name
-from tnd.options.base import Options
+from tnd.options.base import Options, described
 from tnd.options.tables import OpenDataOptions
 
 
@@ -139,8 +139,8 @@ class Operation:
             parsed = self.parse(values)
             return resolve_name(self.compute)(*self.open(given, parsed), parsed[self.options])
 
-        described = "\n".join(f"    {key}: {info.description}" for key, info in fields.items())
-        call.__doc__ = f"{inspect.cleandoc(doc)}\n\nOptions:\n{described}"
+        listed = "\n".join(f"    {key}: {described(info)}" for key, info in fields.items())
+        call.__doc__ = f"{inspect.cleandoc(doc)}\n\nOptions:\n{listed}"
         call.__name__ = call.__qualname__ = name
         call.__module__ = "tnd"
         call.__signature__ = signature  # type: ignore[attr-defined]

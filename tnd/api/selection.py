@@ -1,5 +1,6 @@
 """Selects part of a tensor by its labels, lazily."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,17 @@ from tnd.options.selection import SelectOptions
 
 
 def select(x: Any, options: SelectOptions) -> xr.DataArray:
-    array = as_labelled(x)
-    for dim, wanted in options.where.items():
+    return by_labels(as_labelled(x), options.where)
+
+
+def by_labels(array: xr.DataArray, where: Mapping[str, Any]) -> xr.DataArray:
+    for dim, wanted in where.items():
         if dim not in array.dims:
             raise unknown_name("dim", dim, array.dims)
         index = array.get_index(dim)
         try:
             positions = _positions(index, wanted)
-        except (KeyError, TypeError, ValueError, pd.errors.InvalidIndexError):
+        except (KeyError, TypeError, ValueError, OverflowError, pd.errors.InvalidIndexError):
             positions = slice(0)
         if not np.size(np.arange(len(index))[positions]):
             raise InputError(
@@ -33,6 +37,8 @@ def select(x: Any, options: SelectOptions) -> xr.DataArray:
 def _positions(index: pd.Index, wanted: Any) -> Any:
     if isinstance(wanted, list):
         return np.concatenate([np.arange(len(index))[_positions(index, label)].ravel() for label in wanted])
+    if isinstance(wanted, str) and ".." in wanted and not (index.dtype.kind == "O" and wanted in index):
+        wanted = {end: label for end, label in zip(("from", "to"), wanted.split(".."), strict=True) if label}
     if not isinstance(wanted, dict):
         return index.get_loc(_as_label(index, wanted))
     ends = [_as_label(index, wanted.get(end)) for end in ("from", "to")]

@@ -12,16 +12,16 @@ from tnd.errors import InputError, TndError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
-    from tnd.cli.commands import tnd
-
     try:
+        from tnd.cli.commands import tnd
+
         return tnd.main(arguments, "tnd", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return 2
     except click.ClickException as error:
         return _fail(error.format_message(), 2)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         return _fail("interrupted", 130)
     except Exception as error:
         if os.environ.get("TND_DEBUG"):
@@ -39,4 +39,6 @@ def _fail(message: str, code: int) -> int:
 def entry_point() -> None:
     # Ending by an exception stops the workers and removes half-written results.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(main())
+    code = main()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # libraries' exit handlers would print a traceback
+    sys.exit(code)

@@ -1,5 +1,6 @@
-"""One command for each operation."""
+"""One command for each operation, and the group of all commands."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,15 +11,15 @@ from tnd.api.catalog import OPERATIONS
 from tnd.api.operation import Operation
 from tnd.cli import output as printing
 from tnd.cli.flags import flags, given
+from tnd.cli.new import new
 from tnd.cli.pipelines import COMMANDS
+from tnd.errors import unknown_name
 from tnd.options.base import Options
 from tnd.options.cluster import ClusterOptions
 
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="tnd")
-def tnd() -> None:
-    """Factorize labelled tensors that are too large for memory."""
+#: They store nothing, and only feed later steps.
+STEPS_ONLY = ("open", "select")
+OWN, READING, RUNNING = "Options", "Reading the input", "Running"
 
 
 def _option_sets(operation: Operation) -> list[type[Options]]:
@@ -33,6 +34,9 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
         operation = operation.on_decompositions if is_decomposition(*typed["model"]) else operation
     operation.parse(values)  # a slip in an option is reported before the slow imports
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
+    dry_run = typed.get("dry_run", False)
+    if operation.output and operation.output.required and not typed["output"] and not dry_run:
+        raise click.UsageError("say where the result goes with -o")
 
     from tnd.api.call import Call
     from tnd.api.reach import check_reach
@@ -40,14 +44,11 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     from tnd.cluster.connect import connect
     from tnd.storage.locations import locate
 
-    dry_run = typed.get("dry_run", False)
-    if operation.output and operation.output.required and typed["output"] is None and not dry_run:
-        raise click.UsageError("say where the result goes with -o")
     call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
     paths = {name: typed[name][0] if len(typed[name]) == 1 else typed[name] for name in operation.inputs}
-    destination, inputs = call.destination(paths), call.open(paths)
     with ExitStack() as stack:
         stack.enter_context(printing.progress(typed.get("quiet", True)))
+        destination, inputs = call.destination(paths), call.open(paths)
         shared = [locate(path) for name in operation.inputs for path in typed[name]]
         if destination and not dry_run:
             shared.append(stack.enter_context(destination.claimed()).parent)
@@ -61,26 +62,69 @@ def _alone(context: click.Context, parameter: click.Parameter, path: str) -> tup
     return (path,)
 
 
-def _command(operation: Operation) -> click.Command:
-    parameters: list[click.Parameter] = [
-        click.Argument([name], nargs=-1, required=True)
-        if kind.many
-        else click.Argument([name], callback=_alone)
-        for name, kind in operation.inputs.items()
-    ]
-    if operation.output:
-        where = f"Where to write the {operation.output.kind}."
-        parameters.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
-    parameters += {flag.name: flag for options in _option_sets(operation) for flag in flags(options)}.values()
-    parameters += [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
-    parameters += [printing.OVERWRITE] if operation.output else []
-    parameters += [printing.DRY_RUN] if operation.plan else []
-    parameters.append(printing.JSON)
-    return click.Command(operation.name, None, partial(_perform, operation), parameters, operation.help)
+def _sections(operation: Operation) -> dict[str, list[click.Option]]:
+    own = {flag.name: flag for variant in operation.variants for flag in flags(variant.options)}
+    every = {flag.name: flag for options in _option_sets(operation) for flag in flags(options)}
+    output, running = [], [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
+    if stored := operation.output:
+        where = f"Where to write the {stored.kind}, such as NAME{stored.suffix}."
+        output.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
+        running.append(printing.OVERWRITE)
+    return {
+        OWN: [*output, *own.values()],
+        READING: [flag for name, flag in every.items() if name not in own],
+        RUNNING: [*running, *([printing.DRY_RUN] if operation.plan else []), printing.JSON],
+    }
 
 
-for _operation in OPERATIONS.values():
-    if _operation.name not in ("open", "select"):  # steps only: they store nothing, and feed later steps
-        tnd.add_command(_command(_operation))
-for _pipeline_command in COMMANDS:
-    tnd.add_command(_pipeline_command)
+class OperationCommand(click.Command):
+    """Its help keeps the operation's own few options apart from the many that all commands share."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.sections: Mapping[str, list[click.Option]] = _sections(operation)
+        arguments = [
+            click.Argument([name], nargs=-1, required=True)
+            if kind.many
+            else click.Argument([name], callback=_alone)
+            for name, kind in operation.inputs.items()
+        ]
+        options = [flag for section in self.sections.values() for flag in section]
+        perform = partial(_perform, operation)
+        super().__init__(operation.name, None, perform, [*arguments, *options], operation.help)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in self.sections.items():
+            if section:
+                with formatter.section(title):
+                    formatter.write_dl([record for flag in section if (record := flag.get_help_record(ctx))])
+
+
+class _Commands(click.Group):
+    """Makes an operation's command when it is asked for, since making all their flags takes time."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*(name for name in OPERATIONS if name not in STEPS_ONLY), *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in (names := self.list_commands(ctx)):
+            if ctx.resilient_parsing:
+                return None
+            raise unknown_name("command", cmd_name, names)
+        return self.commands.get(cmd_name) or OperationCommand(OPERATIONS[cmd_name])
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        operations = [(name, each.help) for name, each in OPERATIONS.items() if name not in STEPS_ONLY]
+        others = [(name, command.help or "") for name, command in self.commands.items()]
+        for title, rows in (("Commands", operations), ("Pipelines and jobs", others)):
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[new, *COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="tnd")
+def tnd() -> None:
+    """Factorize labelled tensors that are too large for memory."""

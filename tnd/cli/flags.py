@@ -2,12 +2,23 @@
 
 import typing
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import click
 from pydantic.fields import FieldInfo
 
-from tnd.options.base import Options
+from tnd.options.base import Options, described
+
+_PLACEHOLDERS = {
+    int: "N",
+    float: "X",
+    tuple: "A,B,…",
+    list: "A,B,…",
+    dict: "NAME=A,…",
+    str: "TEXT",
+    Any: "TEXT",
+}
 
 
 def _members(annotation: Any) -> Iterator[Any]:
@@ -24,49 +35,52 @@ def _members(annotation: Any) -> Iterator[Any]:
             yield from _members(argument)
 
 
-class _Text(click.ParamType):
-    """Gives text its shape: `4,5` is a list and `time=4` a mapping. The option then checks the values."""
+def placeholder(field: FieldInfo) -> str:
+    """What a flag takes, as help shows it. Brackets mean that the flag alone stands for true."""
+    members = list(_members(field.annotation))
+    choices = [member for member in members if isinstance(member, str)]
+    shown = "|".join(dict.fromkeys([*choices, *(_PLACEHOLDERS[m] for m in members if m in _PLACEHOLDERS)]))
+    return f"[{shown or 'true|false'}]" if bool in members else shown or "TEXT"
 
-    def __init__(self, members: list[Any]) -> None:
-        self.members = members
-        choices = [member for member in members if isinstance(member, str)]
-        names = {
-            int: "N",
-            float: "X",
-            tuple: "A,B,…",
-            list: "A,B,…",
-            dict: "NAME=A,…",
-            str: "TEXT",
-            Any: "TEXT",
-        }
-        self.name = "|".join(dict.fromkeys([*choices, *(names[m] for m in members if m in names)])) or "TEXT"
 
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        return self.name
+def _shaped(members: list[Any], context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> Any:
+    """Gives text its shape: `4,5` is a list and `time=4` a mapping. The option then checks the values.
 
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        items, word = [item.strip() for item in value.split(",")], value.lower()
-        if bool in self.members and word in ("true", "false"):
-            return word == "true"
-        if type(None) in self.members and word == "none" and str not in self.members:
-            return None
-        if dict in self.members and all("=" in item for item in items):
-            pairs = [item.partition("=") for item in items]
-            if len({key for key, _, _ in pairs}) < len(pairs):
-                self.fail(f"{value!r} gives a name twice", param, ctx)
-            return {key.strip(): item.strip() for key, _, item in pairs}
-        single = {int, float, str} & set(self.members)
-        return items if {tuple, list} & set(self.members) and (len(items) > 1 or not single) else value
+    Repeating a flag adds to its list or mapping; keeping only the last would drop a condition unnoticed.
+    """
+    if not texts:
+        return None
+    is_list, is_single = bool({tuple, list} & set(members)), bool({int, float, str} & set(members))
+    value = ",".join(texts)
+    items, word = [item.strip() for item in value.split(",")], value.lower()
+    if dict in members and all("=" in item for item in items):
+        pairs = [item.partition("=") for item in items]
+        mapping = {key.strip(): item.strip() for key, _, item in pairs}
+        if len(mapping) < len(pairs):
+            raise click.BadParameter(f"{value!r} gives a name twice")
+        return mapping
+    if len(texts) > 1 and (is_single or not is_list):
+        raise click.BadParameter("it is given twice")
+    if bool in members and word in ("true", "false"):
+        return word == "true"
+    if type(None) in members and word == "none" and str not in members:
+        return None
+    return items if is_list and (len(items) > 1 or not is_single) else value
 
 
 def _flag(name: str, field: FieldInfo) -> click.Option:
-    spelled, members = name.replace("_", "-"), list(_members(field.annotation))
-    shown = "" if field.is_required() or field.default in (None, False, ()) else f" Default: {field.default}."
-    description = f"{field.description}{' Required.' if field.is_required() else shown}"
+    spelled, members = f"--{name.replace('_', '-')}", list(_members(field.annotation))
     if members == [bool]:
-        return click.Option([f"--{spelled}/--no-{spelled}", name], help=description)
+        return click.Option([f"{spelled}/--no-{spelled[2:]}", name], help=described(field))
     bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if bool in members else {}
-    return click.Option([f"--{spelled}", name], type=_Text(members), help=description, **bare)
+    return click.Option(
+        [spelled, name],
+        multiple=True,
+        callback=partial(_shaped, members),
+        metavar=placeholder(field),
+        help=described(field),
+        **bare,
+    )
 
 
 def flags(options: type[Options]) -> list[click.Option]:

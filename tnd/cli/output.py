@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -11,32 +13,35 @@ import click
 from tnd.pipeline.figures import strict
 
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
-QUIET = click.Option(["--quiet"], is_flag=True, help="Show no progress.")
+QUIET = click.Option(["--quiet"], is_flag=True, help="Print only the result or the error.")
 OVERWRITE = click.Option(["--overwrite"], is_flag=True, help="Replace an earlier result of tnd's.")
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan, and read no data.")
+
+
+def _is_no_traceback(record: logging.LogRecord) -> bool:
+    """dask logs one when it loses its scheduler, which tnd reports in a line."""
+    return not record.exc_info or bool(os.environ.get("TND_DEBUG"))
 
 
 @contextmanager
 def progress(quiet: bool) -> Iterator[None]:
     from tnd.engine.progress import show_progress
 
-    if quiet:
-        yield
-        return
-    log, handler = logging.getLogger("tnd"), logging.StreamHandler()
+    # Without any handler, logging would print warnings. A fit's warnings are part of its result too.
+    log, handler = logging.getLogger("tnd"), logging.NullHandler() if quiet else logging.StreamHandler()
     # On a terminal, a line takes the place of the progress display.
-    handler.setFormatter(
-        logging.Formatter("\r\x1b[K%(message)s" if handler.stream.isatty() else "%(message)s")
-    )
+    handler.setFormatter(logging.Formatter("\r\x1b[K%(message)s" if sys.stderr.isatty() else "%(message)s"))
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    logging.getLogger("distributed.client").addFilter(_is_no_traceback)
     try:
-        with show_progress():
+        with nullcontext() if quiet else show_progress():
             yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        logging.getLogger("distributed.client").removeFilter(_is_no_traceback)
 
 
 def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
@@ -48,7 +53,18 @@ def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
     elif summary and isinstance(summary, dict):
         from tnd.models.base import format_summary
 
-        click.echo(format_summary(summary))
+        columns = _columns(summary)
+        click.echo(format_summary({name: value for name, value in summary.items() if name not in columns}))
+        if columns:
+            rows = zip(*columns.values(), strict=True)
+            click.echo(f"\n{_format_rows([dict(zip(columns, row, strict=True)) for row in rows])}")
+
+
+def _columns(summary: dict[str, Any]) -> dict[str, list[Any]]:
+    """Lists that are the columns of a short table, as the figures of each rank in a choice of rank are."""
+    lists = {name: value for name, value in summary.items() if isinstance(value, list)}
+    lengths = set(map(len, lists.values()))
+    return lists if len(lists) > 3 and len(lengths) == 1 and min(lengths) > 1 else {}
 
 
 def _format_rows(rows: list[dict[str, Any]]) -> str:

@@ -7,14 +7,14 @@ from typing import Any
 import dask
 
 from tnd.cluster.checks import check_installation, wait_for_workers
-from tnd.cluster.local import local_client as local_client
+from tnd.cluster.local import local_client
 from tnd.cluster.managed import managed_client
 from tnd.cluster.resources import active_client, parse_memory
+from tnd.cluster.watch import patience, watching
 from tnd.errors import ClusterError, InputError
 from tnd.options.cluster import ClusterOptions
 
-_CONNECT_SECONDS = 10
-_WORKER_SECONDS = 60
+CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -32,12 +32,14 @@ def connect(options: ClusterOptions) -> Iterator[Any]:
             stack.enter_context(local_client(profile.workers, adapt=profile.adapt))
         elif profile:
             client = stack.enter_context(managed_client(profile))
+            stack.enter_context(watching(client, profile.wait))
         elif options.is_address:
             client = stack.enter_context(join(options.cluster))
+            stack.enter_context(watching(client, patience()))
         elif options.model_fields_set - {"memory"} or (client := active_client()) is None:
             stack.enter_context(dask.config.set(scheduler="threads", num_workers=options.workers))
         if client is not None:
-            wait_for_workers(client, _WORKER_SECONDS)
+            wait_for_workers(client, patience())
             check_installation(client)
         yield client
 
@@ -45,11 +47,20 @@ def connect(options: ClusterOptions) -> Iterator[Any]:
 def join(address: str, **options: Any) -> Any:
     from distributed import Client
 
+    class Impatient(Client):
+        def start(self, **settings: Any) -> None:
+            # dask's own timeout covers the connection, and not the wait for a first answer.
+            try:
+                super().start(**settings, callback_timeout=1.1 * CONNECT_SECONDS)
+            except TimeoutError:
+                self.close()
+                raise
+
     try:
-        return Client(address, timeout=_CONNECT_SECONDS, **options)
+        return Impatient(address, timeout=CONNECT_SECONDS, **options)
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot use {address!r} as a scheduler's address: {error}") from error
     except (OSError, RuntimeError) as error:
         raise ClusterError(
-            f"no dask scheduler answered at {address} in {_CONNECT_SECONDS} s: {error.__cause__ or error}"
+            f"no dask scheduler answered at {address} in {CONNECT_SECONDS:g} s: {error.__cause__ or error}"
         ) from error

@@ -10,12 +10,13 @@ import psutil
 from dask.system import cpu_count
 from dask.utils import parse_bytes
 
-from tnd.errors import ClusterError, InputError
+from tnd.cluster.checks import wait_for_workers
+from tnd.cluster.watch import patience
+from tnd.errors import InputError
 
 # dask starts to spill at 70% of a worker's limit, and the libraries themselves take about this much.
 _WORKER_SHARE = 0.7
 _WORKER_BASELINE = 160 * 2**20
-_WORKER_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ task_memory: ContextVar[int | None] = ContextVar("task_memory", default=None)
 def parse_memory(size: int | str) -> int:
     try:
         parsed = parse_bytes(size)
-    except ValueError:
+    except (ValueError, OverflowError):
         parsed = 0
     if parsed <= 0:
         raise InputError(f"memory cannot be {size!r}: give a size such as 2GiB")
@@ -88,10 +89,7 @@ def current_resources() -> Resources:
     client = active_client()
     if client is None:
         return thread_resources()
-    try:
-        client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-    except TimeoutError:
-        raise ClusterError(f"the cluster at {client.scheduler.address} has no workers") from None
+    wait_for_workers(client, patience())
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     budget = memory_budget()
     limit = min(worker["memory_limit"] or budget for worker in workers)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from tnd.errors import InputError, unknown_name
 
@@ -40,6 +41,16 @@ class Options(BaseModel):
     def record(self) -> dict[str, Any]:
         """The options as JSON values, to be saved with a result."""
         return self.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
+
+
+def described(field: FieldInfo) -> str:
+    """An option's help, with its default unless that is off or empty, or the help itself tells it."""
+    text, default = field.description or "", field.default
+    if field.is_required():
+        return f"{text} Required."
+    if "Default:" in text or field.default_factory or default is False or default in (None, (), {}):
+        return text
+    return f"{text} Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."
 
 
 def _refuse_bool(value: Any) -> Any:

@@ -5,6 +5,7 @@ import heapq
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,11 @@ class Pipeline:
     #: Each step's tasks; a step comes after those that it needs.
     steps: dict[str, list[Task]]
 
-    @property
+    @cached_property
     def tasks(self) -> list[Task]:
         return [task for tasks in self.steps.values() for task in tasks]
 
-    @property
+    @cached_property
     def sources(self) -> list[Location]:
         """What it reads besides its own results."""
         references = (reference for task in self.tasks for reference in task.references.values())
@@ -86,9 +87,11 @@ def read_pipeline(path: Path, text: bytes, settings: Settings, cluster: Mapping[
 
 
 def _cluster(document: dict[str, Any], given: Mapping[str, Any], folder: Path) -> ClusterOptions:
-    if "cluster" in given:  # another cluster has no use for the file's number of workers
-        return ClusterOptions.parse(given).anchored(Path.cwd())
     written = {key: document[key] for key in ClusterOptions.model_fields if key in document}
+    if "cluster" in given:
+        # Another cluster has no use for the file's number of workers, and a profile has its own memory.
+        kept = written.keys() & {"memory"} if given["cluster"] in ("threads", "local") else ()
+        return ClusterOptions.parse({**{key: written[key] for key in kept}, **given}).anchored(Path.cwd())
     return ClusterOptions.parse({**written, **given}).anchored(folder)
 
 

@@ -37,7 +37,9 @@ def read_file(path: str | os.PathLike[str]) -> tuple[Path, bytes]:
 
 def load(path: Path, text: bytes, settings: Settings, cluster: Mapping[str, Any]) -> Pipeline | Script:
     given = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in cluster.items()
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in cluster.items()
+        if value is not None
     }
     if path.suffix == ".py":
         return read_script(path, text, parse_settings(settings), given)
