@@ -42,7 +42,7 @@ class _Watch(threading.Thread):
                 self.problem = f"has not answered for {self._seconds:g} s"
             elif now - staffed >= self._worker_seconds:
                 self.problem = f"has had no workers for {self._worker_seconds:g} s"
-            if self.problem:
+            if self.problem and not self.over.is_set():
                 self._client.close()  # whoever waits for it gets an error
                 return
 
@@ -63,3 +63,5 @@ def watching(client: Any, worker_seconds: float) -> Iterator[None]:
         raise
     finally:
         watch.over.set()
+        if watch.problem:
+            watch.join()  # a client cannot be closed from two threads at once
