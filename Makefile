@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint reference bench
 
 demo: $(VENV)/installed-netcdf
 	$(BIN)/tnd run pipelines/quickstart.yaml --overwrite
@@ -15,6 +15,9 @@ lint: $(VENV)/installed-lint $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/installed-test
+	$(BIN)/python docs/make_reference.py
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks.decompositions
