@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -54,6 +55,18 @@ def _move(states: Array, sources: Array, targets: Array) -> Array:
 _move.defvjp(
     lambda states, sources, targets: (_move(states, sources, targets), (sources, targets)),
     lambda orders, cotangent: (_move(cotangent, orders[1], orders[0]), None, None),
+)
+
+
+@jax.custom_vjp
+def _times(tiles: Array, maps: Array) -> Array:
+    return tiles @ maps
+
+
+# Without the barrier XLA folds the transpose into the product, which then takes a slower routine.
+_times.defvjp(
+    lambda tiles, maps: (tiles @ maps, (tiles, maps)),
+    lambda given, cotangent: (cotangent @ given[1].mT, lax.optimization_barrier(given[0].mT) @ cotangent),
 )
 
 
@@ -114,12 +127,13 @@ def _summed_over_rows(values: Array, pieces: Pieces) -> Array:
 def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
     width = table.shape[1]
 
+    @partial(jax.checkpoint, prevent_cse=False)  # looking the maps up again is quicker than keeping them
     def step(states: Array, at: Pieces) -> Array:
         maps = table.at[at.symbols].get(mode="promise_in_bounds")
         if at.slot_rows is None:
             return jnp.einsum("ri,rij->rj", states, maps)
         tiles = _move(states, at.slot_rows, at.row_slots).reshape(len(maps), -1, width)
-        return _move((tiles @ maps).reshape(-1, width), at.row_slots, at.slot_rows)
+        return _move(_times(tiles, maps).reshape(-1, width), at.row_slots, at.slot_rows)
 
     first, last = ends(form)
     if route.states == "doubled":
@@ -145,23 +159,25 @@ def sandwich(rho: Array, operators: Array) -> Array:
     return operators.reshape(-1, rank).T @ (rho @ operators).reshape(-1, rank)
 
 
-def _matrix_walk(operators: Array, form: Form, piece: Pieces | None) -> Array:
-    """Walk on the matrices ρ, a page at a time. Without a piece, one row with every cell missing."""
+def _padded(operators: Array) -> Array:
+    """With the zero operator that fills up pages."""
+    return jnp.concatenate([operators, jnp.zeros_like(operators[:1])])
+
+
+def _matrix_walk(operators: Array, form: Form, piece: Pieces) -> Array:
+    """Walk on the matrices ρ, a page at a time."""
     slots, _, is_last = pages(form.sizes)
-    operators = jnp.concatenate([operators, jnp.zeros_like(operators[:1])])
+    operators = _padded(operators)
     by_category, paged = side_by_side(operators), not is_last.all()
 
-    def step(states: Array, at: tuple[Array, Array, Pieces | None]) -> Array:
+    def step(states: Array, at: tuple[Array, Array, Pieces]) -> Array:
         page, ends_column, cells = at
         rho = states[:, 0]
-        if cells is None:
-            added = sandwich(rho[0], page)[None]
-        else:
-            added = jax.vmap(sandwich)(rho, by_category[cells.symbols])
-            if cells.gap_rows is not None:
-                gaps = rho.at[cells.gap_rows].get(mode="fill", fill_value=0)
-                summed = jax.vmap(sandwich, in_axes=(0, None))(gaps, page)
-                added = added.at[cells.gap_rows].add(summed, mode="drop")
+        added = jax.vmap(sandwich)(rho, by_category[cells.symbols])
+        if cells.gap_rows is not None:
+            gaps = rho.at[cells.gap_rows].get(mode="fill", fill_value=0)
+            summed = jax.vmap(sandwich, in_axes=(0, None))(gaps, page)
+            added = added.at[cells.gap_rows].add(summed, mode="drop")
         if not paged:
             return added[:, None]
         total = states[:, 1] + added
@@ -169,15 +185,48 @@ def _matrix_walk(operators: Array, form: Form, piece: Pieces | None) -> Array:
 
     first, last = (end.astype(operators.dtype) for end in ends(form))
     start = np.stack([np.outer(first, first), 0 * np.outer(first, first)][: 1 + paged])
-    states = jnp.broadcast_to(start, (1 if piece is None else len(piece.weights), *start.shape))
-    cells = None if piece is None else piece._replace(weights=None)
+    states = jnp.broadcast_to(start, (len(piece.weights), *start.shape))
+    cells = piece._replace(weights=None)
     states, logs = _rescaled_scan(step, states, (side_by_side(operators[slots]), is_last, cells))
     return logs + _log((states[:, 0] * (last @ last.T)).sum(axis=(1, 2)))
 
 
+def _environments(start: np.ndarray, paged: Array, ends_column: np.ndarray) -> tuple[Array, Array, Array]:
+    """With every cell missing: ρ before each page, ρ at the end, and the log of the scale that it lost."""
+
+    def step(states: tuple[Array, Array], at: tuple[Array, Array]) -> Any:
+        (rho, total), (page, is_end) = states, at
+        total = sandwich(rho, page) + (0 if ends_column.all() else total)
+        scale = jnp.maximum(jnp.trace(total), jnp.finfo(total.dtype).tiny)
+        if ends_column.all():
+            return (total / scale, states[1]), (rho, scale)
+        states = jnp.where(is_end, total / scale, rho), jnp.where(is_end, 0, total)
+        return states, (rho, jnp.where(is_end, scale, 1))
+
+    (last, _), (before, scales) = lax.scan(step, (start, 0 * start), (side_by_side(paged), ends_column))
+    return before, last, jnp.log(scales).sum()
+
+
+def _squared_log_partition(operators: Array, form: Form) -> Array:
+    """Its gradient is all columns' at once, between what lies to their left and right.
+
+    That is quicker than differentiating the walk. There is no second derivative.
+    """
+    slots, columns, is_last = pages(form.sizes)
+    first, last = (end.astype(operators.dtype) for end in ends(form))
+    paged, closing = _padded(operators)[slots], last @ last.T
+    fixed, rank = lax.stop_gradient(paged), form.real_rank
+    left, rho, logs = _environments(np.outer(first, first), fixed, is_last)
+    right = _environments(closing, fixed[::-1].mT, np.roll(is_last, 1)[::-1])[0][::-1]
+    slopes = ((left @ side_by_side(fixed)).reshape(len(left), -1, rank) @ right).reshape(len(left), rank, -1)
+    masses = jax.ops.segment_sum((slopes * side_by_side(paged)).sum(axis=(1, 2)), columns, len(form.sizes))
+    change = 2 * jnp.log(jnp.abs(masses) + jnp.finfo(masses.dtype).tiny).sum()
+    return logs + _log((rho * closing).sum()) + (change - lax.stop_gradient(change))
+
+
 def log_partition(operators: Array, form: Form) -> Array:
     if form.squared:
-        return _matrix_walk(operators, form, None)[0]
+        return _squared_log_partition(operators, form)
     start = jnp.ones((1, form.rank), operators.dtype)
     states, logs = _rescaled_scan(jnp.matmul, start, _column_sums(operators[:, 0], form))
     return logs[0] + jnp.log(states.sum())
