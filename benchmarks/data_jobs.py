@@ -1,6 +1,6 @@
 """Times everyday jobs on tables and stores, each in a fresh process, start-up and compiling included.
 
-Usage: python -m benchmarks.data_jobs FOLDER [--scale 1 10] [--through command python pipeline] [JOB ...]
+Usage: python -m benchmarks.data_jobs FOLDER [JOB ...] [--scale 1 10] [--through command python pipeline]
 
 At scale 1, a table has a million rows of 16 columns, a tensor 256 MiB, and the pmf 32^3 cells.
 """

@@ -145,6 +145,42 @@ def test_cells_that_netcdf_never_wrote_are_missing(tmp_path):
     np.testing.assert_array_equal(tnd.open_tensor(tmp_path / "x.nc"), [[1, 1], [np.nan, np.nan]])
 
 
+@pytest.mark.parametrize("steps", [2, 4])
+def test_integers_that_netcdf_never_wrote_are_missing(tmp_path, steps):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("time"), file.createDimension("x", 2)
+        file.createVariable("time", "i4", "time")[:] = range(4)
+        file.createVariable("v", "u2", ("time", "x"))[:steps] = [[1, 65535 if steps == 4 else 2]] * steps
+    expected = [[1, 65535]] * 4 if steps == 4 else [[1, 2]] * 2 + [[np.nan] * 2] * 2
+    np.testing.assert_array_equal(tnd.open_tensor(tmp_path / "x.nc"), expected)
+
+
+def test_a_server_that_ignores_ranges_is_not_believed(tmp_path):
+    class Whole(WrapperStore):
+        async def get(self, key, prototype, byte_range=None):
+            return await self._store.get(key, prototype)
+
+    stored(tmp_path, VALUES, (3, 4, 5), **LAYOUTS["index first"])
+    with pytest.raises(tnd.TndError, match="cannot send a part"):
+        tnd.open_tensor(Whole(LocalStore(tmp_path, read_only=True))).compute()
+
+
+@pytest.mark.parametrize("suffix", [".zarr", ".nc", ".h5", ".npz"])
+def test_what_is_no_tensor_is_named(tmp_path, suffix, refused):
+    arrays = {"empty": VALUES[0, :0], "text": np.full((2, 2), "abc"), "good": VALUES[0]}
+    path = tmp_path / f"x{suffix}"
+    if suffix == ".npz":
+        np.savez(path, **arrays)
+    else:
+        dataset = xr.Dataset({name: ((f"{name}_y", f"{name}_x"), array) for name, array in arrays.items()})
+        write(dataset, path, 3 if suffix == ".zarr" else "netcdf")
+    for variable, cause in {"empty": "has size 0", "text": "not numbers", None: "several variables"}.items():
+        with pytest.raises(tnd.InputError, match=cause):
+            tnd.open_tensor(path, variable)
+        chosen = ["--variable", variable] if variable else []
+        assert cause in refused("svd", path, *chosen, "--rank", 1, "-o", tmp_path / "m.zarr")
+
+
 @each_format
 def test_several_variables_must_be_chosen_from(tmp_path, kind):
     write(xr.Dataset({"wind": climate(), "rain": 2 * climate()}), tmp_path / "data", kind, group="model")

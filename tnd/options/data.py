@@ -1,8 +1,8 @@
 """Options for opening, making, writing and measuring tensors."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tnd.options.base import Count, Dims, Options, Seed, _as_sequence
 
@@ -41,12 +41,20 @@ class WriteOptions(Options):
 
 class GenerateOptions(WriteOptions):
     shape: tuple[Count, ...] = Field(min_length=2, description="The sizes of two or more dims.")
-    rank: Count = Field(description="The number of planted CP components, 1 or more.")
-    noise: float = Field(0.0, ge=0, description="The size of the Gaussian noise, relative to the signal.")
+    rank: Count = Field(le=4096, description="The number of planted CP components, from 1 to 4096.")
+    noise: float = Field(
+        0.0, ge=0, le=1e6, description="The size of the Gaussian noise, relative to the signal."
+    )
     missing: float = Field(0.0, ge=0, lt=1, description="The share of cells, chosen at random, that are NaN.")
     dims: Dims | None = Field(None, description="Names for the dims.")
     dtype: Literal["float32", "float64"] = Field("float32", description="The type of the values.")
     seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _factors_fit(self) -> Self:
+        if sum(self.shape) * self.rank > 2**28:
+            raise ValueError("the factors would hold over 2^28 numbers; lower the rank or the longest dim")
+        return self
 
 
 class EvaluateOptions(Options):

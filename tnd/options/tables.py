@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from tnd.options.base import Count, Options
 from tnd.options.data import OpenOptions, WriteOptions
@@ -23,11 +23,22 @@ class TableOptions(Options):
     delimiter: str | None = Field(
         None, pattern=r"^[\t !#-~]$", description="The character between a CSV's cells. Default: sniffed."
     )
-    skip_rows: int | None = Field(None, ge=0, description="Lines above a CSV's header. Default: sniffed.")
+    skip_rows: int | None = Field(
+        None, ge=0, le=10**6, description="Lines above a CSV's header. Default: sniffed."
+    )
     header: bool | None = Field(
         None, description="Whether a CSV's first row names the columns. Default: it does."
     )
     encoding: str = Field("utf-8", description="A CSV's text encoding.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError("give a name such as cp1252 or utf-16") from None
+        return name
 
 
 class ColumnOptions(Options):

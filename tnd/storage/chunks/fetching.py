@@ -13,7 +13,7 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import LocalStore
 
-from tnd.storage.urls import CONNECTIONS
+from tnd.storage.urls import CONNECTIONS, StorageError
 
 #: Ranges this close are fetched together, up to a request of the second size.
 _GAP_BYTES, REQUEST_BYTES = 2**16, 2**22
@@ -95,6 +95,8 @@ async def _request(store: Store, group: list[Place]) -> memoryview | None:
         end = last.start + last.size
         wanted = SuffixByteRequest(last.size) if first.start < 0 else RangeByteRequest(first.start, end)
     found = await store.get(first.key, default_buffer_prototype(), wanted)
+    if found is not None and last.size is not None and len(found) > end - first.start:
+        raise StorageError(f"the server of {store} cannot send a part of a file; download it first")
     return None if found is None else found.as_numpy_array().data
 
 

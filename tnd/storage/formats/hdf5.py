@@ -11,10 +11,9 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
-from tnd.storage.chunks.array import chunk_grid
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import marks_missing, unpack
-from tnd.storage.formats.hdf5_file import filters_of, opened, quickest
+from tnd.storage.formats.hdf5_file import filters_of, opened, quickest, unwritten_chunks
 from tnd.storage.labelled import default_dims, labelled, only_array
 from tnd.storage.locations import Location
 from tnd.storage.readable import Readable, contiguous_unit, native
@@ -57,9 +56,8 @@ class Hdf5Array(Readable):
     def absent_chunks(self) -> int:
         if not self._chunks:
             return 0
-        grid = math.prod(chunk_grid(self.shape, self._chunks))
         with opened(self._file) as file:
-            return grid - file[self._name].id.get_num_chunks()
+            return unwritten_chunks(file[self._name])
 
 
 def _linked_files(dataset: Any) -> list[str]:

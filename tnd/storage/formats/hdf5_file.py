@@ -1,5 +1,6 @@
 """Reads plain HDF5 datasets past the library, which decodes and requests one chunk at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -37,6 +38,15 @@ def opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
 def filters_of(dataset: Any) -> list[int]:
     settings = dataset.id.get_create_plist()
     return [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+
+
+def unwritten_chunks(dataset: Any) -> int:
+    return math.prod(chunk_grid(dataset.shape, dataset.chunks)) - dataset.id.get_num_chunks()
+
+
+def is_partly_written(file: Any, name: str, shape: Shape) -> bool:
+    dataset = file.get(name)
+    return bool(getattr(dataset, "chunks", None) and (dataset.shape != shape or unwritten_chunks(dataset)))
 
 
 def quickest(path: Location, file: Any, name: str, by_library: Readable) -> Readable:

@@ -12,7 +12,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Box
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import VariableArray, unpack
-from tnd.storage.formats.hdf5_file import opened, quickest
+from tnd.storage.formats.hdf5_file import is_partly_written, opened, quickest
 from tnd.storage.labelled import labelled, only_variable
 from tnd.storage.locations import Location
 from tnd.storage.readable import Readable
@@ -60,9 +60,7 @@ def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
         name = only_variable(raw, name or None, path)
         stored = raw.variables[name]
         attrs = dict(stored.attrs)
-        if stored.dtype.kind == "f":
-            # Cells that were never written hold the library's default, which no attribute announces.
-            attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
+        may_have_gaps = stored.dtype.kind == "f"
         values: Readable
         inside = f"{group}/{name}" if group else name
         if isinstance(path, Path):
@@ -73,6 +71,11 @@ def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
         if find_spec("h5py") and "chunksizes" in stored.encoding:  # only NetCDF-4 has the setting
             with opened(path) as file:
                 values = quickest(path, file, inside, values)
+                # Among integers the default can be a reading, so it counts only where cells surely hold it.
+                may_have_gaps = may_have_gaps or is_partly_written(file, inside, stored.shape)
+        if may_have_gaps and stored.dtype.kind in "iuf":
+            # Cells that were never written hold the library's default, which no attribute announces.
+            attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
         return labelled(unpack(values, attrs), stored.dims, name, attrs, raw)
     finally:
         if isinstance(path, Path):

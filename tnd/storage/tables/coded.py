@@ -22,8 +22,8 @@ def categories_record(categories: Sequence[Categories]) -> list[dict[str, Any]]:
 
 def categories_from(record: Sequence[dict[str, Any]]) -> tuple[Categories, ...]:
     return tuple(
-        Categories(**{**column, "labels": tuple(column["labels"]), "totals": tuple(column["totals"])})
-        for column in record
+        Categories(each["column"], tuple(each["labels"]), each["type"], tuple(each["totals"]), each["pooled"])
+        for each in record
     )
 
 

@@ -55,8 +55,6 @@ class Dialect:
 def _decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str:
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(raw, final)
-    except LookupError:
-        raise InputError(f"encoding cannot be {encoding!r}: give a name such as cp1252 or utf-16") from None
     except UnicodeError:
         text = "\0"
     if "\0" in text:
