@@ -3,6 +3,7 @@
 Usage: python benchmarks/results.py FOLDER [CASE ...]
 """
 
+import statistics
 import sys
 import tempfile
 import time
@@ -39,14 +40,19 @@ def stored_model(path, shape, rank):
     return tnd.load_model(path)
 
 
+def seconds(task, model, folder):
+    with tempfile.TemporaryDirectory(dir=folder) as out:
+        started = time.perf_counter()
+        TASKS[task](model, Path(out))
+        return time.perf_counter() - started
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for case in sys.argv[2:] or CASES:
         shape, rank, memory, tasks = CASES[case]
         with dask.config.set({"tnd.memory": memory}):
             model = stored_model(folder / f"{case}.zarr", shape, rank)
-            for task in tasks:
-                with tempfile.TemporaryDirectory(dir=folder) as out:
-                    started = time.perf_counter()
-                    TASKS[task](model, Path(out))
-                    print(f"{case:6} {task:7} {time.perf_counter() - started:6.2f} s", flush=True)
+            times = [[seconds(task, model, folder) for task in tasks] for _ in range(3)]
+        for task, each in zip(tasks, zip(*times, strict=True), strict=True):
+            print(f"{case:6} {task:7} {statistics.median(each):6.2f} s", flush=True)

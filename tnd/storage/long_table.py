@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,12 +21,12 @@ from tnd.storage.locations import Location
 from tnd.storage.long_columns import choose_columns, find_column, with_values
 from tnd.storage.patterns import natural
 from tnd.storage.scratch import Scratch
-from tnd.storage.sorted_cells import Cells, SortedCells
+from tnd.storage.sorted_cells import MERGED_CELLS, Cells, SortedCells
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.opening import open_table
+from tnd.storage.tables.opening import open_in_parts
 
-#: Each part in flight takes about 100 MB.
-_PARTS_AT_ONCE = min(CPU_COUNT, 4)
+#: Each part in flight takes about ten times its text.
+_PARTS_AT_ONCE, _PART_BYTES = min(CPU_COUNT, 4), 2**21
 _MOST_CELLS = 2**40
 #: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
 _CELLS_A_ROW = 20
@@ -41,6 +40,19 @@ class _Batch:
     #: By the decimal mark that they were read with.
     values: dict[str, np.ndarray]
     doubtful: str | None = None
+
+
+def _in_groups(batches: Iterator[_Batch]) -> Iterator[list[_Batch]]:
+    """Parts are small while they are text. Together, they cost fewer lookups of labels and fewer runs."""
+    group: list[_Batch] = []
+    rows = 0
+    for batch in batches:
+        group.append(batch)
+        if (rows := rows + len(batch.labels[0])) >= MERGED_CELLS // 2:
+            yield group
+            group, rows = [], 0
+    if group:
+        yield group
 
 
 class _Reader:
@@ -58,17 +70,16 @@ class _Reader:
 
     def read(self) -> None:
         marks, doubtful = self._marks, None
-        for batch in self._batches():
-            if not (marks := [mark for mark in marks if mark in batch.values]):
+        for group in _in_groups(self._batches()):
+            if not (marks := [mark for mark in marks if all(mark in batch.values for batch in group)]):
                 raise InputError(f"{self._where(self.variable)} has both decimal points and decimal commas")
-            doubtful = doubtful or batch.doubtful
-            codes = [self._codes(dim, labels) for dim, labels in zip(self.dims, batch.labels, strict=True)]
-            for name, array in {
-                "codes": np.array(codes),
-                **{mark: batch.values[mark] for mark in marks},
-            }.items():
-                np.save(self._scratch / f"{self._stored}-{name}.npy", array)
-            self.dtype = np.promote_types(self.dtype, batch.values[marks[0]].dtype)
+            doubtful = next(filter(None, [doubtful, *(batch.doubtful for batch in group)]), None)
+            codes = [self._codes(dim, [b.labels[at] for b in group]) for at, dim in enumerate(self.dims)]
+            np.save(self._scratch / f"{self._stored}-codes.npy", codes)
+            for mark in marks:
+                values = np.concatenate([batch.values[mark] for batch in group])
+                np.save(self._scratch / f"{self._stored}-{mark}.npy", values)
+            self.dtype = np.promote_types(self.dtype, values.dtype)
             self.rows, self._stored = self.rows + len(codes[0]), self._stored + 1
         if not self.rows:
             raise InputError(f"{self.name} has no rows")
@@ -136,20 +147,23 @@ class _Reader:
         marks = pd.to_numeric(list(self.options.missing), errors="coerce").astype(numbers.dtype)
         return np.where(np.isin(numbers, marks), np.nan, numbers) if len(marks) else numbers
 
-    def _codes(self, dim: str, labels: pa.DictionaryArray) -> np.ndarray:
+    def _codes(self, dim: str, batches: list[pa.DictionaryArray]) -> np.ndarray:
         """Each row's position among the labels in the order in which they were first met."""
-        used = pc.unique(labels.indices)
-        new = labels.dictionary.take(used)
-        seen = self._seen.get(dim, new[:0])
+        used = [pc.unique(labels.indices) for labels in batches]
+        found = [labels.dictionary.take(at) for labels, at in zip(batches, used, strict=True)]
+        seen = self._seen.get(dim, found[0][:0])
         try:
-            self._seen[dim] = seen = pc.unique(pa.concat_arrays([seen, new.cast(seen.type)]))
+            new = pa.concat_arrays([each.cast(seen.type) for each in found])
         except pa.ArrowException:
-            raise InputError(
-                f"column {dim!r} holds {seen.type} in one file and {new.type} in another"
-            ) from None
-        codes = np.zeros(len(labels.dictionary), np.int32)
-        codes[used.to_numpy()] = pc.index_in(new.cast(seen.type), seen).to_numpy()
-        return codes[labels.indices.to_numpy()]
+            other = next(each.type for each in found if each.type != seen.type)
+            raise InputError(f"column {dim!r} holds {seen.type} in one file and {other} in another") from None
+        self._seen[dim] = seen = pc.unique(pa.concat_arrays([seen, new]))
+        positions, codes = pc.index_in(new, seen).to_numpy(), []
+        for labels, at in zip(batches, used, strict=True):
+            own = np.zeros(len(labels.dictionary), np.int32)
+            own[at.to_numpy()], positions = positions[: len(at)], positions[len(at) :]
+            codes.append(own[labels.indices.to_numpy()])
+        return np.concatenate(codes)
 
     def coordinate(self, dim: str) -> tuple[np.ndarray, np.ndarray]:
         """The dim's sorted labels, and the position among them of each code."""
@@ -192,8 +206,10 @@ def _is_text(values: pa.Array) -> bool:
 def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.DataArray:
     if options.concat_dim is not None:
         raise InputError("concat_dim does not apply to tables, whose rows say where they belong")
-    chosen: dict[str, Any] = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
-    reader = _Reader([open_table(str(file), **chosen) for file in files], options)
+    chosen = TableOptions.parse(
+        options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
+    )
+    reader = _Reader([open_in_parts(file, chosen, _PART_BYTES) for file in files], options)
     reader.read()
     labels, positions = zip(*map(reader.coordinate, reader.dims), strict=True)
     coordinates, shape = dict(zip(reader.dims, labels, strict=True)), tuple(map(len, labels))

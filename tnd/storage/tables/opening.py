@@ -24,9 +24,13 @@ def open_table(source: Any, **options: Any) -> Table:
     A pandas or dask frame and a 2-D array work too. Options: `missing` names labels that stand for a
     missing cell; `delimiter`, `skip_rows` and `header` overrule what is sniffed; `encoding` is UTF-8.
     """
-    parsed = TableOptions.parse(options)
+    return open_in_parts(source, TableOptions.parse(options))
+
+
+def open_in_parts(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
+    """`text_bytes` bounds the parts of a text file."""
     if isinstance(source, str | os.PathLike | Url):
-        table = _open_path(whole(locate(source)), parsed)
+        table = _open_path(whole(locate(source)), parsed, text_bytes)
     else:
         table = source if isinstance(source, Table) else frame_table(source)
     if not table.is_text and (unused := parsed.model_fields_set - {"missing"}):
@@ -34,7 +38,7 @@ def open_table(source: Any, **options: Any) -> Table:
     return replace(table, missing=(*table.missing, *parsed.missing)) if parsed.missing else table
 
 
-def _open_path(path: Location, options: TableOptions) -> Table:
+def _open_path(path: Location, options: TableOptions, text_bytes: int | None) -> Table:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if is_zarr(path) or path.suffix.lower() == ".npy":
@@ -54,12 +58,12 @@ def _open_path(path: Location, options: TableOptions) -> Table:
             names = set(map(str, files))
             for file in (file for file in files if str(file).removesuffix(file.suffix) in names):
                 raise InputError(f"{file} lies beside its unpacked copy, so its rows would count twice")
-        return _open_text(path, files, options)
+        return _open_text(path, files, options, text_bytes)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def _open_text(path: Location, files: list[Location], options: TableOptions) -> Table:
+def _open_text(path: Location, files: list[Location], options: TableOptions, text_bytes: int | None) -> Table:
     if not files:
         raise InputError(f"{path} holds no CSV, TSV or Parquet file")
     dialects = [text.sniff(file, options) for file in files]
@@ -68,7 +72,7 @@ def _open_text(path: Location, files: list[Location], options: TableOptions) -> 
             raise InputError(f"{dialect.path} and {dialects[0].path} have different columns")
     return Table(
         columns=dialects[0].columns,
-        parts=[part for dialect in dialects for part in text.split(dialect)],
+        parts=[part for dialect in dialects for part in text.split(dialect, text_bytes)],
         format="csv",
         paths=(str(path),),
         dialect=options.model_dump(exclude_unset=True, exclude={"missing"}),

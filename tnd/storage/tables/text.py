@@ -236,23 +236,23 @@ def _as_lines(row: str) -> str:
     return "\n" + row.replace("\r", "\n")[:200]
 
 
-def split(dialect: Dialect) -> list[TextPart]:
+def split(dialect: Dialect, most_bytes: int | None = None) -> list[TextPart]:
     """Cut the file at line ends that lie outside quotes."""
-    size = dialect.file.stat().st_size
+    size, part_bytes = dialect.file.stat().st_size, min(_PART_BYTES, most_bytes or _PART_BYTES)
     if not '\n"'.encode(dialect.encoding).endswith(b'\n"'):
         if size > _LARGEST_UNSPLIT:
             raise InputError(f"{dialect.path} is too large to read as {dialect.encoding}; save it as UTF-8")
         return [TextPart(dialect, 0, size, 1)]
     parts, start, line = [], 0, 1
     with dialect.file.open("rb") as file:
-        while size - start > _PART_BYTES:
-            block = file.read(_PART_BYTES) + file.readline(_LARGEST_UNSPLIT)
+        while size - start > part_bytes:
+            block = file.read(part_bytes) + file.readline(_LARGEST_UNSPLIT)
             quotes, lines = (int(np.count_nonzero(np.frombuffer(block, np.uint8) == byte)) for byte in b'"\n')
             # A stray quote, as in 5", never evens out. A wrong cut cannot pass: it leaves a quote open.
             stop, nearest = file.tell(), (file.tell(), lines)
             while (
                 quotes % 2
-                and stop - start < _PART_BYTES + _HEAD_BYTES
+                and stop - start < part_bytes + _HEAD_BYTES
                 and (more := file.readline(_HEAD_BYTES))
             ):
                 quotes, lines, stop = quotes + more.count(b'"'), lines + 1, stop + len(more)
