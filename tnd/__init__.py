@@ -14,6 +14,7 @@ from tnd.errors import TndError as TndError
 if TYPE_CHECKING:
     from tnd.api.density import fit_density as fit_density
     from tnd.api.density import fit_pmf as fit_pmf
+    from tnd.api.embedding import fit_embedding as fit_embedding
     from tnd.api.ingest import ingest as ingest
     from tnd.api.loading import load_model as load_model
     from tnd.api.presenting import report as report
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tnd.models.conversion import from_tensorly as from_tensorly
     from tnd.models.cp import CpModel as CpModel
     from tnd.models.density import DensityModel as DensityModel
+    from tnd.models.embedding import EmbeddingModel as EmbeddingModel
     from tnd.models.svd import SvdModel as SvdModel
     from tnd.models.tt import TtModel as TtModel
     from tnd.models.tucker import TuckerModel as TuckerModel
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "api.density": ["fit_density", "fit_pmf"],
+    "api.embedding": ["fit_embedding"],
     "api.ingest": ["ingest"],
     "api.loading": ["load_model"],
     "api.presenting": ["report"],
@@ -52,6 +55,7 @@ _EXPORTS = {
     "models.conversion": ["from_tensorly"],
     "models.cp": ["CpModel"],
     "models.density": ["DensityModel"],
+    "models.embedding": ["EmbeddingModel"],
     "models.svd": ["SvdModel"],
     "models.tt": ["TtModel"],
     "models.tucker": ["TuckerModel"],

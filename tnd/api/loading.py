@@ -6,7 +6,6 @@ from typing import Any
 
 from tnd.api.operation import is_path
 from tnd.errors import InputError
-from tnd.models.base import FitInfo
 from tnd.options.data import OpenOptions
 from tnd.storage import saved
 from tnd.storage.locations import Location, locate
@@ -20,6 +19,7 @@ _MODEL_TYPES = {
     "tt": "tnd.models.tt:TtModel",
     "cp": "tnd.models.cp:CpModel",
     "density": "tnd.models.density:DensityModel",
+    "embedding": "tnd.models.embedding:EmbeddingModel",
 }
 
 
@@ -29,13 +29,16 @@ def is_decomposition(path: str | os.PathLike[str] | Location) -> bool:
 
 def load_model(path: str | os.PathLike[str]) -> Any:
     """Load a model that `save` or a command wrote. No code is run from the store."""
-    dataset, record = saved.read(locate(path), "model")
-    if record["model"] not in _MODEL_TYPES:
-        raise InputError(
-            f"{path} holds a {record['model']!r} model, which this tnd does not know; upgrade tnd"
-        )
-    model_type = resolve_name(_MODEL_TYPES[record["model"]])
-    return model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
+    kind = (saved.marker(locate(path)) or {}).get("model")
+    if kind not in _MODEL_TYPES:
+        saved.read(locate(path), "model")  # which says what is wrong with anything that is no model
+        raise InputError(f"{path} holds a {kind!r} model, which this tnd does not know; upgrade tnd")
+    return resolve_name(_MODEL_TYPES[kind]).load(path)
+
+
+def with_init_loaded(options: Any) -> Any:
+    """The options of a fit, with a model in place of its path in `init`."""
+    return options.model_copy(update={"init": load_model(options.init)}) if is_path(options.init) else options
 
 
 def open_data(path: Any, **options: Any) -> Any:

@@ -51,7 +51,7 @@ def _of_task(task: runs.Finished) -> Section:
 
 
 def _error(task: runs.Finished) -> float:
-    measures = ("relative_error", "validation_nll", "loss")
+    measures = ("relative_error", "validation_nll", "loss", "validation_rms_error", "rms_error")
     return next((task.summary[name] for name in measures if name in task.summary), 0.0)
 
 

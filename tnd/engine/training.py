@@ -1,7 +1,7 @@
 """The training loop: synchronous steps on a team's merged gradient, until the watched loss stops falling."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -31,6 +31,8 @@ class Schedule:
     tol: float
     #: Whether each batch is all the rows that are watched, so that its own loss serves.
     watches_batch: bool
+    #: Parameters from before this step are no result, and their loss is no reason to stop.
+    least_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,33 @@ def _optimizer(name: str) -> tuple[Any, Any]:
     return jax.jit(transform.init), jax.jit(update)
 
 
+def mean_loss(answers: Sequence[Any]) -> float:
+    """From each share's (weight, loss, …), or None where it had no rows."""
+    weights, losses, *_ = zip(*filter(None, answers), strict=True)
+    return sum(losses) / sum(weights)
+
+
+class Learner:
+    """Takes steps from a state, and leaves that as it was. Each step sends and updates all parameters."""
+
+    def __init__(self, team: Team, state: State, schedule: Schedule) -> None:
+        self.team, self.params, self.moments = team, state.params, state.moments
+        self._optimizer = schedule.optimizer
+
+    def step(self, step: int, rate: float) -> float:
+        """Returns the batch's loss before the step."""
+        if not (answers := list(filter(None, self.team.ask("gradient", self.params, step)))):
+            return math.nan
+        weights, _, gradients = zip(*answers, strict=True)
+        update = _optimizer(self._optimizer)[1]
+        params, self.moments = update(self.params, self.moments, list(gradients), float(sum(weights)), rate)
+        self.params = jax.tree.map(np.asarray, params)
+        return mean_loss(answers)
+
+    def watched_loss(self) -> float:
+        return mean_loss(self.team.ask("watched_loss", self.params))
+
+
 def first_state(params: Params, schedule: Schedule) -> State:
     return State(params, _optimizer(schedule.optimizer)[0](params), params)
 
@@ -85,6 +114,8 @@ def _judge(state: State, params: Params, loss: float, schedule: Schedule) -> Sta
     if not math.isfinite(loss):
         raise InputError(f"training diverged by step {state.step}; lower learning_rate")
     state = replace(state, history=(*state.history, loss))
+    if state.step < schedule.least_steps:
+        return state
     if loss < state.best_loss:
         state = replace(state, best=params, best_loss=loss)
     if loss + schedule.tol * abs(loss) < state.mark:
@@ -98,26 +129,25 @@ def _judge(state: State, params: Params, loss: float, schedule: Schedule) -> Sta
     return replace(state, stop_reason="epochs") if state.step >= schedule.steps else state
 
 
-def train(team: Team, state: State, schedule: Schedule, label: str = "training") -> Iterator[State]:
+def train(
+    team: Team,
+    state: State,
+    schedule: Schedule,
+    label: str = "training",
+    learner: Callable[[Team, State, Schedule], Learner] = Learner,
+) -> Iterator[State]:
     """Yield the state after each look at the loss. The last has a `stop_reason`; `best` is the result."""
-    update = _optimizer(schedule.optimizer)[1]
     report = progress.current()
     report.begin(label, schedule.steps, "steps")
     while state.stop_reason is None:
-        params, moments, loss = state.params, state.moments, math.nan
-        stop = min(state.step + schedule.interval, schedule.steps)
+        learning, stop = learner(team, state, schedule), min(state.step + schedule.interval, schedule.steps)
         for step in range(state.step, stop):
-            judged = params
-            if answers := list(filter(None, team.ask("gradient", params, step))):
-                weights, losses, gradients = zip(*answers, strict=True)
-                loss = sum(losses) / sum(weights)
-                rate = _rate(schedule, step, state.cuts)
-                params, moments = update(params, moments, list(gradients), float(sum(weights)), rate)
-                params = jax.tree.map(np.asarray, params)
+            judged = learning.params
+            loss = learning.step(step, _rate(schedule, step, state.cuts))
             report.advance(1)
         if not schedule.watches_batch:
-            weights, losses = zip(*filter(None, team.ask("watched_loss", params)), strict=True)
-            judged, loss = params, sum(losses) / sum(weights)
-        state = _judge(replace(state, params=params, moments=moments, step=stop), judged, loss, schedule)
+            judged, loss = learning.params, learning.watched_loss()
+        state = replace(state, params=learning.params, moments=learning.moments, step=stop)
+        state = _judge(state, judged, loss, schedule)
         report.note(f"loss {loss:.5g}")
         yield state

@@ -213,7 +213,7 @@ class Share:
     def begin(self, objective: Objective, batching: Batching) -> None:
         self._objective, self._batching = objective, batching
         self._window: tuple[Any, Rows, np.ndarray] | None = None
-        self._whole: tuple[float, Any] | None = None
+        self._latest: tuple[int, tuple[float, Any]] | None = None
         self._watched: tuple[float, Any] | None = None
 
     def batch(self, step: int) -> Rows:
@@ -243,17 +243,32 @@ class Share:
     def _prepared(self, rows: Rows) -> tuple[float, Any]:
         return rows.weight, self._objective.prepare(rows) if len(rows.cells) else None
 
+    def _step_batch(self, step: int) -> tuple[float, Any]:
+        step = step if self._batching.steps > 1 else 0
+        if self._latest is None or self._latest[0] != step:
+            self._latest = step, self._prepared(self.batch(step))
+        return self._latest[1]
+
+    def _watched_batch(self) -> tuple[float, Any]:
+        if self._watched is None:
+            rows = self.sample(self._batching.watched, self._batching.watched_fraction)
+            self._watched = self._prepared(rows.distinct())
+        return self._watched
+
     def gradient(self, params: Params, step: int) -> tuple[float, float, Params] | None:
         """The weight, the loss and the gradient of this share of the step's batch, if it has any rows."""
-        weight, batch = self._whole or self._prepared(self.batch(step))
-        if self._batching.steps == 1:
-            self._whole = weight, batch
+        weight, batch = self._step_batch(step)
         return None if batch is None else (weight, *self._objective.gradient(params, batch))
 
     def watched_loss(self, params: Params) -> tuple[float, float] | None:
-        if self._watched is None:
-            self._watched = self._prepared(
-                self.sample(self._batching.watched, self._batching.watched_fraction).distinct()
-            )
-        weight, batch = self._watched
+        weight, batch = self._watched_batch()
         return None if batch is None else (weight, self._objective.loss(params, batch))
+
+    def touched(self, step: int | None) -> np.ndarray:
+        """The vectors that the step's batch needs, or else the watched rows; see `training_sparse`."""
+        _, batch = self._watched_batch() if step is None else self._step_batch(step)
+        return np.empty(0, np.uint32) if batch is None else batch.touched
+
+    def gradient_and_next(self, params: Params, step: int) -> tuple[Any, np.ndarray]:
+        """Both in one round trip."""
+        return self.gradient(params, step), self.touched(step + 1)

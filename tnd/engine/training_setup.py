@@ -13,7 +13,7 @@ from tnd.engine import progress
 from tnd.engine.training_rows import Batching, Rows, Source, Split, join
 from tnd.engine.training_team import Team, WorkerTeam
 from tnd.errors import InputError, MemoryBudgetError
-from tnd.options.training import TrainingOptions
+from tnd.options.training import LoopOptions
 
 _WINDOW_BYTES = 32 * 2**20
 _WATCHED_ROWS, _WATCHED_CELLS = 2**17, 2**22
@@ -62,7 +62,7 @@ def _team(
     sources: Sequence[Source],
     work: Workload,
     batch: int,
-    options: TrainingOptions,
+    options: LoopOptions,
     seed: int,
     resources: Resources,
 ) -> Team:
@@ -92,7 +92,7 @@ def _stage(team: Team) -> dict[Split, tuple[int, float]]:
 
 @contextmanager
 def staged(
-    sources: Sequence[Source], work: Workload, options: TrainingOptions, seed: int, resources: Resources
+    sources: Sequence[Source], work: Workload, options: LoopOptions, seed: int, resources: Resources
 ) -> Iterator[Staged]:
     """Read the rows into a team. If few are distinct, they are merged and every step takes them all."""
     batch = options.batch_size or work.batch

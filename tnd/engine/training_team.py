@@ -37,8 +37,15 @@ class Team:
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of every share at once. The answers come in a fixed order."""
-        run = self._pool.map if len(self) > 1 else map
-        return list(run(lambda share: getattr(share, method)(*arguments), self._shares))
+        return self.ask_each(method, [arguments] * len(self))
+
+    def ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The same, with each share's own arguments. This thread serves the first, to spare a handover."""
+        others = [self._pool.submit(self._answer, n, method, arguments[n]) for n in range(1, len(self))]
+        return [self._answer(0, method, arguments[0]), *(future.result() for future in others)]
+
+    def _answer(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(self._shares[member], method)(*arguments)
 
     def begin(self, objective: Objective, batching: Batching) -> None:
         self.ask("begin", objective, batching)
@@ -116,7 +123,7 @@ class WorkerTeam(Team):
                 break
         raise _Lost
 
-    def _call_until_answered(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _answer(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
         calls = [(method, arguments)]
         for _ in range(_LOSSES_IN_A_ROW):
             try:
@@ -139,8 +146,7 @@ class WorkerTeam(Team):
             time.sleep(0.1)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
-        ask = partial(self._call_until_answered, method=method, arguments=arguments)
-        answers = list(self._pool.map(ask, range(len(self))))
+        answers = super().ask(method, *arguments)
         if method in ("stage", "begin"):
             self._setup.append((method, arguments))
         return answers

@@ -7,14 +7,11 @@ from pydantic import Field, field_validator
 from tnd.options.base import Count, Options
 
 
-class TrainingOptions(Options):
+class LoopOptions(Options):
     validation: Any = Field(
         0.1, description="The share of rows held out to stop early, or held-out data, or none (or 0)."
     )
     split_by: str | None = Field(None, description="A column whose groups of rows are held out whole.")
-    optimizer: Literal["adam", "sgd"] = Field(
-        "adam", description="Adam on a schedule, or SGD at a fixed rate."
-    )
     batch_size: Count | None = Field(None, description="Rows a step. Default: from the table's size.")
     learning_rate: float | None = Field(None, gt=0, description="The largest step size. Default: by model.")
     epochs: Count | None = Field(
@@ -39,3 +36,9 @@ class TrainingOptions(Options):
         if not 0 <= share < 1:
             raise ValueError("give a share from 0 up to but not including 1")
         return share or None
+
+
+class TrainingOptions(LoopOptions):
+    optimizer: Literal["adam", "sgd"] = Field(
+        "adam", description="Adam on a schedule, or SGD at a fixed rate."
+    )

@@ -12,7 +12,14 @@ from matplotlib.axes import Axes
 from tnd.models.plots import panels
 from tnd.models.plots.sheet import Panel, Sheet, literal
 
-_SWEPT_FIGURES = ("relative_error", "loss", "validation_nll", "compression_ratio", "seconds")
+_SWEPT_FIGURES = (
+    "relative_error",
+    "loss",
+    "validation_nll",
+    "validation_rms_error",
+    "compression_ratio",
+    "seconds",
+)
 
 
 def _by_rank(

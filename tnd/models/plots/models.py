@@ -1,14 +1,14 @@
 """Finds the sheet for a model."""
 
-from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
-from tnd.models.plots.decompositions import cp, svd, tt, tucker
-from tnd.models.plots.density import density
 from tnd.models.plots.sheet import Sheet
 
-_SHEETS: dict[str, Callable[..., Sheet]] = {draw.__name__: draw for draw in (svd, tucker, tt, cp, density)}
+# Each is imported only when it is needed: that of embeddings loads scikit-learn.
+_MODULES = {"density": "density", "embedding": "embedding"}
 
 
 def sheet_of(model: Any, **choices: Any) -> Sheet:
-    return _SHEETS[model.kind](model, **choices)
+    module = _MODULES.get(model.kind, "decompositions")
+    return resolve_name(f"tnd.models.plots.{module}:{model.kind}")(model, **choices)

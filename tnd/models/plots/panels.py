@@ -20,7 +20,7 @@ MOST_POINTS = 4000
 _BINS = 600
 _MAP_SIDE = 400
 _EASTWARD = {"x", "lon", "longitude"}
-_ABSENT = "0.8"
+ABSENT = "0.8"
 
 
 def as_real(array: xr.DataArray, title: str) -> tuple[xr.DataArray, str]:
@@ -101,7 +101,7 @@ def field(axes: Axes, array: xr.DataArray, title: str, thinned: np.ndarray | Non
     colours = colormaps["RdBu_r" if signed else "Reds"]
     limits: dict[str, Any] = {"vmin": -reach if signed else 0, "vmax": reach}
     mesh = axes.pcolormesh(columns, rows, values, cmap=colours, shading="nearest", rasterized=True, **limits)
-    axes.set_facecolor(_ABSENT)
+    axes.set_facecolor(ABSENT)
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.035, 1))).ax.tick_params(labelsize="small")
     rulers[0].mark(axes.yaxis)
     rulers[1].mark(axes.xaxis)

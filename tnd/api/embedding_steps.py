@@ -1,0 +1,26 @@
+"""What the embedding operations run. Only fitting loads JAX."""
+
+from typing import Any
+
+from tnd.api.loading import with_init_loaded
+from tnd.engine.table_results import RowResult
+from tnd.models.embedding import EmbeddingModel, as_embedding
+from tnd.models.embedding_cells import predicting
+from tnd.options.embedding import EmbeddingOptions, PredictOptions
+from tnd.storage.tables.opening import open_table
+from tnd.storage.tensor_files import files_of
+
+
+def existing(path: Any) -> Any:
+    files_of(path)
+    return path
+
+
+def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
+    from tnd.embedding import fit
+
+    return fit.fit_embedding(source, with_init_loaded(options))
+
+
+def predict(model: Any, table: Any, options: PredictOptions) -> RowResult:
+    return predicting(as_embedding(model), open_table(table), options.keep)

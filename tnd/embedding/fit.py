@@ -1,0 +1,145 @@
+"""Fits an embedding to the observed cells of a tensor."""
+
+import math
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes
+
+from tnd.cluster.resources import Resources, current_resources
+from tnd.embedding.objective import Regression
+from tnd.embedding.sources import Survey, held_out_cells, take_survey, training_sources
+from tnd.engine.training import Schedule, train
+from tnd.engine.training_checkpoints import last_state
+from tnd.engine.training_rows import Rows, join
+from tnd.engine.training_setup import Staged, Workload, staged
+from tnd.engine.training_sparse import Pace, SparseLearner, Tabled, first_sparse_state
+from tnd.errors import InputError, MemoryBudgetError
+from tnd.kernels.network import at_cells, input_width
+from tnd.models.base import FitInfo
+from tnd.models.embedding import EmbeddingModel, as_embedding
+from tnd.models.observations import Observations, index_of, observe
+from tnd.options.embedding import EmbeddingOptions
+
+_WIDEST_INPUT = 4096
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 400, 2000, 20_000
+_LOOKS = 40
+#: The parameters, their moments and the best so far; the copies that are being changed; a checkpoint.
+_COPIES = 8
+
+
+def _form(data: Observations, options: EmbeddingOptions, resources: Resources) -> Regression:
+    order, channels = len(data.modes), 1 if data.channel is None else data.labels.shape[data.channel]
+    if (width := input_width(options.combine, options.rank, order)) > _WIDEST_INPUT:
+        raise InputError(
+            f"{options.combine} of {order} vectors of {options.rank} gives the network {width:,} inputs, "
+            f"and the most is {_WIDEST_INPUT:,}; lower rank, or combine them in another way"
+        )
+    hidden = options.hidden or ()
+    form = Regression(options.combine, options.rank, order, hidden, channels, options.noise, options.seed)
+    indices = sum(data.labels.shape[mode] for mode in data.modes)
+    need = 4 * _COPIES * (indices * (options.rank + 1) + form.parameters)
+    if need > resources.driver_memory or indices >= 2**31:
+        raise MemoryBudgetError(
+            f"{indices:,} vectors and their network need {format_bytes(need)} on the driver, which has "
+            f"{format_bytes(resources.driver_memory)}; lower rank or hidden, or give more memory"
+        )
+    return form
+
+
+def _starting_model(data: Observations, options: EmbeddingOptions) -> EmbeddingModel | None:
+    if options.init is None:
+        return None
+    init = as_embedding(options.init)
+    if (init.rank, init.combine, init.hidden) != (options.rank, options.combine, options.hidden or ()):
+        raise InputError(
+            f"init has rank {init.rank}, combine {init.combine} and hidden {init.hidden}; ask for the same"
+        )
+    if (init.dims, init.channel_mode) != (data.labels.dims, data.channel):
+        raise InputError(f"init has the dims {init.dims} and the channel {init.channel}, unlike the data")
+    for mode, dim in enumerate(init.dims):
+        if not index_of(init.labels, mode).equals(index_of(data.labels, mode)):
+            raise InputError(f"init has other labels along {dim!r} than the data")
+    return init
+
+
+def _schedule(options: EmbeddingOptions, stage: Staged, form: Regression, indices: int) -> Schedule:
+    epoch = stage.batching.steps
+    default = max(min(max(_EPOCHS * epoch, _FEWEST_STEPS), _MOST_STEPS), epoch)
+    steps = options.epochs * epoch if options.epochs else default
+    # A look copies all the vectors, so it comes no more often than the steps could have touched them.
+    interval = max(min(steps, default) // _LOOKS, math.ceil(indices * epoch / stage.weight), 50)
+    rate = options.learning_rate or 0.01 * min(1, 128 / max(form.hidden, default=1)) ** 0.5
+    return Schedule(
+        rate=rate,
+        steps=steps,
+        interval=interval,
+        patience=4,
+        cuts=2,
+        tol=options.tol,
+        watches_batch=False,
+        least_steps=epoch,  # by then every observed index has been trained
+    )
+
+
+def _rms_error(form: Regression, params: Tabled, scale: np.ndarray, rows: Rows) -> float:
+    """In the data's units."""
+    tables, layers = [params.vectors + np.float32(form.rest)] * form.order, form.layers(params.network)
+    found = at_cells(tables, layers, form.combine, rows.cells[:, : form.order])
+    squares = ((found - rows.cells.view(np.float32)[:, form.order :]) * (scale / scale.max())) ** 2
+    weights = np.isfinite(squares) * (1 if rows.weights is None else rows.weights[:, None])
+    return float(scale.max() * np.sqrt(np.nansum(squares * weights) / weights.sum()))
+
+
+def _details(stage: Staged, survey: Survey, steps: int, rms_error: Any) -> dict[str, Any]:
+    batching, held = stage.batching, stage.held_out_weight
+    watched = join(stage.team.ask("sample", batching.watched, batching.watched_fraction)) if held else None
+    details = {
+        "rms_error": rms_error(stage.sample),
+        "validation_rms_error": rms_error(watched) if held else None,
+        "cells": round(stage.weight),
+        "held_out_cells": round(held),
+        "steps": steps,
+        "epochs": steps / batching.steps,
+        "workers": len(stage.team) if stage.on_workers else None,
+    }
+    return {name: value for name, value in details.items() if value is not None}
+
+
+def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
+    started, resources = time.perf_counter(), current_resources()
+    data = observe(source, options, options.channel)
+    data.labels.check_saveable()
+    form, init = _form(data, options, resources), _starting_model(data, options)
+    held, survey = held_out_cells(data, options), take_survey(data)
+    indices, fields = len(survey.counts), form.order + form.channels
+    mean, scale = init.scaling if init else (survey.channels.mean, survey.scale)
+    first = form.start_from(init.tables, init.layers) if init else form.random_start(indices)
+    pace = Pace(10, options.weight_decay, 0.6 * options.weight_decay)
+
+    sources = training_sources(data, held, survey, (mean, scale), options)
+    work = Workload(survey.cells, fields, 4 * fields, form.parameters)
+    with staged(sources, work, options, options.seed, resources) as stage:
+        schedule = _schedule(options, stage, form, indices)
+        stage.team.begin(form, stage.batching)
+        states = partial(train, stage.team, schedule=schedule, learner=partial(SparseLearner, pace=pace))
+        state = last_state(states, first_sparse_state(first), form, pace, schedule, stage.batching)
+        details = _details(stage, survey, state.step, partial(_rms_error, form, state.best, scale))
+
+    info = FitInfo(
+        method="adam",
+        passes=data.passes + 2,
+        seconds=time.perf_counter() - started,
+        stop_reason=str(state.stop_reason),
+        history=state.history,
+        details=details,
+        options=options.record(),
+        inputs=(*data.paths, *(held.paths if held else ())),
+    )
+    tables = np.split(state.best.vectors + np.float32(form.rest), survey.offsets[1:-1])
+    seen = dict(zip(data.modes, np.split(survey.counts > 0, survey.offsets[1:-1]), strict=True))
+    seen |= {} if data.channel is None else {data.channel: survey.channels.count > 0}
+    network = (form.combine, form.layers(state.best.network))
+    return EmbeddingModel.assemble(data, tables, network, (mean, scale), seen, info)

@@ -1,0 +1,167 @@
+"""The squared error of the network on rows of cells, and its gradient, compiled by JAX."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tnd.engine.training_rows import Rows
+from tnd.engine.training_sparse import Sent, Tabled
+from tnd.kernels.network import Layers, forward, input_width, paired
+from tnd.options.embedding import Combine
+
+_STARTING_SPREAD = 0.3
+_NOISE_ROWS = 2**13
+#: A large batch goes through the network in pieces of this many rows, which stay in the cache.
+_PIECE = 1024
+
+
+class Batch(NamedTuple):
+    #: The numbers of the vectors that the cells use, ascending.
+    touched: np.ndarray
+    #: Padded, as 32-bit words: a cell's places in `touched`, its values, its weight and its row of noise.
+    cells: np.ndarray
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The network is one flat array, so that a step moves few objects."""
+
+    combine: Combine
+    rank: int
+    order: int
+    hidden: tuple[int, ...]
+    channels: int
+    noise: float
+    seed: int
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        widths = [input_width(self.combine, self.rank, self.order), *self.hidden, self.channels]
+        return [shape for ins, outs in pairwise(widths) for shape in ((ins, outs), (outs,))]
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def rest(self) -> float:
+        """Where vectors start and what they decay to. A product of many factors near 0 would vanish."""
+        return float(self.combine in ("product", "outer"))
+
+    def layers(self, network: Any) -> Layers:
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        pieces = network.__array_namespace__().split(network, ends[:-1])
+        return paired([piece.reshape(shape).T for piece, shape in zip(pieces, self.shapes, strict=True)])
+
+    def random_start(self, indices: int) -> Tabled:
+        rng = np.random.default_rng([self.seed, 3])
+        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[0]) for shape in self.shapes]
+        vectors = rng.standard_normal((indices, self.rank), np.float32) * np.float32(_STARTING_SPREAD)
+        return Tabled(np.concatenate(arrays, axis=None, dtype=np.float32), vectors)
+
+    def start_from(self, tables: list[np.ndarray], layers: Layers) -> Tabled:
+        network = np.concatenate([array.T for layer in layers for array in layer], axis=None)
+        return Tabled(network.astype(np.float32), (np.concatenate(tables) - self.rest).astype(np.float32))
+
+    def prepare(self, rows: Rows) -> Batch:
+        count, numbers = len(rows.cells), rows.cells[:, : self.order]
+        touched, places = _distinct(numbers)
+        cells = np.zeros((_padded(count), rows.cells.shape[1] + 2), np.uint32)
+        cells[:count, :-2] = rows.cells
+        cells[:count, : self.order] = places
+        cells.view(np.float32)[:count, -2] = 1 if rows.weights is None else rows.weights
+        # By the cell and not by its place in a share, so that the number of workers makes no difference.
+        cells[:count, -1] = numbers @ _noise_factors(self.order)
+        return Batch(touched, cells)
+
+    def loss(self, params: Sent, batch: Batch) -> float:
+        return float(_compiled_loss(self, params.network, _padded_table(params.vectors), batch.cells))
+
+    def gradient(self, params: Sent, batch: Batch) -> tuple[float, Tabled]:
+        noise = _noise_table(self.seed, self.order * self.rank)
+        table, step = _padded_table(params.vectors), np.uint32(params.step)
+        found = np.asarray(_compiled_gradient(self, params.network, table, batch.cells, noise, step))
+        network, vectors = found[1 : 1 + len(params.network)], found[1 + len(params.network) :]
+        return float(found[0]), Tabled(network, vectors.reshape(table.shape)[: len(batch.touched)])
+
+
+def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse. Marking beats sorting while the numbers are not much sparser."""
+    if (size := int(numbers.max()) + 1) > 16 * numbers.size:
+        return np.unique(numbers, return_inverse=True)
+    is_used, places = np.zeros(size, bool), np.empty(size, np.uint32)
+    is_used[numbers] = True
+    touched = np.flatnonzero(is_used).astype(np.uint32)
+    places[touched] = np.arange(len(touched))
+    return touched, places[numbers]
+
+
+def _padded(count: int) -> int:
+    """Few different sizes, since each is compiled."""
+    unit = max(64, 2 ** (count.bit_length() - 4))
+    unit = max(unit, _PIECE // 2) if count > _PIECE + unit else unit
+    return -(-count // unit) * unit
+
+
+def _padded_table(vectors: np.ndarray) -> np.ndarray:
+    table = np.zeros((max(1024, 2 ** len(vectors).bit_length()), vectors.shape[1]), np.float32)
+    table[: len(vectors)] = vectors
+    return table
+
+
+@cache
+def _noise_factors(order: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**32, size=order, dtype=np.uint32) | 1
+
+
+@cache
+def _noise_table(seed: int, width: int) -> Any:
+    """Looking noise up costs a small part of drawing it."""
+    return jnp.asarray(np.random.default_rng([seed, 4]).standard_normal((_NOISE_ROWS, width), np.float32))
+
+
+def _error(form: Regression, layers: Layers, vectors: Any, cells: Any) -> Any:
+    numbers = jax.lax.bitcast_convert_type(cells[:, form.order : -1], jnp.float32)
+    values, weights = numbers[:, :-1], numbers[:, -1]
+    with jax.default_matmul_precision("highest"):
+        found = forward(jnp.unstack(vectors + form.rest, axis=1), layers, form.combine)
+    return weights @ jnp.mean(jnp.where(jnp.isnan(values), 0, found - values) ** 2, axis=1)
+
+
+def _in_pieces(cells: Any) -> Any:
+    rows = len(cells) if len(cells) < 2 * _PIECE else math.gcd(len(cells), _PIECE)
+    return cells.reshape(-1, rows, cells.shape[1])
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled_loss(form: Regression, network: Any, table: Any, cells: Any) -> Any:
+    def error(piece: Any) -> Any:
+        return _error(form, form.layers(network), table[piece[:, : form.order]], piece)
+
+    return jax.lax.map(error, _in_pieces(cells)).sum()
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled_gradient(form: Regression, network: Any, table: Any, cells: Any, noise: Any, step: Any) -> Any:
+    """The loss, the network's gradient and the table's, in one array."""
+
+    def error(network: Any, vectors: Any, piece: Any) -> Any:
+        return _error(form, form.layers(network), vectors, piece)
+
+    def add(totals: Any, piece: Any) -> Any:
+        key = (piece[:, -1] + step * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
+        rows = ((key ^ (key >> 15)) * np.uint32(0xC2B2AE35)) >> (33 - _NOISE_ROWS.bit_length())
+        places = piece[:, : form.order]
+        vectors = table[places] + form.noise * noise[rows].reshape(-1, form.order, form.rank)
+        loss, (of_network, of_vectors) = jax.value_and_grad(error, (0, 1))(network, vectors, piece)
+        return (totals[0] + loss, totals[1] + of_network, totals[2].at[places].add(of_vectors)), None
+
+    zeros = (jnp.zeros(()), jnp.zeros_like(network), jnp.zeros_like(table))
+    totals = jax.lax.scan(add, jax.tree.map(jnp.float32, zeros), _in_pieces(cells))[0]
+    return jnp.concatenate([total.ravel() for total in totals])

@@ -1,0 +1,65 @@
+"""The network of an embedding: from a cell's vectors to its values. It runs on NumPy and on JAX arrays."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tnd.options.embedding import Combine
+
+#: Weights (outputs, inputs) and biases (outputs), layer by layer.
+Layers = Sequence[tuple[Any, Any]]
+
+_NUMBERS_AT_ONCE = 2**17
+
+
+def input_width(combine: Combine, rank: int, order: int) -> int:
+    return {"concat": rank * order, "outer": rank**order}.get(combine, rank)
+
+
+def _outer(left: Any, right: Any) -> Any:
+    return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
+
+
+def forward(vectors: Sequence[Any], layers: Layers, combine: Combine) -> Any:
+    """From each mode's (cells, rank) to (cells, channels). Hidden units are SiLU: x / (1 + exp(−x))."""
+    xp = vectors[0].__array_namespace__()
+    if combine == "concat":
+        x = xp.concatenate(vectors, axis=1)
+    else:
+        x = reduce({"sum": operator.add, "product": operator.mul, "outer": _outer}[combine], vectors)
+    for weights, biases in layers[:-1]:
+        half = 0.5 * (x @ weights.T + biases)
+        x = half + half * xp.tanh(half)  # which cannot overflow
+    return x @ layers[-1][0].T + layers[-1][1]
+
+
+def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cells: Any) -> np.ndarray:
+    """(cells, channels) at the positions `cells`: (cells, modes), or a range of all cells in C order."""
+    layers = [(np.asarray(weights, "f4"), np.asarray(biases, "f4")) for weights, biases in layers]
+    values = np.empty((len(cells), len(layers[-1][1])), np.float32)
+    step = max(64, _NUMBERS_AT_ONCE // max(max(weights.shape) for weights, _ in layers))
+    for start in range(0, len(cells), step):  # in pieces that stay in the cache
+        piece = cells[start : start + step]
+        if isinstance(piece, range):
+            piece = np.unravel_index(np.arange(piece.start, piece.stop), [len(table) for table in tables])
+        else:
+            piece = piece.T
+        vectors = [table[at].astype("f4", copy=False) for table, at in zip(tables, piece, strict=True)]
+        values[start : start + step] = forward(vectors, layers, combine)
+    return values
+
+
+def paired(arrays: Sequence[Any]) -> Layers:
+    return list(zip(arrays[::2], arrays[1::2], strict=True))
+
+
+def expand(combine: Combine, order: int, channel: int | None, *parts: np.ndarray) -> np.ndarray:
+    """A block, from the vectors of its `order` modes and then the layers. Its channels lie on `channel`."""
+    shape = [len(table) for table in parts[:order]]
+    values = at_cells(parts[:order], paired(parts[order:]), combine, range(math.prod(shape)))
+    values = values.astype(parts[0].dtype, copy=False).reshape(*shape, -1)
+    return values[..., 0] if channel is None else np.moveaxis(values, -1, channel)

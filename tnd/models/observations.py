@@ -1,0 +1,226 @@
+"""The observed cells of a tensor, an image or a long table, with their labels taken off."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tnd.engine.residence import direct, working_dtype
+from tnd.engine.table_passes import map_parts
+from tnd.errors import InputError
+from tnd.kernels.boxes import Modes, others
+from tnd.kernels.survey import BadCellError
+from tnd.models.labels import Labels, take_labels
+from tnd.options.tables import OpenDataOptions, TableOptions
+from tnd.storage import images, spelling
+from tnd.storage.cells import CellReader, Cells, dense_cells, is_sparse, sparse_cells
+from tnd.storage.labelled import shown_label
+from tnd.storage.long_cells import Axis, LongCells, LongRows
+from tnd.storage.tables.base import Table
+from tnd.storage.tables.frames import is_frame
+from tnd.storage.tables.opening import open_table
+from tnd.storage.tensor_files import files_of, format_of
+from tnd.storage.tensors import open_tensor, paths_behind
+
+Result = TypeVar("Result")
+
+_MOST_CHANNELS = 4096
+
+
+@dataclass(frozen=True)
+class Observations:
+    labels: Labels
+    #: The mode along which a cell holds a vector.
+    channel: int | None
+    parts: Sequence[Any]
+    read: CellReader
+    dtype: np.dtype
+    paths: tuple[str, ...]
+    #: Whether the parts are in this process, and so not worth sending to a cluster.
+    in_memory: bool
+    #: Reads of the source that finding the labels took.
+    passes: int = 0
+
+    @property
+    def modes(self) -> Modes:
+        return others(len(self.labels.dims), [self.channel])  # type: ignore[list-item]
+
+    def map(self, function: Callable[[Cells], Result], label: str) -> Iterator[Result]:
+        """One pass. An infinite value is an error."""
+        try:
+            work = partial(_on_finite, function, self.read, self.channel)
+            yield from map_parts(work, self.parts, label, self.in_memory)
+        except BadCellError as error:
+            raise self.labels.explain(error) from None
+
+
+def _on_finite(function: Callable[[Cells], Any], read: CellReader, mode: Any, part: Any, _: int) -> Any:
+    cells = read(part)
+    for row, channel in np.argwhere(np.isinf(cells.values))[:1]:
+        index = cells.positions[row] if mode is None else np.insert(cells.positions[row], mode, channel)
+        raise BadCellError(tuple(index.tolist()), cells.values[row, channel])
+    return function(cells)
+
+
+def index_of(labels: Labels, mode: int) -> pd.Index:
+    """A dim's labels. Without any, they are its positions."""
+    dim = labels.dims[mode]
+    return labels.coords.indexes[dim] if dim in labels.coords.xindexes else pd.RangeIndex(labels.shape[mode])
+
+
+def locate(index: pd.Index, wanted: Any, dim: str) -> np.ndarray:
+    """The position of each wanted label. Text may spell a number or an ISO date."""
+    if not index.is_unique:
+        raise InputError(f"dim {dim!r} has repeated labels, so a label does not name one index")
+    given = asked = wanted if isinstance(wanted, pd.Index) else pd.Index(wanted)
+    if isinstance(asked.dtype, pd.CategoricalDtype):
+        asked = pd.Index(np.asarray(asked))
+    if asked.inferred_type in ("string", "date") and isinstance(index, pd.DatetimeIndex):
+        asked = pd.to_datetime(asked, format="ISO8601", errors="coerce", utc=index.tz is not None)
+    elif asked.inferred_type == "string" and index.dtype.kind in "iuf":
+        asked = pd.Index(pd.to_numeric(asked, errors="coerce"))
+    if index.dtype.kind == "f" == asked.dtype.kind:
+        asked = asked.astype(index.dtype)
+    positions = index.get_indexer(asked)
+    if positions.min(initial=0) < 0:
+        label = shown_label(given[int(positions.argmin())])
+        ends = (shown_label(index[0]), shown_label(index[-1]))
+        raise InputError(
+            f"the model has no label {label!r:.60} along {dim!r}; its first is {ends[0]}, its last {ends[1]}"
+        )
+    return positions
+
+
+def is_table(data: Any) -> bool:
+    return isinstance(data, Table) or is_frame(data)
+
+
+def _opened(source: Any, options: OpenDataOptions) -> Any:
+    """A tensor, or a list of tables."""
+    chosen = options.model_dump(include=set(OpenDataOptions.model_fields), exclude_defaults=True)
+    dialect = {name: value for name, value in chosen.items() if name in TableOptions.model_fields}
+    places = source if isinstance(source, list | tuple) else [source]
+    if is_table(source):
+        if options.absent == "zero":
+            raise InputError("absent applies only where input is a path")
+        return [open_table(source, **dialect)]
+    if not all(isinstance(place, str | os.PathLike) for place in places):
+        if chosen:
+            raise InputError(f"{min(chosen)} applies only where input is a path or a table")
+        return np.asarray(source) if isinstance(source, list) else source
+    files = files_of(source)
+    if len(files) == 1 and files[0].suffix.lower() in images.SUFFIXES:
+        return images.open_image(files[0], options.variable)
+    if format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim:
+        return [open_table(str(file), **dialect) for file in files]
+    return open_tensor(source, **chosen)
+
+
+def _channel_mode(labels: Labels, channel: Sequence[str | int] | None) -> int | None:
+    if channel is None:
+        channel = ["rgb"] if "rgb" in labels.dims else []
+    if len(channel) > 1:
+        raise InputError(f"channel names one dim of a tensor, or a table's columns of values, not {channel}")
+    mode = labels.modes(channel, "channel")[0] if channel else None
+    if len(labels.dims) == len(channel):
+        raise InputError("the data needs at least one dim to embed, besides any channel")
+    if mode is not None and labels.shape[mode] > _MOST_CHANNELS:
+        raise InputError(f"a cell has at most {_MOST_CHANNELS} channels, and {labels.dims[mode]!r} has more")
+    return mode
+
+
+def _of_tensor(x: Any, data: Any, labels: Labels, channel: int | None) -> Observations:
+    if data.dtype.kind == "c":
+        raise InputError("an embedding needs real values; stack the real and imaginary parts as channels")
+    stored: Any = direct(data)
+    parts, read = sparse_cells(stored, channel) if is_sparse(stored) else dense_cells(data, channel)
+    in_memory = isinstance(parts[0], tuple)
+    return Observations(labels, channel, parts, read, working_dtype(data.dtype), paths_behind(x), in_memory)
+
+
+def _axes(rows: LongRows, named: bool) -> list[Axis]:
+    in_memory = rows.tables[0].index is not None
+    return rows.axes(map_parts(rows.portable().find, rows.parts(), "finding labels", in_memory), named)
+
+
+def _of_table(rows: LongRows, axes: Sequence[Axis], labels: Labels, channel: int | None) -> Observations:
+    spread = (channel if len(rows.variables) == 1 else None, labels.shape[channel or 0])
+    read = LongCells(rows.portable(), [(axis.spelled, axis.positions) for axis in axes], spread)
+    paths = tuple(path for table in rows.tables for path in table.paths)
+    in_memory = rows.tables[0].index is not None
+    return Observations(labels, channel, rows.parts(), read, rows.dtype, paths, in_memory, passes=1)
+
+
+def observe(source: Any, options: OpenDataOptions, channel: Sequence[str | int] | None) -> Observations:
+    """Opens paths. A table is read once, for its labels."""
+    x = _opened(source, options)
+    if not isinstance(x, list):
+        data, labels = take_labels(x)
+        return _of_tensor(x, data, labels, _channel_mode(labels, channel))
+    variables = [str(name) for name in channel or ()] if len(channel or ()) > 1 else []
+    if variables and options.variable:
+        raise InputError("channel names the columns of values, so leave out variable")
+    rows = LongRows(x, options, variables)
+    if channel and not variables:
+        Labels(tuple(rows.dims), ()).modes(channel, "channel")  # a misspelling should not wait for a pass
+    axes = _axes(rows, options.dim_names is not None)
+    coords: dict[str, Any] = {dim: axis.labels for dim, axis in zip(rows.dims, axes, strict=True)}
+    if variables:
+        channel = [Labels(tuple(rows.dims), ()).free_name("channel")]
+        coords[str(channel[0])] = variables
+    name = None if variables else rows.variable
+    labels = Labels(tuple(coords), tuple(map(len, coords.values())), xr.Coordinates(coords), name)
+    return _of_table(rows, axes, labels, _channel_mode(labels, channel))
+
+
+def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel: int | None) -> Observations:
+    """Further cells with a model's labels. A tensor has all of them, and a table may have only some."""
+    x = _opened(source, options)
+    if isinstance(x, list):
+        return _table_like(x, options, labels, channel)
+    data, own = take_labels(x)
+    if not is_sparse(direct(data)):
+        return _of_tensor(x, labels.match(x), labels, channel)
+    if set(own.dims) != set(labels.dims):
+        raise InputError(f"the data has dims {own.dims}, but the model has {labels.dims}")
+    sparse, order = _of_tensor(x, data, own, None), own.modes(labels.dims, "dims")
+    places = [locate(index_of(labels, n), index_of(own, m), own.dims[m]) for n, m in enumerate(order)]
+    read = _Moved(sparse.read, order, places, (channel, labels.shape[channel or 0]))
+    return Observations(labels, channel, sparse.parts, read, sparse.dtype, sparse.paths, sparse.in_memory)
+
+
+@dataclass(frozen=True, eq=False)
+class _Moved(CellReader):
+    """Cells whose mode `order[n]` becomes mode n, where each position has its entry in `places[n]`."""
+
+    read: CellReader
+    order: Modes
+    places: Sequence[np.ndarray]
+    channel: tuple[int | None, int]
+
+    def __call__(self, part: Any) -> Cells:
+        positions, values = self.read(part)
+        moved = [place[positions[:, mode]] for mode, place in zip(self.order, self.places, strict=True)]
+        return Cells(np.stack(moved, axis=1), values).with_channel(*self.channel)
+
+
+def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, channel: Any) -> Observations:
+    dims, variables, columns = labels.dims, [], tables[0].columns
+    if channel == len(dims) - 1 and dims[channel] not in columns and labels.shape[channel] > 1:
+        dims, variables = dims[:-1], [str(name) for name in index_of(labels, channel)]
+    variable = options.variable or (labels.name if labels.name in columns else None)
+    rows = LongRows(tables, options.model_copy(update={"dim_names": dims, "variable": variable}), variables)
+    axes = []
+    for mode, axis in enumerate(_axes(rows, named=True)):
+        index = index_of(labels, mode)
+        if index.inferred_type == "string" == axis.spelled.inferred_type:  # 12 may be a name here too
+            positions = locate(index, spelling.tidy_labels(rows._seen[dims[mode]]), dims[mode])
+        else:
+            positions = locate(index, axis.labels, dims[mode])[axis.positions]
+        axes.append(axis._replace(positions=positions))
+    return _of_table(rows, axes, labels, channel)
