@@ -42,7 +42,7 @@ def write_cells(path: Path, cells: int) -> None:
     deltas = dict.fromkeys(["user", "item"], "DELTA_BINARY_PACKED")
     first = next(parts)
     with pq.ParquetWriter(
-        path, first.schema, use_dictionary=["day", "value"], column_encoding=deltas
+        path, first.schema, use_dictionary=["day", "value"], column_encoding=deltas, compression="zstd"
     ) as file:
         file.write_table(first)
         for part in parts:

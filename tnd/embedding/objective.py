@@ -43,7 +43,7 @@ class Regression:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         widths = [input_width(self.combine, self.rank, self.order), *self.hidden, self.channels]
-        return [shape for ins, outs in pairwise(widths) for shape in ((ins, outs), (outs,))]
+        return [shape for ins, outs in pairwise(widths) for shape in ((outs, ins), (outs,))]
 
     @property
     def parameters(self) -> int:
@@ -57,16 +57,16 @@ class Regression:
     def layers(self, network: Any) -> Layers:
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         pieces = network.__array_namespace__().split(network, ends[:-1])
-        return paired([piece.reshape(shape).T for piece, shape in zip(pieces, self.shapes, strict=True)])
+        return paired([piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=True)])
 
     def random_start(self, indices: int) -> Tabled:
         rng = np.random.default_rng([self.seed, 3])
-        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[0]) for shape in self.shapes]
+        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[-1]) for shape in self.shapes]
         vectors = rng.standard_normal((indices, self.rank), np.float32) * np.float32(_STARTING_SPREAD)
         return Tabled(np.concatenate(arrays, axis=None, dtype=np.float32), vectors)
 
     def start_from(self, tables: list[np.ndarray], layers: Layers) -> Tabled:
-        network = np.concatenate([array.T for layer in layers for array in layer], axis=None)
+        network = np.concatenate([array for layer in layers for array in layer], axis=None)
         return Tabled(network.astype(np.float32), (np.concatenate(tables) - self.rest).astype(np.float32))
 
     def prepare(self, rows: Rows) -> Batch:
@@ -126,11 +126,29 @@ def _noise_table(seed: int, width: int) -> Any:
     return jnp.asarray(np.random.default_rng([seed, 4]).standard_normal((_NOISE_ROWS, width), np.float32))
 
 
+_dot = partial(jnp.matmul, precision="highest")
+
+
+@jax.custom_vjp
+def _inner(x: Any, weights: Any) -> Any:
+    return _dot(x, weights.T)
+
+
+def _inner_backward(inputs: tuple[Any, Any], slopes: Any) -> tuple[Any, Any]:
+    """On a CPU, transposing the narrower matrix by itself beats what XLA would fuse, by a sixth of a step."""
+    (x, weights), apart = inputs, jax.lax.optimization_barrier
+    if x.shape[1] > slopes.shape[1]:
+        return _dot(slopes, weights), _dot(apart(slopes.T), x)
+    return _dot(slopes, weights), apart(_dot(apart(x.T), slopes)).T
+
+
+_inner.defvjp(lambda *inputs: (_inner(*inputs), inputs), _inner_backward)
+
+
 def _error(form: Regression, layers: Layers, vectors: Any, cells: Any) -> Any:
     numbers = jax.lax.bitcast_convert_type(cells[:, form.order : -1], jnp.float32)
     values, weights = numbers[:, :-1], numbers[:, -1]
-    with jax.default_matmul_precision("highest"):
-        found = forward(jnp.unstack(vectors + form.rest, axis=1), layers, form.combine)
+    found = forward(jnp.unstack(vectors + form.rest, axis=1), layers, form.combine, _inner)
     return weights @ jnp.mean(jnp.where(jnp.isnan(values), 0, found - values) ** 2, axis=1)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from tnd.cluster.resources import Resources
+from tnd.engine.large_graphs import large_graphs
 from tnd.engine.training_rows import Batching, Objective, Share, Source
 from tnd.errors import ClusterError
 
@@ -96,13 +97,11 @@ class WorkerTeam(Team):
             raise ClusterError("the cluster has no workers left")
         self._homes[member] = home = min(workers, key=self._homes.count)
         self._shares[member] = None  # type: ignore[call-overload]
-        self._futures[member] = self._client.submit(
-            partial(_share_on_worker, self._makers[member]),
-            actor=True,
-            workers=[home],
-            allow_other_workers=True,
-            pure=False,
-        )
+        make = partial(_share_on_worker, self._makers[member])
+        with large_graphs():
+            self._futures[member] = self._client.submit(
+                make, actor=True, workers=[home], allow_other_workers=True, pure=False
+            )
 
     def _call(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
         future = self._futures[member]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -24,17 +24,17 @@ def _outer(left: Any, right: Any) -> Any:
     return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
 
 
-def forward(vectors: Sequence[Any], layers: Layers, combine: Combine) -> Any:
-    """From each mode's (cells, rank) to (cells, channels). Hidden units are SiLU: x / (1 + exp(−x))."""
+def forward(vectors: Sequence[Any], layers: Layers, combine: Combine, inner: Callable[..., Any]) -> Any:
+    """From each mode's (cells, rank) to (cells, channels). `inner(x, weights)` is x · weightsᵀ."""
     xp = vectors[0].__array_namespace__()
     if combine == "concat":
         x = xp.concatenate(vectors, axis=1)
     else:
         x = reduce({"sum": operator.add, "product": operator.mul, "outer": _outer}[combine], vectors)
     for weights, biases in layers[:-1]:
-        half = 0.5 * (x @ weights.T + biases)
-        x = half + half * xp.tanh(half)  # which cannot overflow
-    return x @ layers[-1][0].T + layers[-1][1]
+        half = 0.5 * (inner(x, weights) + biases)
+        x = half + half * xp.tanh(half)  # SiLU, x / (1 + exp(−x)), in a form that cannot overflow
+    return inner(x, layers[-1][0]) + layers[-1][1]
 
 
 def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cells: Any) -> np.ndarray:
@@ -49,7 +49,7 @@ def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cel
         else:
             piece = piece.T
         vectors = [table[at].astype("f4", copy=False) for table, at in zip(tables, piece, strict=True)]
-        values[start : start + step] = forward(vectors, layers, combine)
+        values[start : start + step] = forward(vectors, layers, combine, np.inner)
     return values
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tnd.engine.large_graphs import large_graphs
 from tnd.engine.residence import direct, working_dtype
 from tnd.engine.table_passes import map_parts
 from tnd.errors import InputError
@@ -54,7 +55,8 @@ class Observations:
         """One pass. An infinite value is an error."""
         try:
             work = partial(_on_finite, function, self.read, self.channel)
-            yield from map_parts(work, self.parts, label, self.in_memory)
+            with large_graphs():
+                yield from map_parts(work, self.parts, label, self.in_memory)
         except BadCellError as error:
             raise self.labels.explain(error) from None
 
