@@ -77,7 +77,7 @@ def torch_step(positions: np.ndarray, values: np.ndarray, sparse: bool) -> float
     while len(times) <= WARM_UP + STEPS and (len(times) < 2 * WARM_UP or times[-1] - times[0] < 2):
         batch = batches[len(times) % len(batches)]
         vectors = table(cells[batch]).flatten(1)
-        loss = nn.functional.mse_loss(network(vectors + 0.3 * torch.randn_like(vectors)), targets[batch])
+        loss = nn.functional.mse_loss(network(vectors + 0.2 * torch.randn_like(vectors)), targets[batch])
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()

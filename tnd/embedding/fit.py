@@ -84,6 +84,17 @@ def _schedule(options: EmbeddingOptions, stage: Staged, form: Regression, indice
     )
 
 
+def _pace(options: EmbeddingOptions, survey: Survey, epoch: int) -> Pace:
+    """The penalty is a unit Gaussian prior on each vector, with the watched loss as the cells' variance.
+
+    So it holds back the vectors of indices with few and noisy cells, and hardly those of others. It counts
+    once an epoch, spread over the steps that touch the vector.
+    """
+    touches = epoch * (1 - (1 - 1 / epoch) ** np.maximum(survey.counts, 1))
+    penalties = (2 / len(survey.scale) / touches).astype(np.float32)
+    return Pace(10, options.weight_decay, 0.4 * options.weight_decay, penalties)
+
+
 def _rms_error(form: Regression, params: Tabled, scale: np.ndarray, rows: Rows) -> float:
     """In the data's units."""
     tables, layers = [params.vectors + np.float32(form.rest)] * form.order, form.layers(params.network)
@@ -117,12 +128,12 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
     indices, fields = len(survey.counts), form.order + form.channels
     mean, scale = init.scaling if init else (survey.channels.mean, survey.scale)
     first = form.start_from(init.tables, init.layers) if init else form.random_start(indices)
-    pace = Pace(10, options.weight_decay, 0.6 * options.weight_decay)
 
     sources = training_sources(data, held, survey, (mean, scale), options)
     work = Workload(survey.cells, fields, 4 * fields, form.parameters)
     with staged(sources, work, options, options.seed, resources) as stage:
         schedule = _schedule(options, stage, form, indices)
+        pace = _pace(options, survey, stage.batching.steps)
         stage.team.begin(form, stage.batching)
         states = partial(train, stage.team, schedule=schedule, learner=partial(SparseLearner, pace=pace))
         state = last_state(states, first_sparse_state(first), form, pace, schedule, stage.batching)

@@ -1,7 +1,7 @@
 """The squared error of the network on rows of cells, and its gradient, compiled by JAX."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -38,7 +38,8 @@ class Regression:
     hidden: tuple[int, ...]
     channels: int
     noise: float
-    seed: int
+    #: Compiled code does not depend on it.
+    seed: int = field(compare=False)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tnd.cluster.resources import current_resources, thread_resources
 from tnd.engine.large_graphs import large_graphs
 from tnd.engine.residence import direct, working_dtype
 from tnd.engine.table_passes import map_parts
@@ -31,6 +32,7 @@ from tnd.storage.tensors import open_tensor, paths_behind
 Result = TypeVar("Result")
 
 _MOST_CHANNELS = 4096
+_PARTS_A_THREAD = 16
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,18 @@ class Observations:
         """One pass. An infinite value is an error."""
         try:
             work = partial(_on_finite, function, self.read, self.channel)
-            with large_graphs():
-                yield from map_parts(work, self.parts, label, self.in_memory)
+            yield from _map_in_waves(work, self.parts, label, self.in_memory)
         except BadCellError as error:
             raise self.labels.explain(error) from None
+
+
+def _map_in_waves(work: Callable[..., Result], parts: Any, label: str, local: bool) -> Iterator[Result]:
+    """Workers finish parts in any order and keep the results meanwhile, so they get only so many at once."""
+    size = _PARTS_A_THREAD * (thread_resources() if local else current_resources()).threads
+    for start in range(0, len(parts), size):
+        stage = label + (f" ({start // size + 1} of {-(-len(parts) // size)})" if len(parts) > size else "")
+        with large_graphs():
+            yield from map_parts(work, parts[start : start + size], stage, local)
 
 
 def _on_finite(function: Callable[[Cells], Any], read: CellReader, mode: Any, part: Any, _: int) -> Any:
@@ -147,7 +157,7 @@ def _of_tensor(x: Any, data: Any, labels: Labels, channel: int | None) -> Observ
 
 def _axes(rows: LongRows, named: bool) -> list[Axis]:
     in_memory = rows.tables[0].index is not None
-    return rows.axes(map_parts(rows.portable().find, rows.parts(), "finding labels", in_memory), named)
+    return rows.axes(_map_in_waves(rows.portable().find, rows.parts(), "finding labels", in_memory), named)
 
 
 def _of_table(rows: LongRows, axes: Sequence[Axis], labels: Labels, channel: int | None) -> Observations:

@@ -24,7 +24,7 @@ class NetworkOptions(Options):
         "Default: a dim named rgb, if there is one.",
     )
     noise: float = Field(
-        0.3, ge=0, le=10, description="Noise on the vectors in training, which makes near ones act alike."
+        0.2, ge=0, le=10, description="Noise on the vectors in training, which makes near ones act alike."
     )
     weight_decay: float = Field(
         0.05, ge=0, le=1, description="How strongly vectors and network are pulled back, from 0 to 1."

@@ -110,7 +110,10 @@ class LongRows(_Reader):
                     "name the columns that are dims in dim_names"
                 )
         coordinates = zip(self._seen.values(), map(self.coordinate, self.dims), strict=True)
-        return [Axis(labels, _index(seen), positions) for seen, (labels, positions) in coordinates]
+        return [
+            Axis(labels, _index(seen), positions.astype(np.uint32))
+            for seen, (labels, positions) in coordinates
+        ]
 
 
 def _distinct(pile: list[pa.Array], dim: str) -> pa.Array:

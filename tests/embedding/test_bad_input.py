@@ -1,0 +1,109 @@
+"""Images as cameras and editors save them, and input that is refused with its cause."""
+
+from pathlib import Path
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import tnd
+
+from .conftest import QUICK, field, gappy, long_form
+
+TABLE = long_form(field())
+PIXELS = np.arange(72, dtype=np.uint8).reshape(4, 6, 3) * 3
+
+
+def test_an_image_is_upright_scaled_and_missing_where_transparent():
+    turned = Image.Exif()
+    turned[0x0112] = 6  # the orientation of a camera held upright
+    Image.fromarray(PIXELS).save("turned.png", exif=turned)
+    Image.fromarray(PIXELS).quantize(24).save("palette.gif")
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save("deep.png")
+    Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).save("holed.png")
+    holed = np.where(PIXELS[..., :1] > 0, PIXELS, np.nan)
+    expected = {"turned.png": np.rot90(PIXELS, -1), "palette.gif": PIXELS, "deep.png": PIXELS[..., 0]}
+    for name, pixels in (expected | {"holed.png": holed}).items():
+        np.testing.assert_allclose(tnd.open_tensor(name), pixels / 255, atol=1e-6)
+    model = tnd.fit_embedding("holed.png", **QUICK | {"epochs": 1})
+    assert (model.channel, model.info.details["cells"] + model.info.details["held_out_cells"]) == ("rgb", 23)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (gappy() * np.nan, {}, "no observed cell"),
+        (
+            field().where(field().site != "s2", np.inf),
+            {},
+            "infinite value at day=2020-01-01 00:00:00, site=s2",
+        ),
+        (field() * 1j, {}, "needs real values"),
+        (np.ones((0, 3)), {}, "is empty"),
+        (np.array([["a"]]), {}, "not numbers"),
+        (np.ones(3), {"channel": 0}, "at least one dim to embed"),
+        (np.ones((2, 5000)), {"channel": 1}, "at most 4096 channels"),
+        (field(), {"channel": "sit"}, "did you mean 'site'"),
+        (field(), {"channel": ["day", "site"]}, "one dim of a tensor"),
+        (field(), {"variable": "level"}, "variable applies only"),
+        (field(), {"combine": "outer", "rank": 65}, "4,225 inputs"),
+        (field(), {"combine": "mean"}, "combine cannot be"),
+        (field(), {"hidden": [8, 0]}, "hidden cannot be"),
+        (field(), {"learning_rate": 50}, "learning_rate cannot be"),
+        (field(), {"split_by": "day", "validation": None}, "split_by needs validation"),
+        (field(), {"split_by": "day", "channel": "day"}, "cannot be the channel"),
+        (field(), {"validation": TABLE.replace("s2", "moon")}, "no label 'moon' along 'site'"),
+        (field(), {"validation": field() * np.nan}, "no observed cell"),
+        (field(), {"train_on": "workers"}, "no cluster"),
+        (TABLE, {}, "name its column of values"),
+        (TABLE[:0], {"variable": "level"}, "has no rows"),
+        (TABLE, {"variable": "site"}, "no number"),
+        (TABLE, {"variable": "level", "channel": "level"}, "unknown dim 'level'"),
+        (TABLE, {"channel": ["level", "level"]}, "name a column twice"),
+        (TABLE.replace("s2", None), {"variable": "level"}, "has no site"),
+        (TABLE.reset_index(), {"variable": "level"}, "'index' of the table has another value in every row"),
+        ("none.png", {}, "does not exist"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(data, options, message):
+    with pytest.raises(tnd.InputError, match=message):
+        tnd.fit_embedding(data, **options)
+
+
+def test_vectors_beyond_the_drivers_memory_are_refused():
+    with dask.config.set({"tnd.memory": "100MB"}), pytest.raises(tnd.MemoryBudgetError, match="lower rank"):
+        tnd.fit_embedding(tnd.generate(shape=(10**7, 10**3), rank=1))
+
+
+def test_a_damaged_image_is_refused(refused):
+    Image.fromarray(PIXELS).save("whole.png")
+    Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:50])
+    assert "cut.png as an image" in refused("embed", "cut.png", "-o", "m.zarr")
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda m: m.predict({"day": "2020-01-01", "site": ["s1", "s99"]}), "no label 's99' along 'site'"),
+        (lambda m: m.predict({"day": "2021-01-01", "site": "s1"}), "no label '2021-01-01' along 'day'"),
+        (lambda m: m.predict({"day": [0], "site": [1]}), "no label '0' along 'day'"),
+        (lambda m: m.predict(pd.DataFrame({"site": ["s1"]})), "lack labels for the dim 'day'"),
+        (lambda m: m.predict({"day": ["2020-01-01"] * 2, "site": ["s1"] * 3}), "differ in length"),
+        (lambda m: m.predict([1, 2, 3]), "a column for each"),
+        (lambda m: m.ordering("dy"), "did you mean 'day'"),
+        (lambda m: m.clusters("site", 24), "23 observed indices"),
+        (lambda m: m.clusters("site", 0), "count cannot be 0"),
+        (lambda m: m.neighbours("site", of="s3"), "s3 has no observed cell"),
+        (lambda m: m.neighbours("site", 23), "too few for 23 neighbours"),
+        (lambda m: m.plot(layout="umap"), "unknown layout"),
+        (lambda m: m.transform(field()), "only for the labels"),
+        (lambda m: m.truncate(2), "fit that rank"),
+        (lambda m: tnd.fit_embedding(field(), init=m), "init has rank 4"),
+        (lambda m: tnd.fit_embedding(field()[1:], init=m, **QUICK), "other labels along 'day'"),
+    ],
+)
+def test_a_bad_question_is_refused_with_its_cause(model, use, message):
+    with pytest.raises(tnd.InputError, match=message):
+        use(model)
