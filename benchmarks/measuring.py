@@ -25,7 +25,9 @@ def touch_memory(nbytes):
 
 
 def timed(work, touched=3 * 2**30):
-    touch_memory(touched)
+    if touched:
+        touch_memory(touched)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     started = time.perf_counter()
     result = work()
     seconds = time.perf_counter() - started

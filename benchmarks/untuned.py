@@ -1,13 +1,12 @@
 """Times inputs and features that no method was tuned on, at a usual size and at ten times that.
 
-python -m benchmarks.untuned [--interface python|command|pipeline] [CASE ...]
+python -m benchmarks.untuned [--everywhere] [CASE ...]
 """
 
 import argparse
 import json
 import logging
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,7 +38,7 @@ def _python_call(job, case, path, model, output):
     if job in FOUR:
         return lambda: getattr(tnd, job)(path, rank=case.rank, **case.options).save(f"{output}.zarr")
     return {
-        "read": lambda: tnd.open_tensor(path).values,
+        "read": lambda: tnd.open_tensor(path).max(skipna=False).values,
         "ingest": lambda: tnd.ingest(path, f"{output}.zarr"),
         "reconstruct": lambda: tnd.ingest(tnd.load_model(model).reconstruct(), f"{output}.zarr"),
         "slice": lambda: tnd.load_model(model).reconstruct()[7].values,
@@ -50,10 +49,11 @@ def _python_call(job, case, path, model, output):
     }[job]
 
 
-def time_python(job, name, path, model, output, nbytes):
+def time_python(jobs, name, path, model, folder, nbytes):
     tnd.cp(np.ones((2, 2, 2)), rank=1)
     logging.disable(logging.WARNING)
-    return timed(_python_call(job, CASES[name], path, model, output), 2 * nbytes)[1]
+    touch_memory(2 * nbytes)
+    return {job: timed(_python_call(job, CASES[name], path, model, f"{folder}/{job}"), 0)[1] for job in jobs}
 
 
 def time_process(arguments, nbytes):
@@ -67,51 +67,61 @@ def time_process(arguments, nbytes):
     return {"seconds": time.perf_counter() - started, "peak": 1024 * usage.ru_maxrss}
 
 
-def measure(interface, job, name, path, model, folder, nbytes):
-    if interface == "python" or job in ("read", "slice"):
-        places = {"path": path, "model": model, "output": str(folder / "result")}
-        return in_new_process(time_python, job=job, name=name, nbytes=nbytes, **places)
-    operation, inputs, options = describe(job, CASES[name], path, model)
+def time_outside(interface, job, case, path, model, folder, nbytes):
+    operation, inputs, options = describe(job, case, path, model)
+    output = Path(folder, f"{interface}-{job}")
     if interface == "command":
         flags = [f"--{option}={value}" for option, value in options.items()]
-        return time_process([operation, *inputs.values(), *flags, "-o", folder / "result"], nbytes)
+        return time_process([operation, *inputs.values(), *flags, "-o", output], nbytes)
     steps = {"step": {"do": operation, **inputs, **options}}
-    (folder / "pipeline.yaml").write_text(json.dumps({"output": "result", "steps": steps}))
-    return time_process(["run", folder / "pipeline.yaml"], nbytes)
+    output.with_suffix(".yaml").write_text(json.dumps({"output": str(output), "steps": steps}))
+    return time_process(["run", output.with_suffix(".yaml")], nbytes)
 
 
 def measure_case(name, size, interfaces, seed):
-    """Each job's figures through each interface. The input is deleted afterwards."""
-    case, figures = CASES[name], {}
-    with tempfile.TemporaryDirectory() as scratch:
-        path, model = str(store(name, size, Path(scratch), seed)), f"{scratch}/model.zarr"
-        nbytes, folder = tnd.open_tensor(path).nbytes, Path(scratch, "output")
+    """Each job's figures from Python, and then through the other interfaces."""
+    case = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        path, model = str(store(name, size, Path(folder), seed)), f"{folder}/model.zarr"
         if set(case.jobs) - set(FOUR):
             tnd.cp(path, rank=case.rank).save(model)
-        for job in ("read", *case.jobs):
-            for interface in interfaces[:1] if job in ("read", "slice") else interfaces:
-                folder.mkdir()
-                figures.setdefault(job, []).append(measure(interface, job, name, path, model, folder, nbytes))
-                shutil.rmtree(folder)
-    return figures
+        given = {"path": path, "model": model, "folder": folder, "nbytes": tnd.open_tensor(path).nbytes}
+        figures = in_new_process(time_python, jobs=["read", *case.jobs], name=name, **given)
+        return {
+            job: [
+                run,
+                *(
+                    time_outside(each, job, case, **given)
+                    for each in interfaces
+                    if job not in ("read", "slice")
+                ),
+            ]
+            for job, run in figures.items()
+        }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}; default: all")
-    parser.add_argument("--interface", action="append", choices=["python", "command", "pipeline"])
+    parser.add_argument("--everywhere", action="store_true", help="also as a command and as a pipeline")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    interfaces = arguments.interface or ["python"]
-    print_header(
-        "Input", "Job", f"Seconds ({', '.join(interfaces)})", "At ten times the size", "Peak GiB at each"
-    )
+    interfaces = ["command", "pipeline"] if arguments.everywhere else []
+    print_header("Input", "Size", "Seconds for each job", "Peak GiB")
     for name in arguments.cases or CASES:
-        usual, large = (measure_case(name, size, interfaces, arguments.seed) for size in ("usual", "large"))
-        for job in usual:
-            seconds = (", ".join(f"{run['seconds']:.2f}" for run in size[job]) for size in (usual, large))
-            peaks = (f"{max(run['peak'] for run in size[job]) / 2**30:.1f}" for size in (usual, large))
-            print_row(name, job, *seconds, ", ".join(peaks))
+        for size in ("usual", "large"):
+            figures = measure_case(name, size, interfaces, arguments.seed)
+            seconds = (
+                f"{job} {' / '.join(format(run['seconds'], '.2f') for run in runs)}"
+                for job, runs in figures.items()
+            )
+            peak = max(run["peak"] for job in CASES[name].jobs for run in figures[job])
+            print_row(
+                name,
+                " × ".join(map(str, getattr(CASES[name], size))),
+                ", ".join(seconds),
+                f"{peak / 2**30:.1f}",
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Inputs unlike those of the main table, each at a usual size and at ten times that."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,8 +96,5 @@ def store(name: str, size: str, folder: Path, seed: int) -> Path:
     case = CASES[name]
     path = folder / f"{name.replace(' ', '-')}-{size}-{seed}{case.suffix}"
     if not path.exists():
-        partial = path.with_stem("partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        case.write(case.make(getattr(case, size), case.rank, seed), partial)
-        partial.rename(path)
+        case.write(case.make(getattr(case, size), case.rank, seed), path)
     return path

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from tnd.decomposition import compression
-from tnd.decomposition.als import Constraints, Result, Starts, row_gram, unit_rows
+from tnd.decomposition.als import Constraints, Result, Starts, unit_rows
 from tnd.decomposition.cp_compressed import cp_rounds
-from tnd.decomposition.cp_core import Core, random_starts, search, with_singular_start
+from tnd.decomposition.cp_core import Core, most_cancelling, random_starts, search, with_singular_start
 from tnd.decomposition.cp_sweeps import cp_sweeps, window_demand
 from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import window_choices
@@ -113,11 +113,11 @@ class CpProblem(Problem):
         return self.canonical(source, iterate(source, rounds, self.options.rounds))
 
     def _opening(self, source: Source, rng: np.random.Generator) -> GapSweeps | None:
-        """A sweep of HOOI, where its core is a cheaper place than the data to search for a start."""
+        """A sweep of HOOI, where there is room for its core, in which to search for a start."""
         ranks = dict.fromkeys(range(source.order), self.options.rank)
         core_cells = math.prod(compression.narrow(source, ranks).values())
         searching = self.options.method == "auto" and self.given is None and source.resume is None
-        if searching and 2 * core_cells <= source.size and source.fits(Demand(held=_CORE_BYTES * core_cells)):
+        if searching and source.fits(Demand(held=_CORE_BYTES * core_cells)):
             return GapSweeps.if_room(source, ranks, rng)
         return None
 
@@ -172,13 +172,12 @@ class CpProblem(Problem):
 
 
 def _degeneracy(factors: list[np.ndarray]) -> list[str]:
-    cosines = np.prod([row_gram(factor.T) for factor in factors], axis=0).real
-    first, second = sorted(np.unravel_index(np.argmin(cosines), cosines.shape))
-    if len(factors) < 3 or cosines[first, second] > _DEGENERATE:
+    (first, second), congruence = most_cancelling([factor.T for factor in factors])
+    if len(factors) < 3 or congruence > _DEGENERATE:
         return []
     return [
         f"components {first} and {second} are degenerate: they mostly cancel (congruence "
-        f"{cosines[first, second]:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
+        f"{congruence:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
     ]
 
 

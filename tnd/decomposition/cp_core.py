@@ -24,7 +24,8 @@ from tnd.kernels.linalg import gaussian, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import project
 
 CORE_SWEEPS, SPAN = 300, 5
-_OVERFIT_SWEEPS, _MOST_EXTRA = 30, 16
+_OVERFIT_SWEEPS, _MOST_EXTRA = 20, 16
+_SUSPECT = -0.25
 # A challenge that lowers the error by this share earns another.
 _WORTHWHILE, _MOST_CHALLENGES = 1e-3, 4
 
@@ -111,6 +112,12 @@ def random_starts(
     return unit_rows([np.abs(f) if mode in constraints.nonnegative else f for mode, f in enumerate(drawn)])[1]
 
 
+def most_cancelling(units: list[np.ndarray]) -> tuple[list[int], float]:
+    """The pair of unit components with the lowest product of cosines, and that product."""
+    cosines = np.prod([row_gram(factor) for factor in units], axis=0).real
+    return sorted(map(int, np.unravel_index(np.argmin(cosines), cosines.shape))), float(cosines.min())
+
+
 def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
     """The `rank` components that are left when the least useful one is dropped, again and again.
 
@@ -133,16 +140,24 @@ def challenged(core: Core, fit: Result, count: int, rng: np.random.Generator) ->
 
     Where the data has more components than the rank, this finds the strongest; a random start finds any.
     """
-    rank = fit.factors[0].shape[1]
-    shapes = [(count, min(rank, _MOST_EXTRA), size) for size in core.source.shape]
+    rank, order = fit.factors[0].shape[1], len(fit.factors)
+    extra, sweeps = min(rank, _MOST_EXTRA), _OVERFIT_SWEEPS
+    shapes = [(count, extra + 1, size) for size in core.source.shape]
     fresh = core.sized(core.reduced(random_starts(rng, shapes, core.source.dtype, core.constraints)))
-    doubled = [
-        np.concatenate([np.repeat(best[:1], count, axis=0), new / 10 ** (1 / len(shapes))], axis=1)
-        for best, new in zip(fit.factors, fresh, strict=True)
-    ]
-    overfit = alternate(core.objective, doubled, _OVERFIT_SWEEPS, _OVERFIT_SWEEPS, momentum=True).factors
-    children = [_pruned([factor[number] for factor in overfit], rank) for number in range(count)]
-    starts = [np.stack([factor[0], *rows]) for factor, *rows in zip(fit.factors, *children, strict=True)]
+    # Three components that partly cancel may be doing the work of two, and no pruning would part them.
+    (cancelling, _), congruence = most_cancelling(unit_rows([factor[0] for factor in fit.factors])[1])
+    children = []
+    for best, new in zip(fit.factors, (factor / 10 ** (1 / order) for factor in fresh), strict=True):
+        children.append(np.concatenate([np.repeat(best[:1], count, axis=0), new[:, 1:]], axis=1))
+        if congruence < _SUSPECT:
+            children[-1][-1, cancelling] = new[-1, 0]
+    # By halves, so that a component that many of the extra ones share can gather in those that are left.
+    while extra:
+        overfit = alternate(core.objective, children, sweeps, sweeps, momentum=True).factors
+        extra, sweeps = extra // 2, SPAN
+        pruned = (_pruned(list(rows), rank + extra) for rows in zip(*overfit, strict=True))
+        children = [np.stack(rows) for rows in zip(*pruned, strict=True)]
+    starts = [np.concatenate([best[:1], new]) for best, new in zip(fit.factors, children, strict=True)]
     return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
 
 

@@ -52,13 +52,16 @@ class GapSweeps:
 
     @classmethod
     def if_light(cls, source: Source, ranks: Widths, rng: np.random.Generator) -> Self | None:
-        """Only where two windows serve, and the driver can take both projections at once with ease."""
+        """Only where two windows serve, and their projections are light or of about the size of a sketch."""
         widths = compression.narrow(source, ranks)
         windows = next(_windows(source, widths), [])
         if len(windows) != 2:
             return None
         both = Demand.join([window_demand(source.order, widths, window) for window in windows])
-        room = min(_LIGHT_SHARE * source.size * source.dtype.itemsize, _LIGHT_BYTES)
+        room = max(
+            min(_LIGHT_SHARE * source.size * source.dtype.itemsize, _LIGHT_BYTES),
+            2 * compression.demand(source.order, widths).nbytes(source.shape, source.dtype),
+        )
         light = both.nbytes(source.shape, source.dtype) <= room and source.fits(both)
         return cls(source, ranks, windows, rng) if light else None
 

@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Literal
 
@@ -128,6 +128,11 @@ class Schedule:
         return sum(map(self.total_bytes, self.all_runs))
 
     @property
+    def swelling(self) -> float:
+        """The size of a tile's results, as a multiple of its own."""
+        return self.demand.nbytes(self.tile, self.dtype) / (math.prod(self.tile) * self.dtype.itemsize)
+
+    @property
     def worker_bytes(self) -> int:
         """The peak on one worker, without what the driver does with the totals."""
         layout, block_cells = self.layout, math.prod(self.block)
@@ -196,9 +201,31 @@ def schedule_pass(
     block: Shape | None = None,
 ) -> Schedule:
     """The fastest schedule that fits, or else the smallest. A given `block` reaches the kernel uncut."""
-    limit = block_bytes(resources)
-    if layout.kind == "memory":
-        limit = min(limit, _CACHED_BYTES)
+    limit = min(block_bytes(resources), _CACHED_BYTES if layout.kind == "memory" else BLOCK_BYTES)
+    within = partial(_schedule_within, layout, demand, dtype, resources, region, block)
+    schedule = within(limit)
+    # At a high rank a block's results outweigh it, and adding them up takes longer than computing them.
+    while block is None and layout.kind != "graph" and schedule.swelling > 1:
+        larger = within(limit := 2 * limit)
+        if (
+            not larger.fits
+            or larger.threads_each < schedule.threads_each
+            or larger.swelling > 0.9 * schedule.swelling
+        ):
+            break
+        schedule = larger
+    return schedule
+
+
+def _schedule_within(
+    layout: Layout,
+    demand: Demand,
+    dtype: np.dtype,
+    resources: Resources,
+    region: Box | None,
+    block: Shape | None,
+    limit: int,
+) -> Schedule:
     tile, itemsize = block, dtype.itemsize if layout.kind == "memory" else layout.itemsize
     block = block or _block_shape(layout, demand, limit / itemsize, resources.threads)
     room = limit * _TILE_COPIES // (_TILE_COPIES + demand.scratch)
