@@ -193,3 +193,11 @@ def test_the_rms_error_of_scaled_data_of_extreme_magnitude(magnitude):
     model = tnd.svd(magnitude * x, rank=3, scale="dim_0")
     expected = np.sqrt(np.mean((model.reconstruct().values / magnitude - x) ** 2))
     assert model.info.details["rms_error"] / magnitude == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(11, 16, 17, 19, 17), (4, 3, 5, 4, 3, 4), (3,) * 9])
+@pytest.mark.parametrize("nonnegative", [False, True])
+def test_cp_of_zeros_at_high_orders(shape, nonnegative):
+    model = tnd.cp(np.zeros(shape, np.float32), rank=4, nonnegative=nonnegative)
+    assert model.info.relative_error == 0
+    assert not model.reconstruct().values.any()

@@ -15,6 +15,8 @@ from tnd.kernels.cp import contract_inside
 Starts = list[np.ndarray]
 # Keeps a component that the others duplicate where it is, and changes no fixed point.
 _DAMPING = 1e-13
+# A component with nothing to fit shrinks each sweep, and must stop before its squares underflow.
+_VANISHED = 1e-250
 _HALS_CYCLES = 2
 
 
@@ -36,7 +38,7 @@ def row_gram(factor: np.ndarray) -> np.ndarray:
 def damped_solve(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
     damped = normal.copy()
     diagonal = np.einsum("...ii->...i", damped)
-    diagonal += np.where(diagonal == 0, 1, _DAMPING * diagonal)
+    diagonal += np.where(diagonal.real < _VANISHED, 1, _DAMPING * diagonal)
     return np.linalg.solve(damped, target)
 
 
@@ -53,7 +55,7 @@ def unit_rows(factors: Starts) -> tuple[np.ndarray, Starts]:
 def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Steps towards the non-negative least-squares rows, one row at a time (Cichocki and Phan, 2009)."""
     diagonal = np.einsum("...ii->...i", normal)[..., None]
-    inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
+    inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > _VANISHED)
     normal, target, rows = normal * inverse, target * inverse, start.copy()
     for number in [*range(rows.shape[-2])] * _HALS_CYCLES:
         one = slice(number, number + 1)
