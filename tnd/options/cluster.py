@@ -88,7 +88,7 @@ class Profile(Options):
         description="The Slurm job that `tnd submit` runs the steps in.",
     )
     tls: bool = Field(True, description="Whether connections between hosts must use TLS.")
-    wait: float = Field(3600, gt=0, description="The seconds to wait for the first worker.")
+    wait: float = Field(3600, gt=0, description="The seconds to wait while there is no worker.")
 
     @field_validator("options")
     @classmethod

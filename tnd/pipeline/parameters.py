@@ -11,7 +11,7 @@ from tnd.options.yaml_file import LARGEST_FILE, parse_yaml
 Settings = Mapping[str, Any] | Sequence[str]
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)(\}?)")
-_MOST_INSERTED = 16 * LARGEST_FILE
+MOST_INSERTED = 16 * LARGEST_FILE
 
 
 def parse_settings(settings: Settings) -> dict[str, Any]:
@@ -104,8 +104,8 @@ class _Filler:
             raise unknown_name("parameter", reference[2], self.params)
         value = self.params[reference[2]]
         self._inserted += len(str(value))
-        if self._inserted > _MOST_INSERTED:
-            raise InputError(f"the parameters expand to more than {_MOST_INSERTED // 2**20} MiB")
+        if self._inserted > MOST_INSERTED:
+            raise InputError(f"the parameters expand to more than {MOST_INSERTED // 2**20} MiB")
         return value
 
     def _text(self, reference: re.Match[str]) -> str:

@@ -12,9 +12,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tnd.api.density import DENSITY, PMF
 from tnd.api.loading import is_decomposition
 from tnd.api.operation import Operation, is_path_list
-from tnd.api.tensors import DECOMPOSING
 from tnd.errors import InputError, TndError
 from tnd.storage.locations import Location, locate
 
@@ -98,7 +98,7 @@ def _takes_decomposition(step: Step, earlier: Mapping[str, list[Task]], folder: 
     if not isinstance(model, str) or not model:
         return False
     if model in earlier:
-        return earlier[model][0].operation in DECOMPOSING
+        return earlier[model][0].operation not in (DENSITY, PMF)
     return is_decomposition(locate(model, folder))
 
 

@@ -1,0 +1,54 @@
+"""Defaults of zarr, BLAS and JAX that would cost values, cores or memory."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import tnd
+from tests.stores import stored
+from tnd.engine.passes import Demand, Pass, Total
+from tnd.engine.source import Source
+
+
+@pytest.mark.parametrize("chunks", [None, (7, 9, 11)])
+def test_blocks_smaller_than_a_shard_all_arrive(tmp_path, client, chunks):
+    values = np.random.default_rng(0).random((20, 18, 22))
+    sharded = stored(tmp_path, values, (5, 6, 11), shards=(20, 18, 22))
+    np.testing.assert_array_equal(
+        tnd.ingest(sharded.chunk(10), tmp_path.with_suffix(".zarr"), chunks=chunks), values
+    )
+
+
+def blas_threads():
+    return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+
+
+def test_blas_has_one_thread_inside_a_pass_and_its_own_number_after(tmp_path):
+    source = Source(stored(tmp_path, np.ones((8, 6, 4)), (2, 6, 4)).data)
+    work = Pass(lambda block: [np.array(blas_threads())], [], Demand([Total(merge=np.maximum)]))
+    with threadpool_limits(2, "blas"):
+        assert (source.run(work)[0], blas_threads()) == (1, 2)
+
+
+def test_jax_keeps_its_shapes_its_global_settings_and_a_gpus_memory(client):
+    def fit(rows, **options):
+        table = np.random.default_rng(0).integers(3, size=(rows, 9))
+        tnd.fit_density(table, model="born", rank=2, epochs=2, batch_size=100, validation=None, **options)
+
+    def count(event, seconds, **details):
+        compilations.append(event.endswith("backend_compile_duration"))
+
+    compilations = []
+    fit(1000, train_on="driver")
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        fit(977, train_on="driver")
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert not any(compilations)
+    assert (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision) == (False, None)
+    fit(1000, train_on="workers")
+    assert "false" in client.run(os.getenv, "XLA_PYTHON_CLIENT_PREALLOCATE").values()
