@@ -38,7 +38,8 @@ An option is the same in a command, a pipeline step and a Python call. Messages 
 Results go to standard output, and progress to standard error."""
 
 EXIT_CODES = """\
-A command that does not succeed prints one line that names the cause. What was at its output stays as it was.
+A command that does not succeed prints one line that names the cause. An earlier result stays until its
+replacement is whole.
 
 | Exit code | Meaning |
 | --- | --- |
@@ -74,8 +75,11 @@ def cell(text: str) -> str:
 
 
 def option_rows(options: Iterable[click.Parameter]) -> list[tuple[str, str]]:
-    records = filter(None, (option.get_help_record(CONTEXT) for option in options))
-    return [(f"`{spelled}`", meaning) for spelled, meaning in records]
+    return [
+        (f"`{', '.join(each.opts)} {each.metavar or ''}".rstrip() + "`", each.help or "")
+        for each in options
+        if isinstance(each, click.Option)
+    ]
 
 
 def options_table(rows: list[tuple[str, str]]) -> list[str]:
@@ -89,15 +93,17 @@ def usage(command: click.Command) -> str:
 
 def operations(shared: dict[str, dict[str, str]]) -> Iterator[str]:
     """It also gathers the options that commands share."""
-    yield "## Commands\n\nEach is also a pipeline step: `do` names it, and its arguments are `model` and `input`."
+    yield "## Commands"
+    yield "Each is also a pipeline step: `do` names it, and its arguments are `model` and `input`."
     for name, operation in OPERATIONS.items():
         command = commands.OperationCommand(operation)
         rows = {title: option_rows(section) for title, section in command.sections.items()}
+        yield f"### {name}"
         if name in commands.STEPS_ONLY:
-            yield f"### {name}\n\nOnly a pipeline step, of `{'`, `'.join(operation.inputs)}`. {operation.help}"
+            yield f"Only a pipeline step, which takes `{'`, `'.join(operation.inputs)}`. {operation.help}"
             yield from options_table(option_rows(flags(operation.options)))
             continue
-        yield f"### {name}\n\n`{usage(command)}`: {operation.help}"
+        yield f"`{usage(command)}`: {operation.help}"
         yield from options_table(rows.pop(commands.OWN))
         for title, section in rows.items():
             shared.setdefault(title, {}).update(section)
@@ -128,7 +134,8 @@ def call(name: str, function: object) -> str:
 
 def python() -> Iterator[str]:
     public = {name: getattr(tnd, name) for name in sorted(tnd.__all__)}
-    yield "## Python\n\nA fit takes the options of its command, and returns its result unsaved. `help()` tells more."
+    yield "## Python"
+    yield "A fit takes the options of its command, and returns its result unsaved. `help()` tells more."
     functions = {name: each for name, each in public.items() if not inspect.isclass(each)}
     yield table(
         ("Function", "What it does"), ((call(f"tnd.{n}", f), summary(f)) for n, f in functions.items())

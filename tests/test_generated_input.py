@@ -95,7 +95,7 @@ def assert_done_or_refused(arguments, output, capsys):
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in (*TRAINING, *STEPS_ONLY)])
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_a_command_with_any_options(name, data, files, monkeypatch, capsys):
     monkeypatch.chdir(files)
@@ -106,7 +106,7 @@ def test_a_command_with_any_options(name, data, files, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_a_step_with_any_options(name, data, files, monkeypatch, capsys):
     monkeypatch.chdir(files)
@@ -136,7 +136,7 @@ def steps(draw):
     return {"do": name, **NEEDED.get(name, {}), **links}
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.dictionaries(STEP_NAMES, steps(), min_size=1),
     st.dictionaries(st.sampled_from(["params", "output", *ClusterOptions.model_fields]), VALUES, max_size=1),

@@ -2,13 +2,14 @@
 
 import os
 
+import dask
 import jax
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tnd
-from tests.stores import stored
+from tests.stores import budget, stored
 from tnd.engine.passes import Demand, Pass, Total
 from tnd.engine.source import Source
 
@@ -27,28 +28,29 @@ def blas_threads():
 
 
 def test_blas_has_one_thread_inside_a_pass_and_its_own_number_after(tmp_path):
-    source = Source(stored(tmp_path, np.ones((8, 6, 4)), (2, 6, 4)).data)
+    with budget(2**24), dask.config.set(num_workers=2):
+        source = Source(stored(tmp_path, np.ones((64, 256, 256)), (2, 256, 256)).data)
     work = Pass(lambda block: [np.array(blas_threads())], [], Demand([Total(merge=np.maximum)]))
     with threadpool_limits(2, "blas"):
         assert (source.run(work)[0], blas_threads()) == (1, 2)
 
 
 def test_jax_keeps_its_shapes_its_global_settings_and_a_gpus_memory(client):
-    def fit(rows, **options):
-        table = np.random.default_rng(0).integers(3, size=(rows, 9))
-        tnd.fit_density(table, model="born", rank=2, epochs=2, batch_size=100, validation=None, **options)
+    def fit(**options):
+        table = np.random.default_rng(0).integers(3, size=(977, 9))
+        tnd.fit_density(table, model="born", rank=2, epochs=3, batch_size=100, validation=None, **options)
 
     def count(event, seconds, **details):
         compilations.append(event.endswith("backend_compile_duration"))
 
     compilations = []
-    fit(1000, train_on="driver")
+    fit(train_on="driver")
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
-        fit(977, train_on="driver")
+        fit(train_on="driver", seed=1)  # other batches, of which some are not full
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert not any(compilations)
     assert (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision) == (False, None)
-    fit(1000, train_on="workers")
+    fit(train_on="workers")
     assert "false" in client.run(os.getenv, "XLA_PYTHON_CLIENT_PREALLOCATE").values()

@@ -117,15 +117,15 @@ class Operation:
         """The Python function: it takes the inputs, then the options, and returns the result unsaved."""
         parameter = inspect.Parameter
         fields = {key: info for options in self.option_sets for key, info in options.model_fields.items()}
+        # The rank may follow the inputs by position.
+        leading = {key: fields[key] for key in fields.keys() & {"rank"} if self.inputs}
         parameters = [parameter(key, parameter.POSITIONAL_OR_KEYWORD) for key in self.inputs] + [
             parameter(
                 key,
-                parameter.POSITIONAL_OR_KEYWORD
-                if key == "rank" == next(iter(fields))
-                else parameter.KEYWORD_ONLY,
+                parameter.POSITIONAL_OR_KEYWORD if key in leading else parameter.KEYWORD_ONLY,
                 default=parameter.empty if info.is_required() else info.default,
             )
-            for key, info in fields.items()
+            for key, info in (leading | fields).items()
         ]
         signature = inspect.Signature(parameters)
         inputs_only = inspect.Signature([p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD])

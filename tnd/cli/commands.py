@@ -16,6 +16,7 @@ from tnd.cli.pipelines import COMMANDS
 from tnd.errors import unknown_name
 from tnd.options.base import Options
 from tnd.options.cluster import ClusterOptions
+from tnd.options.tables import OpenDataOptions
 
 #: They store nothing, and only feed later steps.
 STEPS_ONLY = ("open", "select")
@@ -64,6 +65,8 @@ def _alone(context: click.Context, parameter: click.Parameter, path: str) -> tup
 
 def _sections(operation: Operation) -> dict[str, list[click.Option]]:
     own = {flag.name: flag for variant in operation.variants for flag in flags(variant.options)}
+    if issubclass(operation.options, OpenDataOptions):  # it opens its input itself
+        own = {name: flag for name, flag in own.items() if name not in OpenDataOptions.model_fields}
     every = {flag.name: flag for options in _option_sets(operation) for flag in flags(options)}
     output, running = [], [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
     if stored := operation.output:
