@@ -15,7 +15,9 @@ import tnd
 from tests.jobs.support import PATIENCE, TND, dask_cluster, snapshot, until, write_yaml
 from tnd.cli import main
 from tnd.cluster import connect
+from tnd.cluster.resources import active_client
 from tnd.options.cluster import ClusterOptions
+from tnd.pipeline.ledger import Ledger
 
 ENDLESS = ["--rank=7", "--method=als", "--init=random", "--tol=0", "--max-iter=1000000"]
 # Root may write anywhere, unless it gives up that right.
@@ -118,6 +120,19 @@ def test_a_cluster_that_falls_silent_or_loses_its_workers(tmp_path):
         scheduler.send_signal(signal.SIGCONT)
         with pytest.raises(tnd.ClusterError, match="has had no workers for 3 s"):
             wait_after(worker, signal.SIGKILL)
+
+
+def test_a_pipeline_that_lost_its_cluster_does_not_go_on_here(data, tmp_path, scheduler, monkeypatch):
+    def finish(*arguments, original=Ledger.finish):
+        original(*arguments)
+        active_client().close()
+
+    path = write_yaml(tmp_path / "p.yaml", steps={"first": fit_of(data)["fit"], **fit_of(data)})
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "finish", finish)
+        with pytest.raises(tnd.ClusterError, match="has closed the connection"):
+            tnd.run(path, cluster=scheduler)
+    assert tnd.run(path).ran == ["fit"]
 
 
 def test_a_scheduler_that_dies_during_a_fit(data, earlier, tmp_path):

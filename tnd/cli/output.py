@@ -72,11 +72,11 @@ def _format_rows(rows: list[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key}: {_cell(item)}" for key, item in value.items())
-    return (
-        "" if value is None else f"{value:.7g}" if isinstance(value, float) else " ".join(str(value).split())
-    )
+    if isinstance(value, float | dict | list | tuple):  # a job's status has none, and is spared the import
+        from tnd.models.base import format_value
+
+        value = format_value(value)
+    return "" if value is None else " ".join(str(value).split())
 
 
 def aligned(lines: Iterable[Iterable[Any]]) -> str:

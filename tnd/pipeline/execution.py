@@ -12,7 +12,7 @@ from tnd.api.results import summarize
 from tnd.cluster.connect import connect
 from tnd.cluster.resources import active_client, current_resources
 from tnd.engine import checkpoint, progress
-from tnd.errors import InputError, MemoryBudgetError, TndError
+from tnd.errors import ClusterError, InputError, MemoryBudgetError, TndError
 from tnd.pipeline import side_by_side
 from tnd.pipeline.file import Pipeline
 from tnd.pipeline.ledger import STATE, Ledger
@@ -35,6 +35,7 @@ class Execution:
         require_writable(pipeline.output / STATE)
         self._pipeline, self._ledger, self._values = pipeline, Ledger(pipeline, overwrite), Values()
         self._results = Results(pipeline.steps, self._values)
+        self._client: Any = None
         self._sources = {str(source): str(source) for source in pipeline.sources}
 
     def _pending(self) -> list[Task]:
@@ -105,10 +106,8 @@ class Execution:
             if any(task.operation.heavy for task in pending):
                 if self._pipeline.cluster.profile():
                     self._plans_elsewhere(pending)  # before a wait for workers
-                check_reach(
-                    stack.enter_context(connect(self._pipeline.cluster)),
-                    [*self._pipeline.sources, claim.parent],
-                )
+                self._client = stack.enter_context(connect(self._pipeline.cluster))
+                check_reach(self._client, [*self._pipeline.sources, claim.parent])
             self._plans(pending)
             for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
                 self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
@@ -139,6 +138,8 @@ class Execution:
     def _begin(self, task: Task) -> Call:
         if task.output is None:
             return self._values.call(task)
+        if self._client is not None and self._client.status != "running":
+            raise ClusterError("the cluster is gone")  # dask would go on with this machine's threads
         claims.confirm()
         seed, call = self._ledger.begin(task), self._values.call(task)
         return self._values.call(task, seed=seed) if getattr(call.options, "seed", 0) is None else call
