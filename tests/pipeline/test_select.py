@@ -65,3 +65,20 @@ def test_times_that_run_backwards():
 def test_a_selection_of_nothing_is_an_error(where):
     with pytest.raises(tnd.InputError):
         select(X, **where)
+
+
+@pytest.mark.parametrize("name", ["part.zarr", "part.nc"])
+@pytest.mark.parametrize(
+    ("where", "positions"),
+    [
+        ("time=2020-01-02", {"time": 3}),
+        ("time=2020,lat=0.1..0.2,site=7", {"time": [2, 3, 4], "lat": [1, 2], "site": 1}),
+        ("time=2020-01-02,lat=0,bare=1", {"time": 3, "lat": 3, "bare": 1}),
+        ("time=2020-01-02,lat=0,site=c,bare=1", {"time": [3], "lat": [3], "site": [2], "bare": [1]}),
+    ],
+)
+def test_a_part_of_a_reconstruction_is_written(tmp_path, cli, name, where, positions):
+    tnd.tucker(X, 2).save(tmp_path / "m.zarr")
+    cli("reconstruct", tmp_path / "m.zarr", "--where", where, "-o", tmp_path / name)
+    with xr.open_dataarray(tmp_path / name) as written:
+        xr.testing.assert_allclose(written, X.isel(positions), atol=1e-9)

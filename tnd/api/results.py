@@ -6,7 +6,8 @@ from typing import Any
 
 import xarray as xr
 
-from tnd.engine import writing
+from tnd.api.selection import by_labels
+from tnd.engine import netcdf_writing, writing
 from tnd.models import exports
 from tnd.models.base import Model
 from tnd.models.decomposition import as_decomposition
@@ -48,13 +49,16 @@ def write_tensor(x: Any, destination: Destination, options: Options) -> xr.DataA
 
 
 def write_reconstruction(model: Model, destination: Destination, options: ReconstructOptions) -> xr.DataArray:
-    by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
-    if (options.format or by_suffix) == "netcdf":
-        exports.write_netcdf(as_decomposition(model), destination, options.chunks)
-        return open_tensor(destination.path)
+    x = by_labels(as_decomposition(model).reconstruct(), options.where or {})
+    if not x.dims:  # one cell, which is written as a tensor of one cell
+        x = x.expand_dims(as_decomposition(model).dims)
     # An approximation must not take the place of the data that it came from.
     guarded = replace(destination, inputs=(*destination.inputs, *model.info.inputs))
-    return write_tensor(as_decomposition(model).reconstruct(), guarded, options)
+    by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
+    if (options.format or by_suffix) == "zarr":
+        return write_tensor(x, guarded, options)
+    netcdf_writing.write_tensor(x, guarded, options.chunks)
+    return open_tensor(destination.path)
 
 
 def write_factors(model: Model, destination: Destination, options: Options) -> dict[str, Any]:

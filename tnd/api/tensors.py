@@ -48,7 +48,7 @@ EVALUATE = Operation(
 )
 RECONSTRUCT = Operation(
     "reconstruct",
-    "Write the tensor that a decomposition stands for.",
+    "Write the tensor that a model stands for, or a part of it.",
     {"model": MODEL},
     ReconstructOptions,
     "tnd.api.results:unchanged",
@@ -110,8 +110,6 @@ OPEN = Operation(
     "tnd.api.results:unchanged",
     heavy=False,
 )
-#: The operations whose result is a decomposition.
-DECOMPOSING = (SVD, TUCKER, TT, CP, TRUNCATE)
 
 svd: "Callable[..., SvdModel]" = SVD.function(
     "svd",
