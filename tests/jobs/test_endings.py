@@ -143,7 +143,9 @@ def test_a_scheduler_that_dies_during_a_fit(data, earlier, tmp_path):
         assert "%" in process.stderr.readline()
         cluster.processes[0].kill()
         line = f"tnd: the cluster at {cluster.address} has closed the connection; run again once it is back"
-        assert ending(process) == (1, [line])
+        code, said = ending(process)
+    assert (code, said[-1]) == (1, line)
+    assert not any("Traceback" in each for each in said)
 
 
 @pytest.mark.parametrize(

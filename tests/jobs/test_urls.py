@@ -69,7 +69,7 @@ def test_tables_in_and_rows_out(root, tmp_path, monkeypatch, cli):
     for number, half in enumerate((frame[:100], frame[100:])):
         Url.parse(f"{root}/t/half={number}/p.parquet").write_bytes(half.to_parquet(index=False))
     cli("ingest", f"{root}/t.csv", "--keep=id", "--exclude=id", "-o", f"{root}/t.zarr")
-    model = tnd.fit_density(f"{root}/t.csv", exclude="id", rank=2, epochs=5)
+    model = tnd.fit_density(f"{root}/t.csv", exclude="id", model="hmm", rank=2, epochs=5)
     model.save(f"{root}/m.zarr")
     for source, output in [
         ("t.csv", "s.csv"),
@@ -99,7 +99,11 @@ def test_a_pipeline_notices_a_rewritten_chunk(root, tmp_path):
     assert Url.parse(f"{root}/out/score/table.csv").read_bytes().startswith(b"rank,relative_error")
 
 
-@pytest.mark.parametrize("survives", range(7))
+@pytest.mark.parametrize(
+    ("root", "survives"),
+    [*(("memory", count) for count in range(7)), ("s3", 1), ("s3", 4)],
+    indirect=["root"],
+)
 def test_a_replacement_cut_short_leaves_a_whole_model(root, monkeypatch, survives):
     old, new, place = tnd.cp(X, 1), tnd.cp(X, 2), f"{root}/m.zarr"
     old.save(place)

@@ -16,11 +16,12 @@ JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result 
 QUIET = click.Option(["--quiet"], is_flag=True, help="Print only the result or the error.")
 OVERWRITE = click.Option(["--overwrite"], is_flag=True, help="Replace an earlier result of tnd's.")
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan, and read no data.")
+#: They print tracebacks when the scheduler is lost, which tnd reports in a line.
+_DASK_LOGS = ("distributed.client", "distributed.batched", "distributed.comm.tcp")
 
 
-def _is_no_traceback(record: logging.LogRecord) -> bool:
-    """dask logs one when it loses its scheduler, which tnd reports in a line."""
-    return not record.exc_info or bool(os.environ.get("TND_DEBUG"))
+def _when_debugging(record: logging.LogRecord) -> bool:
+    return bool(os.environ.get("TND_DEBUG"))
 
 
 @contextmanager
@@ -34,14 +35,16 @@ def progress(quiet: bool) -> Iterator[None]:
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    logging.getLogger("distributed.client").addFilter(_is_no_traceback)
+    for name in _DASK_LOGS:
+        logging.getLogger(name).addFilter(_when_debugging)
     try:
         with nullcontext() if quiet else show_progress():
             yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-        logging.getLogger("distributed.client").removeFilter(_is_no_traceback)
+        for name in _DASK_LOGS:
+            logging.getLogger(name).removeFilter(_when_debugging)
 
 
 def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
