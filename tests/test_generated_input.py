@@ -68,6 +68,8 @@ def typed(value):
 
 def inputs_of(name):
     data, model = ("rows.csv", "density.zarr") if name in ON_TABLES else ("x.zarr", "model.zarr")
+    if name == "predict":
+        data, model = "cells.csv", "embedding.zarr"
     return {key: model if key == "model" else data for key in OPERATIONS[name].inputs}
 
 
@@ -81,6 +83,11 @@ def files(tmp_path_factory):
         shutil.copytree(ROOT / "storage/samples/v1/density.zarr", folder / "density.zarr")
     )
     density.sample(20, seed=0).to_csv(folder / "rows.csv", index=False)
+    embedding = tnd.load_model(
+        shutil.copytree(ROOT / "storage/samples/v1/embedding.zarr", folder / "embedding.zarr")
+    )
+    cells = {dim: vectors[dim].values[:2] for dim, vectors in embedding.embeddings.items()}
+    pd.DataFrame(cells).to_csv(folder / "cells.csv", index=False)
     return folder
 
 
