@@ -38,19 +38,19 @@ def test_blas_has_one_thread_inside_a_pass_and_its_own_number_after(tmp_path):
 def test_jax_keeps_its_shapes_its_global_settings_and_a_gpus_memory(client):
     def fit(**options):
         table = np.random.default_rng(0).integers(3, size=(977, 9))
-        tnd.fit_density(table, model="born", rank=2, epochs=3, batch_size=100, validation=None, **options)
+        tnd.fit_density(table, rank=2, epochs=3, batch_size=100, validation=None, **options)
 
     def count(event, seconds, **details):
         compilations.append(event.endswith("backend_compile_duration"))
 
     compilations = []
-    fit(train_on="driver")
+    fit(model="born", train_on="driver")
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
-        fit(train_on="driver", seed=1)  # other batches, of which some are not full
+        fit(model="born", train_on="driver", seed=1)  # other batches, of which some are not full
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert not any(compilations)
     assert (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision) == (False, None)
-    fit(train_on="workers")
+    fit(model="hmm", train_on="workers")
     assert "false" in client.run(os.getenv, "XLA_PYTHON_CLIENT_PREALLOCATE").values()
