@@ -16,11 +16,12 @@ JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result 
 QUIET = click.Option(["--quiet"], is_flag=True, help="Print only the result or the error.")
 OVERWRITE = click.Option(["--overwrite"], is_flag=True, help="Replace an earlier result of tnd's.")
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan, and read no data.")
+#: They print tracebacks when the scheduler is lost, which tnd reports in a line.
+_DASK_LOGS = ("distributed.client", "distributed.batched", "distributed.comm.tcp")
 
 
-def _is_no_traceback(record: logging.LogRecord) -> bool:
-    """dask logs one when it loses its scheduler, which tnd reports in a line."""
-    return not record.exc_info or bool(os.environ.get("TND_DEBUG"))
+def _when_debugging(record: logging.LogRecord) -> bool:
+    return bool(os.environ.get("TND_DEBUG"))
 
 
 @contextmanager
@@ -34,14 +35,16 @@ def progress(quiet: bool) -> Iterator[None]:
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    logging.getLogger("distributed.client").addFilter(_is_no_traceback)
+    for name in _DASK_LOGS:
+        logging.getLogger(name).addFilter(_when_debugging)
     try:
         with nullcontext() if quiet else show_progress():
             yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-        logging.getLogger("distributed.client").removeFilter(_is_no_traceback)
+        for name in _DASK_LOGS:
+            logging.getLogger(name).removeFilter(_when_debugging)
 
 
 def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
@@ -72,11 +75,11 @@ def _format_rows(rows: list[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key}: {_cell(item)}" for key, item in value.items())
-    return (
-        "" if value is None else f"{value:.7g}" if isinstance(value, float) else " ".join(str(value).split())
-    )
+    if isinstance(value, float | dict | list | tuple):  # a job's status has none, and is spared the import
+        from tnd.models.base import format_value
+
+        value = format_value(value)
+    return "" if value is None else " ".join(str(value).split())
 
 
 def aligned(lines: Iterable[Iterable[Any]]) -> str:
