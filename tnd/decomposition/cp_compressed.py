@@ -35,7 +35,7 @@ def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndar
 
 
 def _updates(
-    factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints
+    factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints, error: float
 ) -> tuple[list[np.ndarray], list[float]]:
     """For each mode on its own, the next full-size factor and what it gains."""
     grams, updates, gains = [row_gram(factor) for factor in factors], [], []
@@ -44,6 +44,8 @@ def _updates(
         updates.append(constraints.update(mode, normal, mttkrp, factor))
         step = updates[-1] - factor
         gains.append(float(np.vdot(step, 2 * (mttkrp - normal @ factor) - normal @ step).real))
+        if gains[-1] > 2 * error:  # only rounding, blown up by components that duplicate each other
+            updates[-1], gains[-1] = factor, 0.0
     return updates, gains
 
 
@@ -88,12 +90,12 @@ def cp_rounds(
         )
         factors = [factor[0] for factor in starts]
         mttkrps = _mttkrps(compressed, factors)
-        updates, gains = _updates(factors, mttkrps, constraints)
         # A non-negative factor may have left its basis, where the core saw no data.
         unseen = sum(
             2 * np.vdot(factors[m], compressed.beyond(m, mttkrps[m].T).T).real
             for m in constraints.nonnegative
         )
+        updates, gains = _updates(factors, mttkrps, constraints, abs(outside + fit.errors[-1] - unseen))
         best = int(np.argmax(gains))
         errors.append(outside + fit.errors[-1] - unseen - gains[best])
         report_error(source, errors[-1])

@@ -20,7 +20,7 @@ from tnd.decomposition.compression import CLEAN_GAP, gap
 from tnd.decomposition.problem import negligible
 from tnd.engine.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand
-from tnd.kernels.linalg import gaussian, left_singular, squared_norm, unfold
+from tnd.kernels.linalg import cancellation_floor, gaussian, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import project
 
 CORE_SWEEPS, SPAN = 300, 5
@@ -88,7 +88,8 @@ def _unbeatable(core: Core, rank: int) -> float | None:
         if gap(energies, rank, size) > CLEAN_GAP:
             return None
         tensor = project(tensor, {mode: vectors})
-    lost = max(squared_norm(core.tensor) - squared_norm(tensor), 0.0)
+    energy = squared_norm(core.tensor)
+    lost = max(energy - squared_norm(tensor) - cancellation_floor(float) * energy, 0.0)
     variance = (core.outside + lost) / (core.source.size - tensor.size)
     return lost + 2 * variance * tensor.size + negligible(core.source, core.outside + lost, core.tol)
 
