@@ -90,8 +90,8 @@ def plan_density(source: Any, options: DensityOptions) -> TablePlan:
         options.rank,
         names,
         table.rows,
-        form and sum(form.sizes),
-        form and _model_bytes(form, options),
+        sum(form.sizes) if form else None,
+        _model_bytes(form, options) if form else None,
         len(table.parts),
         expected_passes=2 - counted,
     )

@@ -1,5 +1,6 @@
 """A long table as a tensor: a column of labels for each dim, and a column of values."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from tnd.storage.patterns import natural
 from tnd.storage.scratch import Scratch
 from tnd.storage.sorted_cells import MERGED_CELLS, Cells, SortedCells
 from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.labels import loosely
 from tnd.storage.tables.opening import open_in_parts
 
 #: Each part in flight takes about ten times its text.
@@ -30,6 +32,8 @@ _PARTS_AT_ONCE, _PART_BYTES = min(CPU_COUNT, 4), 2**21
 _MOST_CELLS = 2**40
 #: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
 _CELLS_A_ROW = 20
+
+log = logging.getLogger("tnd")
 
 
 @dataclass(frozen=True)
@@ -185,6 +189,11 @@ class _Reader:
         if labels is not None:
             return np.unique(labels, return_inverse=True)
         ordered = pd.Index(sorted(set(texts), key=natural), object)
+        spelled: dict[str, str] = {}
+        for label in ordered:  # either may be meant, as with the genotypes AA and Aa
+            if (other := spelled.setdefault(loosely(label), label)) != label:
+                log.warning("%s has both %r and %r, which count as two labels", where, other, label)
+                break
         return ordered.to_numpy(), ordered.get_indexer(texts)
 
     def cells(self, positions: Sequence[np.ndarray], shape: tuple[int, ...]) -> Iterator[Cells]:

@@ -129,7 +129,7 @@ def date_labels(texts: list[str], spelling: str | None, where: str) -> np.ndarra
     dated = [text for text in texts[:1000] if _DATE.fullmatch(text)]
     if 2 * len(dated) <= len(texts[:1000]):
         return None
-    tried = {each: _times(texts, each) for each in ([spelling] if spelling else _spellings(dated))}
+    tried = {each: _times(texts, each) for each in _spellings(dated)}
     fitting = {each: parsed for each, parsed in tried.items() if parsed.notna().all()}
     if not fitting:
         best = min((parsed.isna() for parsed in tried.values()), key=np.sum, default=[True])

@@ -12,10 +12,10 @@ from zarr.abc.store import Store
 from tnd.errors import InputError
 from tnd.kernels.boxes import whole
 from tnd.storage import saved
-from tnd.storage.file_arrays import marks_missing, unpack
 from tnd.storage.formats.ome_zarr import Image, only_image
 from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location
+from tnd.storage.packing import marks_missing, unpack
 from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 

@@ -191,10 +191,10 @@ def _matrix_walk(operators: Array, form: Form, piece: Pieces) -> Array:
     return logs + _log((states[:, 0] * (last @ last.T)).sum(axis=(1, 2)))
 
 
-def _environments(start: np.ndarray, paged: Array, ends_column: np.ndarray) -> tuple[Array, Array, Array]:
+def _environments(start: Any, paged: Array, ends_column: np.ndarray) -> tuple[Array, Array, Array]:
     """With every cell missing: ρ before each page, ρ at the end, and the log of the scale that it lost."""
 
-    def step(states: tuple[Array, Array], at: tuple[Array, Array]) -> Any:
+    def step(states: Any, at: Any) -> Any:
         (rho, total), (page, is_end) = states, at
         total = sandwich(rho, page) + (0 if ends_column.all() else total)
         scale = jnp.maximum(jnp.trace(total), jnp.finfo(total.dtype).tiny)

@@ -11,10 +11,11 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
 from tnd.storage.extras import library
-from tnd.storage.file_arrays import VariableArray, unpack
+from tnd.storage.file_arrays import VariableArray
 from tnd.storage.formats.hdf5_file import is_partly_written, opened, quickest
 from tnd.storage.labelled import labelled, only_variable
 from tnd.storage.locations import Location
+from tnd.storage.packing import unpack
 from tnd.storage.readable import Readable
 from tnd.storage.url_files import netcdf_at
 

@@ -16,9 +16,9 @@ import xarray as xr
 from tnd.errors import InputError, install_command
 from tnd.kernels.boxes import Box, Shape, extent, split, within
 from tnd.storage.extras import library
-from tnd.storage.file_arrays import unpack
 from tnd.storage.labelled import labelled, only_array
 from tnd.storage.locations import Location
+from tnd.storage.packing import unpack
 from tnd.storage.readable import Readable, contiguous_unit, native
 
 _AXES = {"S": "sample", "I": "page", "Q": "page"}

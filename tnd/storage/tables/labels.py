@@ -41,6 +41,11 @@ def keys(labels: Iterable[str]) -> frozenset[str | None]:
     return frozenset({None, *map(key, labels)})
 
 
+def loosely(label: str) -> str:
+    """The same for labels that differ only in case, width or a full stop."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 def as_text(values: pa.Array, column: str) -> pa.Array:
     try:
         if pa.types.is_floating(values.type):
@@ -158,7 +163,7 @@ class Categories:
         Either may be meant (the genotypes AA and Aa; 1, 2, "more"), so they are kept and reported.
         """
         listed = self.labels[: len(self) - self.pooled]
-        loose = {unicodedata.normalize("NFKC", label).casefold().rstrip(".") for label in listed}
+        loose = set(map(loosely, listed))
         words = [total for label, total in zip(listed, self.totals, strict=False) if not _is_digits(label)]
         return self.type == "string" and (len(loose) < len(listed) or (words == [1] and len(listed) > 2))
 

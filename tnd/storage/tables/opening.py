@@ -12,6 +12,7 @@ from tnd.storage.replacement import whole
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
+from tnd.storage.tables.dialect import sniff
 from tnd.storage.tables.formats import DELIMITED, files_in, is_parquet, is_zarr, text_suffix
 from tnd.storage.tables.frames import frame_table
 from tnd.storage.tensors import open_tensor
@@ -66,7 +67,7 @@ def _open_path(path: Location, options: TableOptions, text_bytes: int | None) ->
 def _open_text(path: Location, files: list[Location], options: TableOptions, text_bytes: int | None) -> Table:
     if not files:
         raise InputError(f"{path} holds no CSV, TSV or Parquet file")
-    dialects = [text.sniff(file, options) for file in files]
+    dialects = [sniff(file, options) for file in files]
     for dialect in dialects:
         if sorted(dialect.columns) != sorted(dialects[0].columns):
             raise InputError(f"{dialect.path} and {dialects[0].path} have different columns")

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from tnd.errors import InputError
 from tnd.storage import saved
 from tnd.storage.locations import Location, children, remove, stamp, write_whole
+from tnd.storage.tables.dialect import FORMULA
 from tnd.storage.tables.encoder import plain
-from tnd.storage.tables.text import FORMULA
 from tnd.storage.urls import Url
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
