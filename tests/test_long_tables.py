@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tnd
-from tnd.cli import main
 from tnd.storage import sorted_cells
 
 CLEAN = """day,site,depth,temp
@@ -163,7 +162,7 @@ def test_commands_and_pipelines(tmp_path, cli, refused):
     xr.testing.assert_identical(tnd.run(tmp_path / "p.yaml")["data"].compute(), EXPECTED)
 
 
-def test_labels_that_look_alike_are_kept_apart_and_named(tmp_path, capsys):
+def test_labels_that_look_alike_are_kept_apart_and_named(tmp_path, caplog):
     (tmp_path / "t.csv").write_text("site,step,v\nnorth,1,5\nNorth,2,6\nsouth,1,7\n")
-    assert main(["info", str(tmp_path / "t.csv"), "--variable", "v"]) == 0
-    assert "has both 'North' and 'north'" in capsys.readouterr().err
+    assert tnd.open_tensor(tmp_path / "t.csv", "v").shape == (3, 2)
+    assert "has both 'North' and 'north'" in caplog.text

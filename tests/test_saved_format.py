@@ -147,8 +147,8 @@ DAMAGE = {
     "no labels": marker(lambda record: record.pop("labels")),
     "no type": marker(lambda record: record.pop("model")),
     "a version in words": marker(lambda record: record.update(format_version="one")),
-    # "no structure": marker(lambda record: record["structure"].clear()),
-    # "no info": marker(lambda record: record.pop("info")),
+    "no structure": marker(lambda record: record["structure"].clear()),
+    "no info": marker(lambda record: record.pop("info")),
 }
 
 

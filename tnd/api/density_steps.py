@@ -1,17 +1,15 @@
 """What the density operations run. Only fitting loads JAX."""
 
 import logging
-import os
-from typing import Any, TypeVar
+from typing import Any
 
-from tnd.api.loading import load_model
+from tnd.api.loading import with_init_loaded
 from tnd.density import plans
 from tnd.engine.plan import Plan
 from tnd.engine.table_results import RowResult
 from tnd.models.density import DensityModel, as_density
 from tnd.options.base import Options
 from tnd.options.density import (
-    ChainOptions,
     DensityOptions,
     ImputeOptions,
     PmfOptions,
@@ -21,13 +19,6 @@ from tnd.options.density import (
 from tnd.storage.destination import Destination
 from tnd.storage.tables.base import Table
 
-Fitting = TypeVar("Fitting", bound=ChainOptions)
-
-
-def _with_init_loaded(options: Fitting) -> Fitting:
-    is_path = isinstance(options.init, str | os.PathLike)
-    return options.model_copy(update={"init": load_model(options.init)}) if is_path else options
-
 
 def _logged(model: DensityModel) -> DensityModel:
     for warning in model.info.details.get("warnings", ()):
@@ -36,23 +27,23 @@ def _logged(model: DensityModel) -> DensityModel:
 
 
 def plan_density(table: Any, options: DensityOptions) -> plans.TablePlan:
-    return plans.plan_density(table, _with_init_loaded(options))
+    return plans.plan_density(table, with_init_loaded(options))
 
 
 def plan_pmf(x: Any, options: PmfOptions) -> Plan:
-    return plans.TensorFit(x, _with_init_loaded(options)).plan
+    return plans.TensorFit(x, with_init_loaded(options)).plan
 
 
 def fit_density(table: Any, options: DensityOptions) -> DensityModel:
     from tnd.density import fit
 
-    return _logged(fit.fit_density(table, _with_init_loaded(options)))
+    return _logged(fit.fit_density(table, with_init_loaded(options)))
 
 
 def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     from tnd.density import pmf
 
-    return _logged(pmf.fit_pmf(x, _with_init_loaded(options)))
+    return _logged(pmf.fit_pmf(x, with_init_loaded(options)))
 
 
 def score(model: Any, table: Any, options: ScoreOptions) -> RowResult:

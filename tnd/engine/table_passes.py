@@ -1,6 +1,7 @@
 """Passes over a table: a function of one part, run on threads or on a cluster's workers."""
 
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,11 +12,13 @@ from dask.delayed import Delayed
 from tnd.cluster.resources import current_resources, thread_resources
 from tnd.engine import progress
 from tnd.engine.execution import single_threaded_blas
+from tnd.engine.large_graphs import large_graphs
 from tnd.storage.tables.base import Table
 
 Result = TypeVar("Result")
 
 _PART_MEMORY = 192 * 2**20
+_WAVE_A_THREAD = 8
 
 
 def _call(function: Callable[[Any, int], Result], part: Any, position: int) -> Result:
@@ -45,15 +48,24 @@ def map_parts(
     resources = thread_resources() if local else current_resources()
     report = progress.current()
     report.begin(label, len(parts), "parts")
+    is_lazy = any(isinstance(part, Delayed) for part in parts)
     if resources.client is not None:
-        futures = resources.client.compute(part_tasks(function, parts))[::-1]
-        while futures:
-            yield futures.pop().result()
+        # Results wait on the workers for their turn, so only two waves are under way. The parts of a dask
+        # collection go at once, since they may share work.
+        wave = len(parts) if is_lazy else _WAVE_A_THREAD * resources.threads
+        tasks, futures = deque(part_tasks(function, parts)), deque[Any]()
+        while tasks or futures:
+            if tasks and len(futures) <= wave:
+                with large_graphs():
+                    futures += resources.client.compute(
+                        [tasks.popleft() for _ in range(min(wave, len(tasks)))]
+                    )
+            yield futures.popleft().result()
             report.advance(1)
         return
     threads = max(1, min(resources.threads, resources.driver_memory // _PART_MEMORY))
     with single_threaded_blas:
-        if any(isinstance(part, Delayed) for part in parts):
+        if is_lazy:
             yield from dask.compute(*part_tasks(function, parts), num_workers=threads)
             return
         pool = ThreadPoolExecutor(threads)

@@ -101,11 +101,6 @@ class Model(ABC):
         dataset, record = saved.read(locate(path), "model")
         if record["model"] != cls.kind:
             raise InputError(f"{path} holds a {record['model']} model, not a {cls.kind} model")
-        return cls.restore(path, dataset, record)
-
-    @classmethod
-    def restore(cls, path: object, dataset: xr.Dataset, record: dict[str, Any]) -> Self:
-        """The model in what `saved.read` found at `path`."""
         with saved.naming_damage(path):
             return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 
