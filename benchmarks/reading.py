@@ -136,7 +136,7 @@ def stored(folder, case, mebibytes, url):
         write(path, np.random.default_rng(0).standard_normal((mebibytes, 512, 512), np.float32))
     if url is None:
         return str(path)
-    files = fsspec.filesystem("s3", skip_instance_cache=True)
+    files = fsspec.filesystem("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])  # not through the proxy
     if not files.exists(f"{url}/{path.name}"):
         files.put(str(path), f"{url}/{path.name}", recursive=True)
     return f"{url}/{path.name}"

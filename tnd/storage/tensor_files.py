@@ -48,6 +48,11 @@ def files_of(path: Any) -> list[Location]:
     return files
 
 
+def _is_remote_store(place: Location) -> bool:
+    """Its name is taken at its word, since each look at a server costs a round trip."""
+    return not isinstance(place, Path) and place.suffix == ".zarr"
+
+
 def _holds_files(place: Location) -> bool:
     """Whether it is a folder that can be listed, and no zarr store."""
     return place.is_dir() and (isinstance(place, Path) or place.is_listable) and not is_zarr(place)  # type: ignore[arg-type]
@@ -59,7 +64,7 @@ def _holds_tables(folder: Location) -> bool:
 
 def arrays_in(folder: Location) -> list[Location]:
     """The array files right in a folder. Notes, and pictures beside other data, are passed over."""
-    if not _holds_files(folder):
+    if _is_remote_store(folder) or not _holds_files(folder):
         return []
     files = [file for file in children(folder) if file.suffix.lower() in _FORMATS and file.name[0] != "."]
     others = [file for file in files if file.suffix.lower() not in images.SUFFIXES]
@@ -74,6 +79,8 @@ def arrays_in(folder: Location) -> list[Location]:
 
 def format_of(file: Location) -> str:
     """By its suffix, or else by its first bytes."""
+    if _is_remote_store(file):
+        return "zarr"
     is_dir = file.is_dir()
     kind = None if is_dir else _FORMATS.get(file.suffix.lower())
     if kind is None and not is_dir:
