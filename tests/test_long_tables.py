@@ -160,3 +160,9 @@ def test_commands_and_pipelines(tmp_path, cli, refused):
         "steps:\n  data: {do: open, path: '*.csv', variable: temp, delimiter: ','}"
     )
     xr.testing.assert_identical(tnd.run(tmp_path / "p.yaml")["data"].compute(), EXPECTED)
+
+
+def test_labels_that_look_alike_are_kept_apart_and_named(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text("site,step,v\nnorth,1,5\nNorth,2,6\nsouth,1,7\n")
+    assert tnd.open_tensor(tmp_path / "t.csv", "v").shape == (3, 2)
+    assert "has both 'North' and 'north'" in caplog.text
