@@ -64,6 +64,11 @@ def test_an_image_is_upright_scaled_and_missing_where_transparent():
         (TABLE, {"channel": ["level", "level"]}, "name a column twice"),
         (TABLE.replace("s2", None), {"variable": "level"}, "has no site"),
         (TABLE.reset_index(), {"variable": "level"}, "'index' of the table has another value in every row"),
+        (
+            pd.DataFrame({"i": np.arange(20_000) // 2, "c": np.arange(20_000) % 4000, "v": 1.0}),
+            {"variable": "v", "channel": "c"},
+            "cell of 4000 channels",
+        ),
         ("none.png", {}, "does not exist"),
     ],
 )

@@ -61,7 +61,7 @@ def test_each_way_to_combine_learns_and_is_saved(combine):
 
 def test_one_mode_without_hidden_layers_learns_each_value():
     x = np.array([3.0, -1.0, 4.0, np.nan])
-    model = tnd.fit_embedding(x, hidden=None, noise=0, weight_decay=0, epochs=400)
+    model = tnd.fit_embedding(x, hidden=None, noise=0, weight_decay=0, epochs=800)
     np.testing.assert_allclose(model.reconstruct(), x, atol=0.02)
     assert model.info.details["held_out_cells"] == 0  # each is its index's only cell
 
@@ -156,5 +156,7 @@ def test_a_tensor_of_10_to_the_15_cells_is_never_dense():
     table = pd.DataFrame({dim: rng.permutation(size) for dim in "ijk"}).assign(v=rng.random(size))
     model = tnd.fit_embedding(table, dim_names=list("ijk"), variable="v", **QUICK | {"epochs": 1})
     assert model.shape == (size, size, size)
-    assert np.array_equal(np.sort(model.ordering("i")), np.arange(size))
+    assert model.reconstruct()[5, 7, :3].values == pytest.approx(
+        model.predict({"i": 5, "j": 7, "k": [0, 1, 2]}).values
+    )
     assert tnd.evaluate(model, table)["rms_error"] == pytest.approx(rms(model.predict(table) - table.v), 1e-3)

@@ -57,7 +57,7 @@ def test_the_hidden_order_and_neighbours_come_back(model):
         truth = field()[f"true_{dim}"].values
         assert abs(spearmanr(truth[model.ordering(dim)[:observed]], range(observed))[0]) > 0.98
     slices, near = model.reconstruct().dropna("site"), model.neighbours("day", 3)
-    distances = cdist(slices, slices) / np.sqrt(23) / float(model.scale)
+    distances = cdist(slices, slices, "cityblock") / 23 / float(model.scale)
     np.testing.assert_array_equal(near.position, np.argsort(distances)[:, 1:4])
     np.testing.assert_allclose(near.distance, np.sort(distances)[:, 1:4], atol=1e-3)
     one = model.neighbours("site", 2, of="s9")
@@ -66,7 +66,7 @@ def test_the_hidden_order_and_neighbours_come_back(model):
 
 def test_a_long_dim_is_ordered_by_way_of_groups(model, monkeypatch):
     model.save("m.zarr")
-    monkeypatch.setattr(profiles, "_MOST_PREDICTED", 28)
+    monkeypatch.setattr(profiles, "MOST_PAIRED", 28)
     order = field().true_day.values[tnd.load_model("m.zarr").ordering("day")]
     assert abs(spearmanr(order, range(30))[0]) > 0.95
     turn = np.random.default_rng(0).uniform(3, 15, 20_000)
@@ -113,6 +113,7 @@ def test_the_plot_shows_the_data_before_and_after_reordering(model, layout):
 def test_the_commands(cli):
     gappy().to_netcdf("x.nc")
     long_form(field()).assign(id="a")[:30].to_csv("cells.csv", index=False)
+    assert cli("embed", "x.nc", "--dry-run")["dims"] == {"day": 30, "site": 24}
     fitted = cli("embed", "x.nc", "-o", "m.zarr", "--rank", 4, "--hidden", "24,24", "--epochs", 20)
     model = tnd.load_model("m.zarr")
     assert cli("info", "m.zarr")["validation_rms_error"] == fitted["validation_rms_error"]

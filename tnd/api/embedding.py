@@ -22,6 +22,7 @@ EMBED = Operation(
     EmbeddingOptions,
     f"{_STEPS}:fit_embedding",
     MODEL_OUTPUT,
+    f"{_STEPS}:plan",
 )
 PREDICT = Operation(
     "predict",

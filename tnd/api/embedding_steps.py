@@ -6,6 +6,7 @@ from tnd.api.loading import with_init_loaded
 from tnd.engine.table_results import RowResult
 from tnd.models.embedding import EmbeddingModel, as_embedding
 from tnd.models.embedding_cells import predicting
+from tnd.models.observations import outline
 from tnd.options.embedding import EmbeddingOptions, PredictOptions
 from tnd.storage.tables.opening import open_table
 from tnd.storage.tensor_files import files_of
@@ -14,6 +15,11 @@ from tnd.storage.tensor_files import files_of
 def existing(path: Any) -> Any:
     files_of(path)
     return path
+
+
+def plan(source: Any, options: EmbeddingOptions) -> dict[str, Any]:
+    network = options.model_dump(include={"rank", "combine", "hidden"})
+    return {"model": "embedding", **network, **outline(source, options, options.channel)}
 
 
 def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:

@@ -23,14 +23,18 @@ _MODEL_TYPES = {
 }
 
 
+def model_kind(path: str | os.PathLike[str] | Location) -> str | None:
+    """Which kind of model is saved at `path`, if one is."""
+    return (saved.marker(locate(path)) or {}).get("model")
+
+
 def is_decomposition(path: str | os.PathLike[str] | Location) -> bool:
-    return (saved.marker(locate(path)) or {}).get("model", "density") != "density"
+    return model_kind(path) not in (None, "density")
 
 
 def load_model(path: str | os.PathLike[str]) -> Any:
     """Load a model that `save` or a command wrote. No code is run from the store."""
-    kind = (saved.marker(locate(path)) or {}).get("model")
-    if kind not in _MODEL_TYPES:
+    if (kind := model_kind(path)) not in _MODEL_TYPES:
         saved.read(locate(path), "model")  # which says what is wrong with anything that is no model
         raise InputError(f"{path} holds a {kind!r} model, which this tnd does not know; upgrade tnd")
     return resolve_name(_MODEL_TYPES[kind]).load(path)
@@ -53,7 +57,6 @@ def open_data(path: Any, **options: Any) -> Any:
 
 
 def open_anything(path: Any, **options: Any) -> Any:
-    marker = saved.marker(locate(path)) if is_path(path) else None
-    if marker is not None and marker["kind"] == "model" and not options:
+    if is_path(path) and not options and model_kind(path):
         return load_model(path)
     return open_data(path, **options)

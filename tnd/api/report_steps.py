@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from tnd.api.loading import load_model, open_anything
+from tnd.api.loading import load_model, model_kind, open_anything
 from tnd.api.results import summarize
 from tnd.errors import InputError
 from tnd.evaluation.report import sections
@@ -40,7 +40,7 @@ def _of_value(title: str, value: Any) -> Section:
 
 
 def _is_model(path: Location | None) -> bool:
-    return path is not None and path.is_dir() and (saved.marker(path) or {}).get("kind") == "model"
+    return path is not None and path.is_dir() and model_kind(path) is not None
 
 
 def _of_task(task: runs.Finished) -> Section:

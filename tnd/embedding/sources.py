@@ -1,6 +1,7 @@
 """Observed cells as training rows: the numbers of a cell's vectors, then the bits of its scaled values."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from tnd.engine.training_rows import Rows, Source
 from tnd.errors import InputError
 from tnd.kernels.moments import Moments, merged, moments_of
-from tnd.models.observations import Observations, observe_like
+from tnd.models.observations import Observations, is_table, observe_like
 from tnd.options.embedding import EmbeddingOptions
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.cells import CellReader, Cells
@@ -127,8 +128,10 @@ def held_out_cells(data: Observations, options: EmbeddingOptions) -> Observation
             raise InputError("split_by cannot be the channel, since a cell is held out whole")
     if options.validation is None or isinstance(options.validation, float):
         return None
-    is_like = not hasattr(options.validation, "shape")
-    opening = options if is_like else OpenDataOptions(variable=options.variable if data.passes else None)
+    variable = options.variable if is_table(options.validation) else None
+    opening = (
+        options if isinstance(options.validation, str | os.PathLike) else OpenDataOptions(variable=variable)
+    )
     held = observe_like(options.validation, opening, data.labels, data.channel)
     take_survey(held)  # which refuses it if it is empty or infinite
     return held

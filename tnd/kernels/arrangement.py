@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.manifold import TSNE, spectral_embedding
 from sklearn.neighbors import NearestNeighbors
 
-#: Up to this many points are compared pair by pair.
+#: Up to this many points are compared pair by pair, by absolute differences, which outliers sway less.
 MOST_PAIRED = 4096
 _NEIGHBOURS = 5
 _GROUPS_OF_A_LONG_ORDER = 512
@@ -20,7 +20,7 @@ _MOST_FOR_FULL_KMEANS = 50_000
 
 def _distances(points: np.ndarray) -> np.ndarray:
     """In units of the largest, and never zero between two points, which a graph would take for no edge."""
-    distances = pdist(points)
+    distances = pdist(points, "cityblock")
     return squareform(distances / (distances.max(initial=0) or 1) + 1e-9)
 
 
@@ -93,7 +93,8 @@ def clusters(points: np.ndarray, count: int, seed: int, starts: int = 10) -> np.
 def nearest(points: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The distances and the numbers of the `count` other points that are nearest to each one `asked`."""
     # Building a tree costs as much as a few hundred searches without one.
-    search = NearestNeighbors(algorithm="auto" if len(asked) > 256 else "brute").fit(points)
+    power = 1 if len(points) <= MOST_PAIRED else 2
+    search = NearestNeighbors(algorithm="auto" if len(asked) > 256 else "brute", p=power).fit(points)
     distances, found = search.kneighbors(points[asked], count + 1)
     is_other = found != asked[:, None]
     is_other[is_other.all(axis=1), -1] = False  # among equal points, one need not find itself

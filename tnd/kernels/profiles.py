@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
 
-_MOST_PREDICTED = 8192
-_CELLS, _VALUES = 2**20, 2**23
+from tnd.kernels.arrangement import MOST_PAIRED
+
+_CELLS, _VALUES = 2**19, 2**21
 _LONGEST_SLICE = 1024
-_COMPONENTS = 64
 
 
 def profiles(
@@ -22,14 +21,15 @@ def profiles(
     vectors: np.ndarray,
     channels: int,
 ) -> np.ndarray:
-    """A row for each position in `known[mode]`, whose `vectors` these are. Distances are RMS differences.
+    """A row for each position in `known[mode]`, whose `vectors` these are. `predict` takes (cells, modes).
 
-    `predict` takes positions (cells, modes). In a long mode only a sample's slices are predicted, and the
-    points are the vectors under the linear map that best gives those slices.
+    The sum of two rows' absolute differences is the mean one of their slices. In a long mode only a sample's
+    slices are predicted. The points are then the vectors under the linear map that best gives those, and
+    their Euclidean distance is the slices' RMS difference.
     """
     rng, count = np.random.default_rng(0), len(vectors)
-    is_long = count > _MOST_PREDICTED
-    chosen = rng.choice(count, _MOST_PREDICTED // 2, replace=False) if is_long else np.arange(count)
+    is_long = count > MOST_PAIRED
+    chosen = rng.choice(count, MOST_PAIRED // 2, replace=False) if is_long else np.arange(count)
     sizes = [1 if other == mode else len(positions) for other, positions in enumerate(known)]
     most = max(8, min(_LONGEST_SLICE, _CELLS // len(chosen), _VALUES // (len(chosen) * channels)))
     if math.prod(sizes) <= most:
@@ -39,13 +39,12 @@ def profiles(
     cells = np.tile(np.stack([*map(np.take, known, places)], axis=1), (len(chosen), 1, 1))
     cells[:, :, mode] = known[mode][chosen, None]
     slices = predict(cells.reshape(-1, len(sizes))).reshape(len(chosen), -1)
-    slices = (slices - slices.mean(axis=0)) / np.float32(math.sqrt(slices.shape[1]))
-    if is_long:
-        centred = vectors - vectors[chosen].mean(axis=0)
-        linear = np.linalg.lstsq(centred[chosen], slices, rcond=1e-4)[0]
-        left, values, _ = np.linalg.svd(linear, full_matrices=False)
-        return (centred @ (left * values)).astype(np.float32)
-    if min(slices.shape) <= _COMPONENTS:
-        return slices
-    left, values, _ = randomized_svd(slices, _COMPONENTS, random_state=0)
-    return left * values
+    if slices.size > _VALUES:  # of very many channels
+        slices = slices[:, rng.choice(slices.shape[1], _VALUES // len(chosen), replace=False)]
+    slices -= slices.mean(axis=0)
+    if not is_long:
+        return slices / slices.shape[1]
+    centred = vectors - vectors[chosen].mean(axis=0)
+    linear = np.linalg.lstsq(centred[chosen], slices / math.sqrt(slices.shape[1]), rcond=1e-4)[0]
+    left, values, _ = np.linalg.svd(linear, full_matrices=False)
+    return (centred @ (left * values)).astype(np.float32)

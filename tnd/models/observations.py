@@ -18,8 +18,9 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Modes, others
 from tnd.kernels.survey import BadCellError
 from tnd.models.labels import Labels, take_labels
+from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions, TableOptions
-from tnd.storage import images, spelling
+from tnd.storage import spelling
 from tnd.storage.cells import CellReader, Cells, dense_cells, is_sparse, sparse_cells
 from tnd.storage.labelled import shown_label
 from tnd.storage.long_cells import Axis, LongCells, LongRows
@@ -32,6 +33,8 @@ from tnd.storage.tensors import open_tensor, paths_behind
 Result = TypeVar("Result")
 
 _MOST_CHANNELS = 4096
+#: Values in a part, where each row of a table holds one channel of a cell.
+_MOST_SPREAD = 2**25
 _PARTS_A_THREAD = 16
 
 
@@ -121,21 +124,19 @@ def _opened(source: Any, options: OpenDataOptions) -> Any:
         if options.absent == "zero":
             raise InputError("absent applies only where input is a path")
         return [open_table(source, **dialect)]
-    if not all(isinstance(place, str | os.PathLike) for place in places):
+    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
         if chosen:
             raise InputError(f"{min(chosen)} applies only where input is a path or a table")
         return np.asarray(source) if isinstance(source, list) else source
     files = files_of(source)
-    if len(files) == 1 and files[0].suffix.lower() in images.SUFFIXES:
-        return images.open_image(files[0], options.variable)
     if format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim:
         return [open_table(str(file), **dialect) for file in files]
     return open_tensor(source, **chosen)
 
 
-def _channel_mode(labels: Labels, channel: Sequence[str | int] | None) -> int | None:
+def _channel_mode(labels: Labels, channel: Dims | None) -> int | None:
     if channel is None:
-        channel = ["rgb"] if "rgb" in labels.dims else []
+        channel = ("rgb",) if "rgb" in labels.dims else ()
     if len(channel) > 1:
         raise InputError(f"channel names one dim of a tensor, or a table's columns of values, not {channel}")
     mode = labels.modes(channel, "channel")[0] if channel else None
@@ -146,11 +147,19 @@ def _channel_mode(labels: Labels, channel: Sequence[str | int] | None) -> int | 
     return mode
 
 
+def _channels(labels: Labels, channel: int | None) -> int:
+    return 1 if channel is None else labels.shape[channel]
+
+
 def _of_tensor(x: Any, data: Any, labels: Labels, channel: int | None) -> Observations:
     if data.dtype.kind == "c":
         raise InputError("an embedding needs real values; stack the real and imaginary parts as channels")
     stored: Any = direct(data)
-    parts, read = sparse_cells(stored, channel) if is_sparse(stored) else dense_cells(data, channel)
+    parts, read = (
+        sparse_cells(stored, channel, _channels(labels, channel))
+        if is_sparse(stored)
+        else dense_cells(data, channel)
+    )
     in_memory = isinstance(parts[0], tuple)
     return Observations(labels, channel, parts, read, working_dtype(data.dtype), paths_behind(x), in_memory)
 
@@ -161,31 +170,53 @@ def _axes(rows: LongRows, named: bool) -> list[Axis]:
 
 
 def _of_table(rows: LongRows, axes: Sequence[Axis], labels: Labels, channel: int | None) -> Observations:
-    spread = (channel if len(rows.variables) == 1 else None, labels.shape[channel or 0])
+    spread = (channel if len(rows.variables) == 1 else None, _channels(labels, channel))
+    if spread[0] is not None and min(rows.rows, 2**20) * spread[1] > _MOST_SPREAD:
+        raise InputError(
+            f"each row of {rows.name} would become a cell of {spread[1]} channels, which is too many for "
+            "so long a table; ingest it as a tensor first, or leave out channel"
+        )
     read = LongCells(rows.portable(), [(axis.spelled, axis.positions) for axis in axes], spread)
     paths = tuple(path for table in rows.tables for path in table.paths)
     in_memory = rows.tables[0].index is not None
     return Observations(labels, channel, rows.parts(), read, rows.dtype, paths, in_memory, passes=1)
 
 
-def observe(source: Any, options: OpenDataOptions, channel: Sequence[str | int] | None) -> Observations:
+def _long_rows(tables: list[Table], options: OpenDataOptions, channel: Dims | None) -> LongRows:
+    variables = [str(name) for name in channel or ()] if len(channel or ()) > 1 else []
+    if variables and options.variable:
+        raise InputError("channel names the columns of values, so leave out variable")
+    rows = LongRows(tables, options, variables)
+    if channel and not variables:
+        Labels(tuple(rows.dims), ()).modes(channel, "channel")  # a misspelling should not wait for a pass
+    return rows
+
+
+def outline(source: Any, options: OpenDataOptions, channel: Dims | None) -> dict[str, Any]:
+    """What can be checked and told without reading a cell."""
+    x = _opened(source, options)
+    if isinstance(x, list):
+        rows = _long_rows(x, options, channel)
+        return {"dims": rows.dims, "values": rows.variables, "expected_passes": 3}
+    _, labels = take_labels(x)
+    mode = _channel_mode(labels, channel)
+    figures = {"dims": dict(zip(labels.dims, labels.shape, strict=True)), "expected_passes": 2}
+    return figures if mode is None else figures | {"channel": labels.dims[mode]}
+
+
+def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Observations:
     """Opens paths. A table is read once, for its labels."""
     x = _opened(source, options)
     if not isinstance(x, list):
         data, labels = take_labels(x)
         return _of_tensor(x, data, labels, _channel_mode(labels, channel))
-    variables = [str(name) for name in channel or ()] if len(channel or ()) > 1 else []
-    if variables and options.variable:
-        raise InputError("channel names the columns of values, so leave out variable")
-    rows = LongRows(x, options, variables)
-    if channel and not variables:
-        Labels(tuple(rows.dims), ()).modes(channel, "channel")  # a misspelling should not wait for a pass
-    axes = _axes(rows, options.dim_names is not None)
+    rows = _long_rows(x, options, channel)
+    axes, is_wide = _axes(rows, options.dim_names is not None), len(rows.variables) > 1
     coords: dict[str, Any] = {dim: axis.labels for dim, axis in zip(rows.dims, axes, strict=True)}
-    if variables:
-        channel = [Labels(tuple(rows.dims), ()).free_name("channel")]
-        coords[str(channel[0])] = variables
-    name = None if variables else rows.variable
+    if is_wide:
+        channel = (Labels(tuple(rows.dims), ()).free_name("channel"),)
+        coords[str(channel[0])] = rows.variables
+    name = None if is_wide else rows.variable
     labels = Labels(tuple(coords), tuple(map(len, coords.values())), xr.Coordinates(coords), name)
     return _of_table(rows, axes, labels, _channel_mode(labels, channel))
 
@@ -196,14 +227,16 @@ def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel:
     if isinstance(x, list):
         return _table_like(x, options, labels, channel)
     data, own = take_labels(x)
-    if not is_sparse(direct(data)):
+    stored: Any = direct(data)
+    if not is_sparse(stored):
         return _of_tensor(x, labels.match(x), labels, channel)
     if set(own.dims) != set(labels.dims):
         raise InputError(f"the data has dims {own.dims}, but the model has {labels.dims}")
-    sparse, order = _of_tensor(x, data, own, None), own.modes(labels.dims, "dims")
+    order, channels = own.modes(labels.dims, "dims"), _channels(labels, channel)
+    parts, read = sparse_cells(stored, None, channels)
     places = [locate(index_of(labels, n), index_of(own, m), own.dims[m]) for n, m in enumerate(order)]
-    read = _Moved(sparse.read, order, places, (channel, labels.shape[channel or 0]))
-    return Observations(labels, channel, sparse.parts, read, sparse.dtype, sparse.paths, sparse.in_memory)
+    moved = _Moved(read, order, places, (channel, channels))
+    return Observations(labels, channel, parts, moved, data.dtype, paths_behind(x), in_memory=False)
 
 
 @dataclass(frozen=True, eq=False)

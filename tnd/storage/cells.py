@@ -103,6 +103,7 @@ def is_sparse(data: Any) -> bool:
     return isinstance(data, SortedCells) and math.isnan(data._fill)
 
 
-def sparse_cells(stored: SortedCells, channel: int | None) -> tuple[list[Any], CellReader]:
-    rows = max(1, _PART_VALUES // (2 if channel is None else stored.shape[channel]))
+def sparse_cells(stored: SortedCells, channel: int | None, channels: int) -> tuple[list[Any], CellReader]:
+    """`channels` is how many values each row will come to hold."""
+    rows = _PART_VALUES // max(channels, 2)
     return [slice(at, at + rows) for at in range(0, stored.storage()["rows"], rows)], _Runs(stored, channel)

@@ -24,8 +24,8 @@ def literal(label: object, width: int = 48) -> str:
 @dataclass(frozen=True)
 class Sheet:
     title: str
-    #: Row by row. None leaves a place empty.
-    panels: Sequence[Panel | None]
+    #: Row by row.
+    panels: Sequence[Panel]
     columns: int = 2
 
     def _draw(self, new_figure: Callable[..., Figure]) -> Figure:
@@ -36,13 +36,12 @@ class Sheet:
         figure.suptitle(literal(self.title, 100))
         grid = figure.add_gridspec(rows, columns, hspace=0.06, wspace=0.04)
         for place, panel in enumerate(self.panels):
-            if panel is not None:
-                axes = figure.add_subplot(grid[place])
-                axes.spines[["top", "right"]].set_visible(False)
-                axes.tick_params(labelsize="small")
-                panel(axes)
-                # A title with a stated place saves matplotlib from measuring every tick to find one.
-                axes.set_title(axes.get_title(), fontsize="medium", y=1.02)
+            axes = figure.add_subplot(grid[place])
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.tick_params(labelsize="small")
+            panel(axes)
+            # A title with a stated place saves matplotlib from measuring every tick to find one.
+            axes.set_title(axes.get_title(), fontsize="medium", y=1.02)
         return figure
 
     def figure(self) -> Figure:
