@@ -156,7 +156,6 @@ def test_a_tensor_of_10_to_the_15_cells_is_never_dense():
     table = pd.DataFrame({dim: rng.permutation(size) for dim in "ijk"}).assign(v=rng.random(size))
     model = tnd.fit_embedding(table, dim_names=list("ijk"), variable="v", **QUICK | {"epochs": 1})
     assert model.shape == (size, size, size)
-    assert model.reconstruct()[5, 7, :3].values == pytest.approx(
-        model.predict({"i": 5, "j": 7, "k": [0, 1, 2]}).values
-    )
+    with pytest.raises(tnd.InputError, match="use predict"):
+        model.reconstruct()
     assert tnd.evaluate(model, table)["rms_error"] == pytest.approx(rms(model.predict(table) - table.v), 1e-3)

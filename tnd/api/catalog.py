@@ -24,6 +24,4 @@ _FITS = (SVD, TUCKER, TT, CP, SELECT_RANK, DENSITY, PMF, EMBED)
 _USES = (EVALUATE, RECONSTRUCT, TRANSFORM, TRUNCATE, SCORE, SAMPLE, IMPUTE, PREDICT, EXPORT, REPORT)
 _DATA = (INGEST, INFO, GENERATE, OPEN, SELECT)
 
-#: The operations whose result stands for a tensor.
-DECOMPOSING = (SVD, TUCKER, TT, CP, TRUNCATE, EMBED)
 OPERATIONS: dict[str, Operation] = {operation.name: operation for operation in (*_FITS, *_USES, *_DATA)}

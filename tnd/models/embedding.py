@@ -1,5 +1,6 @@
 """The result of `fit_embedding`. Its parts are each dim's vectors, and then the network's layers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
@@ -27,6 +28,8 @@ from tnd.storage.cells import is_sparse
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MOST_CELLS = 2**40
 
 
 class EmbeddingModel(Structure, Decomposition):
@@ -152,6 +155,12 @@ class EmbeddingModel(Structure, Decomposition):
         the channel. A dim without labels is indexed by position. Naming the channel too picks one a cell.
         """
         return embedding_cells.predict(self, cells)
+
+    def _modelled(self, like: Any = None) -> Any:
+        # Even one slice of a dask array with millions of chunks would exhaust the memory.
+        if (cells := math.prod(self.shape)) > _MOST_CELLS:
+            raise InputError(f"the tensor has {cells:.3g} cells, and a lazy one at most 2^40; use predict")
+        return super()._modelled(like)
 
     def _source(self, data: Any, preprocessing: Sequence[Adjustment]) -> Source:
         source = super()._source(data, preprocessing)
