@@ -130,7 +130,8 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
     first = form.start_from(init.tables, init.layers) if init else form.random_start(indices)
 
     sources = training_sources(data, held, survey, (mean, scale), options)
-    work = Workload(survey.cells, fields, 4 * fields, form.parameters)
+    # Dense layers multiply faster than chains do, so a second thread or a worker pays later.
+    work = Workload(survey.cells, fields, 4 * fields, form.parameters / 2)
     with staged(sources, work, options, options.seed, resources) as stage:
         schedule = _schedule(options, stage, form, indices)
         pace = _pace(options, survey, stage.batching.steps)
