@@ -1,11 +1,12 @@
 """How the time and memory of each use of an embedding grow when its longest dim is ten times as long.
 
-python -m benchmarks.embedding_growth [INDICES ...]      default: 1000 10000 100000 1000000
+python -m benchmarks.embedding_growth [INDICES ...]      default: 10000 100000 1000000
 
 The tensor is INDICES x 1000 x 100, with four observed cells an index. The fit is one epoch of the default
-network. Times are CPU seconds, and memory is the peak that the use adds, in a process of its own.
+network. Times are CPU seconds on one core, and memory is the peak that the use adds.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,9 +29,9 @@ def uses(indices: int, folder: Path, show: bool) -> None:
         "ordering": lambda: model.ordering("user"),
         "clusters": lambda: model.clusters("user", 10),
         "neighbours of 10": lambda: model.neighbours("user", of=table["user"][:10]),
-        "neighbours of all": lambda: model.neighbours("user"),
         "plot": lambda: model.plot().savefig(folder / "plot.png"),
         "report": lambda: tnd.report(model, folder / "report.html", overwrite=True),
+        "neighbours of all": lambda: model.neighbours("user"),
     }
     for name, use in work.items():
         if name != "fit":
@@ -46,8 +47,9 @@ def uses(indices: int, folder: Path, show: bool) -> None:
 
 
 if __name__ == "__main__":
-    sizes = sys.argv[1:] or ["1000", "10000", "100000", "1000000"]
+    sizes = sys.argv[1:] or ["10000", "100000", "1000000"]
     if len(sizes) > 1:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         for size in sizes:
             subprocess.run([sys.executable, "-m", __spec__.name, size], check=True)
     else:
