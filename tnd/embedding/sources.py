@@ -130,7 +130,9 @@ def held_out_cells(data: Observations, options: EmbeddingOptions) -> Observation
         return None
     variable = options.variable if is_table(options.validation) else None
     opening = (
-        options if isinstance(options.validation, str | os.PathLike) else OpenDataOptions(variable=variable)
+        options
+        if isinstance(options.validation, str | os.PathLike)
+        else OpenDataOptions.parse({"variable": variable})
     )
     held = observe_like(options.validation, opening, data.labels, data.channel)
     take_survey(held)  # which refuses it if it is empty or infinite

@@ -170,7 +170,7 @@ class EmbeddingModel(Structure, Decomposition):
     def measure(self, x: Any, along: Modes = ()) -> Residuals:
         """The size of the residual on the observed cells of a tensor or of a long table."""
         if is_table(x) or (isinstance(x, xr.DataArray) and x.chunks and is_sparse(direct(x.data))):
-            cells = observe_like(x, OpenDataOptions(), self.labels, self.channel_mode)
+            cells = observe_like(x, OpenDataOptions.parse({}), self.labels, self.channel_mode)
             return embedding_cells.measure(self, cells, along)
         return super().measure(x, along)
 

@@ -32,7 +32,7 @@ def _values(model: "EmbeddingModel", positions: Mapping[int, np.ndarray]) -> np.
     """(cells, channels), or (cells) where there is no channel or `positions` has it too."""
     mean, scale = model.scaling
     values = mean + scale * model.standard_values(np.stack([positions[mode] for mode in model.modes], axis=1))
-    if model.channel_mode in positions:
+    if model.channel_mode is not None and model.channel_mode in positions:
         return values[np.arange(len(values)), positions[model.channel_mode]]
     return values[:, 0] if model.channel_mode is None else values
 

@@ -27,7 +27,9 @@ def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> N
     known, points = model.points(mode)
     shown = order[: len(known)][:: -(-len(known) // _MOST_POINTS)]
     places = arrangement.plane(points[np.searchsorted(known, shown)], layout)
-    axes.scatter(*places.T, s=24 if len(shown) <= 100 else 6, c=np.arange(len(shown)), linewidths=0)
+    axes.scatter(
+        places[:, 0], places[:, 1], s=24 if len(shown) <= 100 else 6, c=np.arange(len(shown)), linewidths=0
+    )
     if len(shown) <= _MOST_NAMED:
         for label, place in zip(index_of(model.labels, mode)[shown], places, strict=True):
             text = literal(shown_label(label), 14)
@@ -69,7 +71,7 @@ def _observed(model: Any, data: Any, arrangements: Sequence[Sequence[np.ndarray]
         [np.argsort(order) * side // len(order) for order, side in zip(orders, shape, strict=True)]
         for orders in arrangements
     ]
-    cells = observe_like(data, OpenDataOptions(), model.labels, model.channel_mode)
+    cells = observe_like(data, OpenDataOptions.parse({}), model.labels, model.channel_mode)
     totals: Any = sum(cells.map(partial(_binned, bins, shape, rest), "drawing"))
     with np.errstate(invalid="ignore"):
         return (totals[:, 0] / totals[:, 1]).reshape(len(bins), shape[0], -1, totals.shape[-1])
