@@ -1,6 +1,8 @@
 """Defaults of zarr, BLAS and JAX that would cost values, cores or memory."""
 
 import os
+import subprocess
+import sys
 
 import dask
 import jax
@@ -54,3 +56,24 @@ def test_jax_keeps_its_shapes_its_global_settings_and_a_gpus_memory(client):
     assert (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision) == (False, None)
     fit(model="hmm", train_on="workers")
     assert "false" in client.run(os.getenv, "XLA_PYTHON_CLIENT_PREALLOCATE").values()
+
+
+def test_the_limit_on_blas_threads_holds_and_is_lifted_from_any_thread():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy, threadpoolctl
+from tnd.engine.blas import single_threaded_blas as limit
+
+def threads():
+    return threadpoolctl.threadpool_info()[0]["num_threads"]
+
+with ThreadPoolExecutor(1) as other:
+    for first, last in [(lambda f: f(), lambda f: other.submit(f).result())[::step] for step in (1, -1)]:
+        first(limit.__enter__)
+        print(threads())
+        last(limit.__exit__)
+        print(threads())
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", str(min(2, len(os.sched_getaffinity(0))))] * 2

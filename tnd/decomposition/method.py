@@ -14,7 +14,7 @@ from tnd.decomposition.census import Census, take_census
 from tnd.decomposition.gaps import fit_observed_at_rank, fit_observed_within
 from tnd.decomposition.preprocessing import Preprocessor
 from tnd.decomposition.problem import Problem, Solution, choose_route
-from tnd.engine.execution import single_threaded_blas
+from tnd.engine.blas import single_threaded_blas
 from tnd.engine.plan import Plan
 from tnd.engine.residuals import measure_residuals, relative_error
 from tnd.engine.source import Source

@@ -15,7 +15,7 @@ from scipy.optimize import OptimizeResult, minimize
 from tnd.density.cores import Likelihood, operators
 from tnd.density.plans import TensorFit, gradient_demand
 from tnd.engine import progress
-from tnd.engine.execution import single_threaded_blas
+from tnd.engine.blas import single_threaded_blas
 from tnd.engine.passes import Pass, Sums
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import dask
@@ -15,9 +14,9 @@ import numpy as np
 from dask._task_spec import DataNode, Task, TaskRef
 from dask.callbacks import Callback
 from dask.core import flatten
-from threadpoolctl import ThreadpoolController
 
 from tnd.engine import progress
+from tnd.engine.blas import single_threaded_blas
 from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
 from tnd.engine.schedule import Grid, Schedule
 from tnd.errors import ClusterError
@@ -26,34 +25,6 @@ from tnd.storage.readable import Readable
 
 Data = np.ndarray | Readable | da.Array
 _PROGRESS_MARKS = 64
-
-
-class _SingleThreadedBlas:
-    """Blocks already run side by side. The limit is process-wide, so the last user lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._limit: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._limit = _thread_pools().limit(limits=1, user_api="blas")
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._limit.restore_original_limits()
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-single_threaded_blas = _SingleThreadedBlas()
 
 
 def execute(data: Data, work: Pass, schedule: Schedule) -> Sums:

@@ -11,7 +11,7 @@ from dask.delayed import Delayed
 
 from tnd.cluster.resources import current_resources, thread_resources
 from tnd.engine import progress
-from tnd.engine.execution import single_threaded_blas
+from tnd.engine.blas import single_threaded_blas
 from tnd.engine.large_graphs import large_graphs
 from tnd.storage.tables.base import Table
 

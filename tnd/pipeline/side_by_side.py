@@ -6,7 +6,7 @@ from typing import Any
 
 from tnd.api.call import Call
 from tnd.cluster.resources import Resources, task_memory
-from tnd.engine.execution import single_threaded_blas
+from tnd.engine.blas import single_threaded_blas
 from tnd.pipeline.tasks import Task
 from tnd.storage.locations import locate, stamp
 
