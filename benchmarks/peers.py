@@ -97,8 +97,8 @@ def teneva_tt(max_error):
         cores = teneva.svd(x, max_error * norm / np.sqrt(x.ndim - 1) / tighten)
         return lambda: tl.tt_to_tensor(cores)
 
-    # Its bound is for each bond, and applies to a rescaled remainder, so it may need tightening.
-    return Peer("teneva svd", fit, ladder({"tighten": 1}, {"tighten": 30}, {"tighten": 1000}))
+    # Its bound is for each bond, and applies to a rescaled remainder, so it needs tightening.
+    return Peer("teneva svd", fit, ladder({"tighten": 100}, {"tighten": 1000}))
 
 
 def tensorly_cp(rank, linesearch):

@@ -264,7 +264,7 @@ def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, c
     for mode, axis in enumerate(_axes(rows, named=True)):
         index = index_of(labels, mode)
         if index.inferred_type == "string" == axis.spelled.inferred_type:  # 12 may be a name here too
-            positions = locate(index, spelling.tidy_labels(rows._seen[dims[mode]]), dims[mode])
+            positions = locate(index, spelling.tidy_labels(rows.labels_seen[dims[mode]]), dims[mode])
         else:
             positions = locate(index, axis.labels, dims[mode])[axis.positions]
         axes.append(axis._replace(positions=positions))

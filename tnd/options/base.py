@@ -59,7 +59,7 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _as_sequence(value: Any) -> Any:
+def as_sequence(value: Any) -> Any:
     return (value,) if isinstance(value, str) or hasattr(value, "__index__") else value
 
 
@@ -67,5 +67,5 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Seed = Annotated[int, Field(ge=0, description="Seed of the random numbers.")]
 # Dims are names or axis numbers; a single one needs no list around it.
 Dims = Annotated[
-    tuple[str | Annotated[int, BeforeValidator(_refuse_bool)], ...], BeforeValidator(_as_sequence)
+    tuple[str | Annotated[int, BeforeValidator(_refuse_bool)], ...], BeforeValidator(as_sequence)
 ]

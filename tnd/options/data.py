@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tnd.options.base import Count, Dims, Options, Seed, _as_sequence
+from tnd.options.base import Count, Dims, Options, Seed, as_sequence
 
 Chunks = Annotated[
     tuple[Count, ...] | dict[str, Count] | None,
@@ -17,7 +17,7 @@ class OpenOptions(Options):
         None,
         description="The variable to read, where the file holds several; a long table's column of values.",
     )
-    dim_names: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_sequence)] | None = Field(
+    dim_names: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(as_sequence)] | None = Field(
         None,
         description="A long table's columns of labels (default: all others), or names for a file's dims.",
     )

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tnd.options.base import Count, Dims, Options, Seed, _as_sequence
+from tnd.options.base import Count, Dims, Options, Seed, as_sequence
 from tnd.options.tables import Keep, OpenDataOptions
 from tnd.options.training import LoopOptions
 
 Combine = Literal["concat", "sum", "product", "outer"]
-Widths = Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(_as_sequence)]
+Widths = Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(as_sequence)]
 
 
 class NetworkOptions(Options):

@@ -93,14 +93,14 @@ class _Runs(CellReader):
     channel: int | None
 
     def __call__(self, part: slice) -> Cells:
-        keys, values = (np.array(array[part]) for array in self.stored._cells())
+        keys, values = (np.array(array[part]) for array in self.stored.mapped())
         cells = Cells(np.stack(np.unravel_index(keys, self.stored.shape), axis=1), values[:, None]).observed()
         return cells.with_channel(self.channel, self.stored.shape[self.channel or 0])
 
 
 def is_sparse(data: Any) -> bool:
     """Whether it is the tensor of a long table, whose cells without a row are missing."""
-    return isinstance(data, SortedCells) and math.isnan(data._fill)
+    return isinstance(data, SortedCells) and math.isnan(data.fill)
 
 
 def sparse_cells(stored: SortedCells, channel: int | None, channels: int) -> tuple[list[Any], CellReader]:

@@ -15,7 +15,7 @@ from tnd.options.tables import OpenDataOptions
 from tnd.storage import spelling
 from tnd.storage.cells import CellReader, Cells, tagged
 from tnd.storage.long_columns import find_column
-from tnd.storage.long_table import _Batch, _Reader
+from tnd.storage.long_table import Batch, LongReader
 from tnd.storage.tables.base import Part, Table
 
 _FEW_ROWS = 20
@@ -42,7 +42,7 @@ def _index(labels: pa.Array) -> pd.Index:
     return pd.Index(labels.to_numpy(zero_copy_only=False))
 
 
-class LongRows(_Reader):
+class LongRows(LongReader):
     """`variables` are the columns of values, where there are several."""
 
     def __init__(self, tables: list[Table], options: OpenDataOptions, variables: Sequence[str] = ()) -> None:
@@ -64,10 +64,10 @@ class LongRows(_Reader):
     def portable(self) -> "LongRows":
         """A copy for workers, which reads the parts that it is given and holds none."""
         bare = copy(self)
-        bare.tables, bare._seen = [], {}
+        bare.tables, bare.labels_seen = [], {}
         return bare
 
-    def parse(self, part: tuple[Table, Part]) -> list[_Batch]:
+    def parse(self, part: tuple[Table, Part]) -> list[Batch]:
         """A batch for each column of values. The first has the labels."""
         table, rows = part
         asked = [[*self.dims, self.variables[0]], *([name] for name in self.variables[1:])]
@@ -101,15 +101,15 @@ class LongRows(_Reader):
             raise InputError(f"{where} has both decimal points and decimal commas")
         if doubtful and len(marks) > 1:
             raise spelling.unclear_number(doubtful, where)
-        self._value_marks = [mark for mark in self._marks if mark in marks]
-        self._seen = {dim: _distinct(pile, dim) for dim, pile in zip(self.dims, piles, strict=True)}
-        for dim, seen in self._seen.items():
+        self.value_marks = [mark for mark in self._marks if mark in marks]
+        self.labels_seen = {dim: _distinct(pile, dim) for dim, pile in zip(self.dims, piles, strict=True)}
+        for dim, seen in self.labels_seen.items():
             if not named and _FEW_ROWS <= self.rows == len(seen):
                 raise InputError(
                     f"{self._where(dim)} has another value in every row, like an id; "
                     "name the columns that are dims in dim_names"
                 )
-        coordinates = zip(self._seen.values(), map(self.coordinate, self.dims), strict=True)
+        coordinates = zip(self.labels_seen.values(), map(self.coordinate, self.dims), strict=True)
         return [
             Axis(labels, _index(seen), positions.astype(np.uint32))
             for seen, (labels, positions) in coordinates
@@ -134,7 +134,7 @@ class LongCells(CellReader):
 
     def __call__(self, part: tuple[Table, Part]) -> Cells:
         batches = self.rows.parse(part)
-        values = np.stack([batch.values[self.rows._value_marks[0]] for batch in batches], axis=1)
+        values = np.stack([batch.values[self.rows.value_marks[0]] for batch in batches], axis=1)
         positions = np.empty((len(values), len(self.lookups)), np.uint32)
         for mode, (labels, (spelled, places)) in enumerate(zip(batches[0].labels, self.lookups, strict=True)):
             known, codes = spelled.get_indexer(_index(labels.dictionary)), labels.indices.to_numpy()

@@ -37,7 +37,7 @@ log = logging.getLogger("tnd")
 
 
 @dataclass(frozen=True)
-class _Batch:
+class Batch:
     """The rows of one part."""
 
     labels: list[pa.DictionaryArray]
@@ -46,9 +46,9 @@ class _Batch:
     doubtful: str | None = None
 
 
-def _in_groups(batches: Iterator[_Batch]) -> Iterator[list[_Batch]]:
+def _in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
     """Parts are small while they are text. Together, they cost fewer lookups of labels and fewer runs."""
-    group: list[_Batch] = []
+    group: list[Batch] = []
     rows = 0
     for batch in batches:
         group.append(batch)
@@ -59,7 +59,7 @@ def _in_groups(batches: Iterator[_Batch]) -> Iterator[list[_Batch]]:
         yield group
 
 
-class _Reader:
+class LongReader:
     """Reads the rows once. It keeps the labels, and leaves codes and values in scratch files."""
 
     def __init__(self, tables: list[Table], options: OpenDataOptions) -> None:
@@ -69,7 +69,7 @@ class _Reader:
         dialects = [part.dialect for table in tables if table.is_text for part in table.parts]
         self._points_may_group = any(dialect.delimiter == ";" for dialect in dialects)
         self._scratch = Scratch(self.name)
-        self._seen: dict[str, pa.Array] = {}
+        self.labels_seen: dict[str, pa.Array] = {}
         self.rows, self._stored, self.dtype = 0, 0, np.dtype(np.float32)
 
     def read(self) -> None:
@@ -89,14 +89,14 @@ class _Reader:
             raise InputError(f"{self.name} has no rows")
         if doubtful and len(marks) > 1:
             raise spelling.unclear_number(doubtful, self._where(self.variable))
-        self._value_marks = marks
+        self.value_marks = marks
         pa.default_memory_pool().release_unused()
 
     def _where(self, column: str) -> str:
         return f"column {column!r} of {self.name}"
 
-    def _batches(self) -> Iterator[_Batch]:
-        waiting: deque[Future[_Batch]] = deque()
+    def _batches(self) -> Iterator[Batch]:
+        waiting: deque[Future[Batch]] = deque()
         with ThreadPoolExecutor(_PARTS_AT_ONCE, "tnd") as pool:
             for table in self.tables:
                 columns = [find_column(table, name) for name in (*self.dims, self.variable)]
@@ -106,7 +106,7 @@ class _Reader:
                         yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
 
-    def _parse(self, table: Table, part: Part, columns: list[str]) -> _Batch:
+    def _parse(self, table: Table, part: Part, columns: list[str]) -> Batch:
         *labels, cells = with_values(part, columns[-1]).read(columns)
 
         def row(at: int) -> str:
@@ -122,7 +122,7 @@ class _Reader:
                 raise InputError(f"{row(at)} has no {columns[position]}; fill it in or remove the row")
         values = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
         if not _is_text(values):
-            return _Batch(labels, dict.fromkeys(self._marks, self._numbers(values)))
+            return Batch(labels, dict.fromkeys(self._marks, self._numbers(values)))
         texts = spelling.without_missing(values, table.missing)
         if not (found := spelling.readings(texts, self._marks)):
             at = max(spelling.first_misfit(texts, mark) for mark in self._marks)
@@ -131,7 +131,7 @@ class _Reader:
                 "it in missing if it marks a missing cell"
             )
         found = {mark: self._unmarked(numbers) for mark, numbers in found.items()}
-        return _Batch(labels, found, spelling.doubtful(texts, found, self._points_may_group))
+        return Batch(labels, found, spelling.doubtful(texts, found, self._points_may_group))
 
     def _numbers(self, values: pa.Array) -> np.ndarray:
         kinds = (
@@ -155,13 +155,13 @@ class _Reader:
         """Each row's position among the labels in the order in which they were first met."""
         used = [pc.unique(labels.indices) for labels in batches]
         found = [labels.dictionary.take(at) for labels, at in zip(batches, used, strict=True)]
-        seen = self._seen.get(dim, found[0][:0])
+        seen = self.labels_seen.get(dim, found[0][:0])
         try:
             new = pa.concat_arrays([each.cast(seen.type) for each in found])
         except pa.ArrowException:
             other = next(each.type for each in found if each.type != seen.type)
             raise InputError(f"column {dim!r} holds {seen.type} in one file and {other} in another") from None
-        self._seen[dim] = seen = pc.unique(pa.concat_arrays([seen, new]))
+        self.labels_seen[dim] = seen = pc.unique(pa.concat_arrays([seen, new]))
         positions, codes = pc.index_in(new, seen).to_numpy(), []
         for labels, at in zip(batches, used, strict=True):
             own = np.zeros(len(labels.dictionary), np.int32)
@@ -171,7 +171,7 @@ class _Reader:
 
     def coordinate(self, dim: str) -> tuple[np.ndarray, np.ndarray]:
         """The dim's sorted labels, and the position among them of each code."""
-        seen, where = self._seen[dim], self._where(dim)
+        seen, where = self.labels_seen[dim], self._where(dim)
         if not _is_text(seen):
             if pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
                 seen = seen.cast(pa.timestamp("ns" if getattr(seen.type, "unit", "") == "ns" else "us"))
@@ -183,7 +183,7 @@ class _Reader:
         if labels is None and self.tables[0].is_text:
             spelling.require_no_gap(seen, self.options.missing, where)
             # One file has one decimal mark, so values that settle it do so for the labels too.
-            for marks in (self._value_marks, self._marks):
+            for marks in (self.value_marks, self._marks):
                 if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
                     break
         if labels is not None:
@@ -198,7 +198,7 @@ class _Reader:
 
     def cells(self, positions: Sequence[np.ndarray], shape: tuple[int, ...]) -> Iterator[Cells]:
         for number in range(self._stored):
-            files = [self._scratch / f"{number}-{name}.npy" for name in ("codes", self._value_marks[0])]
+            files = [self._scratch / f"{number}-{name}.npy" for name in ("codes", self.value_marks[0])]
             codes, values = map(np.load, files)
             for file in files:
                 file.unlink()
@@ -218,7 +218,7 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     chosen = TableOptions.parse(
         options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
     )
-    reader = _Reader([open_in_parts(file, chosen, _PART_BYTES) for file in files], options)
+    reader = LongReader([open_in_parts(file, chosen, _PART_BYTES) for file in files], options)
     reader.read()
     labels, positions = zip(*map(reader.coordinate, reader.dims), strict=True)
     coordinates, shape = dict(zip(reader.dims, labels, strict=True)), tuple(map(len, labels))

@@ -35,13 +35,13 @@ class SortedCells(Readable):
         repeated: Callable[[int], Exception],
         paths: tuple[str, ...],
     ) -> None:
-        self.shape, self.dtype, self._fill, self._paths, self.path = shape, dtype, fill, paths, paths[0]
+        self.shape, self.dtype, self.fill, self._paths, self.path = shape, dtype, fill, paths, paths[0]
         self.units = (contiguous_unit(shape, dtype),)
         self._held: Cells | None = None
         self._scratch = Scratch(self.path)
         self._count = self._merge(batches, repeated)
         if self._count <= MERGED_CELLS:
-            keys, values = self._cells()
+            keys, values = self.mapped()
             self._held = np.array(keys), np.array(values)
             del self._scratch
 
@@ -49,7 +49,7 @@ class SortedCells(Readable):
     def paths(self) -> tuple[str, ...]:
         return self._paths
 
-    def _cells(self, name: str = "all") -> Cells:
+    def mapped(self, name: str = "all") -> Cells:
         # Mapped anew each time: pages of a lasting map would count as this process's memory.
         return self._held or (
             np.memmap(self._scratch / f"{name}.keys", np.int64, "r"),
@@ -57,7 +57,7 @@ class SortedCells(Readable):
         )
 
     def _of_runs(self, low: int, high: int) -> Cells:
-        keys, values = self._cells("runs")
+        keys, values = self.mapped("runs")
         return np.array(keys[low:high]), np.array(values[low:high])
 
     def _append(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
@@ -77,7 +77,7 @@ class SortedCells(Readable):
             np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_MERGE]), np.iinfo("i8").max
         )
         cuts = np.array(
-            [low + self._cells("runs")[0][low:high].searchsorted(limits) for low, high in pairwise(ends)]
+            [low + self.mapped("runs")[0][low:high].searchsorted(limits) for low, high in pairwise(ends)]
         )
         for lows, highs in pairwise(cuts.T):
             keys, values = map(np.concatenate, zip(*map(self._of_runs, lows, highs), strict=True))
@@ -90,13 +90,13 @@ class SortedCells(Readable):
         return ends[-1]
 
     def read(self, box: Box) -> np.ndarray:
-        keys, values = self._cells()
+        keys, values = self.mapped()
         # The box is a list of runs in C order. The last mode that it cuts sets their length.
         sizes = extent(box)
         cut = max((mode for mode in range(self.ndim) if sizes[mode] < self.shape[mode]), default=0)
         corners = [np.arange(side.start, side.stop) for side in box[:cut]] + [[s.start] for s in box[cut:]]
         starts = np.ravel_multi_index(np.ix_(*corners), self.shape).ravel()  # type: ignore[arg-type]
-        out = np.full(sizes, self._fill, self.dtype).reshape(len(starts), -1)
+        out = np.full(sizes, self.fill, self.dtype).reshape(len(starts), -1)
         lows, highs = keys.searchsorted(starts), keys.searchsorted(starts + out.shape[1])
         for first in range(0, len(starts), step := max(1, MERGED_CELLS // out.shape[1])):
             low, counts = lows[first : first + step], (highs - lows)[first : first + step]
