@@ -20,6 +20,16 @@ settings.register_profile(
 settings.load_profile("tnd")
 
 
+@pytest.fixture(autouse=True)
+def no_scheduler_left_behind():
+    """One that outlived its client would break all later work of a program."""
+    before = dask.config.get("scheduler", None)
+    yield
+    after = dask.config.get("scheduler", None)
+    dask.config.set(scheduler=before)
+    assert after == before
+
+
 @pytest.fixture(scope="session")
 def public_data():
     if not (folder := os.environ.get("TND_TEST_DATA")):

@@ -25,6 +25,8 @@ def connect(options: ClusterOptions) -> Iterator[Any]:
     """
     profile = options.profile()
     with ExitStack() as stack:
+        # A client that fails to connect, or is lost, stays on as dask's scheduler and breaks all later work.
+        stack.enter_context(dask.config.set(scheduler=dask.config.get("scheduler", None)))
         if (memory := profile.memory if profile else options.memory) is not None:
             stack.enter_context(dask.config.set({"tnd.memory": parse_memory(memory)}))
         client = None
