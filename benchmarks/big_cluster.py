@@ -24,10 +24,8 @@ from tnd.cluster.resources import Resources
 from tnd.engine import execution
 from tnd.kernels.boxes import extent, pick
 
-HUGE, HUGE_CHUNKS = (2621440, 1024, 1024), (128, 256, 256)
-CLUSTER = Resources(
-    workers=256, threads_each=1, worker_memory=4 * 2**30, driver_memory=32 * 2**30, client="…"
-)
+HUGE, HUGE_CHUNKS = (163840, 4096, 4096), (128, 256, 256)
+CLUSTER = Resources(workers=256, threads_each=1, worker_memory=4 * 2**30, driver_memory=8 * 2**30, client="…")
 MANY, MANY_CHUNKS = (1600, 1280, 1250), (32, 32, 25)
 PASSES = 3
 HEADER = (
@@ -116,7 +114,7 @@ def real_passes(x):
     """The scheduler shares this process, so its thread's time includes the client's messages."""
     addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(2, threads_per_worker=1, memory_limit="1GiB", **addresses) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **addresses) as cluster,
         Client(cluster) as client,
     ):
         tnd.cp(x[:256, :512], 16)

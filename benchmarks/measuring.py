@@ -24,9 +24,7 @@ def touch_memory(nbytes):
     subprocess.run([sys.executable, "-c", f"import numpy; numpy.ones({int(nbytes) // 8})"], check=True)
 
 
-def timed(work, touched=3 * 2**30):
-    if touched:
-        touch_memory(touched)
+def timed(work):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     started = time.perf_counter()
     result = work()

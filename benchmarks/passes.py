@@ -11,6 +11,7 @@ import sys
 import tempfile
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,11 +20,11 @@ import dask
 import numpy as np
 import tensorly as tl
 import zarr
-from distributed import Client, LocalCluster
 
 import tnd
 from benchmarks import inputs
 from benchmarks.measuring import print_header, print_row
+from tnd.cluster.local import local_client
 from tnd.kernels.boxes import grow, split, whole
 
 LAYOUTS = {
@@ -76,22 +77,22 @@ def pin(core):
 
 def workers(planted, scratch):
     print_header("Streamed, on workers pinned to a core each", "One worker", "Two", "Speed (target)")
-    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "768MiB"}
-    clients = [Client(LocalCluster(count, threads_per_worker=1, **settings)) for count in (1, 2)]
-    for client in clients:
-        for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
-            client.run(pin, core, workers=[address])
 
     def fit(name, client):
         with client.as_current():
             assert getattr(tnd, name)(planted, 16).info.passes > 1
 
-    medians(*(partial(fit, "cp", client) for client in clients), repeats=1)  # the workers import tnd
-    for name in FITS:
-        one, two = medians(*(partial(fit, name, client) for client in clients))
-        print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}× (1.7×)")
-    for client in reversed(clients):
-        client.shutdown()
+    with ExitStack() as stack:
+        clients = []
+        for count in (1, 2):
+            with dask.config.set({"tnd.memory": count * 768 * 2**20}):
+                clients.append(client := stack.enter_context(local_client(count)))
+            for address, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
+                client.run(pin, core, workers=[address])
+            fit("cp", client)  # the workers import tnd
+        for name in FITS:
+            one, two = medians(*(partial(fit, name, client) for client in clients))
+            print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}× (1.7×)")
 
 
 def small(planted, scratch):

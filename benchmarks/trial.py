@@ -4,11 +4,17 @@ import logging
 
 import dask
 import numpy as np
+import zarr
 
 import tnd
 from benchmarks import peers
 from benchmarks.jobs import JOBS
-from benchmarks.measuring import timed
+from benchmarks.measuring import timed, touch_memory
+
+
+def _timed(work, path):
+    touch_memory(3 * zarr.open_array(path, mode="r").nbytes)
+    return timed(work)
 
 
 def time_tnd(job, path, memory=None, check=False):
@@ -17,13 +23,13 @@ def time_tnd(job, path, memory=None, check=False):
     fit(np.ones((2, 2, 2)), rank=1)
     logging.disable(logging.WARNING)
     with dask.config.set({"tnd.memory": memory}):
-        model, figures = timed(lambda: fit(tnd.open_tensor(path), **job.options))
+        model, figures = _timed(lambda: fit(tnd.open_tensor(path), **job.options), path)
     error = peers.relative_error(peers.load(path), model.reconstruct().values) if check else None
     return {**figures, "error": error, "passes": model.info.passes, "rank": model.rank}
 
 
 def time_peer(job, number, path, settings):
-    return timed(lambda: JOBS[job].peers[number].fit(path, **settings))[1]
+    return _timed(lambda: JOBS[job].peers[number].fit(path, **settings), path)[1]
 
 
 def tune_peer(job, number, path, target):
@@ -31,7 +37,7 @@ def tune_peer(job, number, path, target):
     peer = JOBS[job].peers[number]
     spent = 0.0
     for settings in peer.candidates(path, target):
-        dense, figures = timed(lambda settings=settings: peer.fit(path, **settings))
+        dense, figures = _timed(lambda settings=settings: peer.fit(path, **settings), path)
         error = peers.relative_error(peers.load(path), dense())
         spent += figures["seconds"]
         if error <= target or spent > peers.SEARCH_SECONDS:

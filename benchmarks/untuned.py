@@ -52,12 +52,12 @@ def _python_call(job, case, path, model, output):
 def time_python(jobs, name, path, model, folder, nbytes):
     tnd.cp(np.ones((2, 2, 2)), rank=1)
     logging.disable(logging.WARNING)
-    touch_memory(2 * nbytes)
-    return {job: timed(_python_call(job, CASES[name], path, model, f"{folder}/{job}"), 0)[1] for job in jobs}
+    touch_memory(1.5 * nbytes)
+    return {job: timed(_python_call(job, CASES[name], path, model, f"{folder}/{job}"))[1] for job in jobs}
 
 
 def time_process(arguments, nbytes):
-    touch_memory(2 * nbytes)
+    touch_memory(1.5 * nbytes)
     started = time.perf_counter()
     command = [sys.executable, "-m", "tnd", *map(str, arguments), "--quiet"]
     process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
