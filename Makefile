@@ -21,6 +21,7 @@ reference: $(VENV)/installed-test
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks.decompositions
+	$(BIN)/python -m benchmarks.passes
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,6 +22,8 @@ import tnd
 from tnd.api.catalog import OPERATIONS
 from tnd.cluster.resources import Resources
 from tnd.engine import execution
+from tnd.engine.passes import Demand, Pass, Total
+from tnd.engine.source import Source
 from tnd.kernels.boxes import extent, pick
 
 HUGE, HUGE_CHUNKS = (163840, 4096, 4096), (128, 256, 256)
@@ -110,6 +112,12 @@ def scheduler_seconds(dask_scheduler):
     return time.thread_time()
 
 
+def sum_along_first(x):
+    source = Source(x.data)
+    source.run(Pass(lambda block: [block.sum((1, 2))], [], Demand([Total((0,))])))
+    return source.passes
+
+
 def real_passes(x):
     """The scheduler shares this process, so its thread's time includes the client's messages."""
     addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -117,20 +125,20 @@ def real_passes(x):
         LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **addresses) as cluster,
         Client(cluster) as client,
     ):
-        tnd.cp(x[:256, :512], 16)
-        for runs in (4, 512):
-            with mock.patch("tnd.engine.schedule._RUNS_PER_THREAD", runs):
-                tasks = cluster.scheduler.n_tasks
-                busy, started = client.run_on_scheduler(scheduler_seconds), time.perf_counter()
-                model = tnd.cp(x, 16)
-                seconds, passes = time.perf_counter() - started, model.info.passes
-                busy = client.run_on_scheduler(scheduler_seconds) - busy
+
+        def report(title, passes_of):
+            tasks = cluster.scheduler.n_tasks
+            busy, started = client.run_on_scheduler(scheduler_seconds), time.perf_counter()
+            passes = passes_of()
+            seconds = (time.perf_counter() - started) / passes
+            busy = (client.run_on_scheduler(scheduler_seconds) - busy) / passes
             tasks = (cluster.scheduler.n_tasks - tasks) / passes
-            print(
-                f"At most {2 * runs} runs: a pass has {tasks:.0f} tasks and takes {seconds / passes:.1f} s; "
-                f"the scheduler works for {busy / passes:.2f} s ({busy / seconds:.1%}).",
-                flush=True,
-            )
+            print(f"{title}: {tasks:.0f} tasks and {seconds:.1f} s a pass; the scheduler works {busy:.2f} s.")
+
+        tnd.cp(x[:256, :512], 16)  # the workers import tnd
+        report("CP", lambda: tnd.cp(x, 16).info.passes)
+        with mock.patch.multiple("tnd.engine.schedule", _RUNS_PER_THREAD=512, BLOCK_BYTES=2**21):
+            report("A sum, cut as for 256 workers", lambda: sum_along_first(x))
 
 
 def main():

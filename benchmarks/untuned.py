@@ -59,7 +59,7 @@ def time_python(jobs, name, path, model, folder, nbytes):
 def time_process(arguments, nbytes):
     touch_memory(1.5 * nbytes)
     started = time.perf_counter()
-    command = [sys.executable, "-m", "tnd", *map(str, arguments), "--quiet"]
+    command = [sys.executable, "-m", "tnd", *map(str, arguments)]
     process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -69,7 +69,7 @@ def time_process(arguments, nbytes):
 
 def time_outside(interface, job, case, path, model, folder, nbytes):
     operation, inputs, options = describe(job, case, path, model)
-    output = Path(folder, f"{interface}-{job}")
+    output = Path(folder, f"{interface}-{job}" + (".html" if job == "report" else ""))
     if interface == "command":
         flags = [f"--{option}={value}" for option, value in options.items()]
         return time_process([operation, *inputs.values(), *flags, "-o", output], nbytes)
