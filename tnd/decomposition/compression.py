@@ -10,10 +10,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tnd.decomposition.hooi_sweeps import random_factors
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.linalg import adjoint, gaussian, leading_subspace, orthonormal, squared_norm, unfold
+from tnd.kernels.linalg import adjoint, leading_subspace, orthonormal, squared_norm, unfold
 from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one, to_front
 
 Widths = Mapping[int, int]
@@ -43,7 +44,7 @@ def gap(energies: np.ndarray, rank: int, size: int) -> float:
 
 
 def random_bases(source: Source, widths: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:
-    return {m: orthonormal(gaussian(rng, (source.shape[m], widths[m]), source.dtype)) for m in sorted(widths)}
+    return dict(random_factors(source.shape, dict(sorted(widths.items())), source.dtype, rng))
 
 
 def is_cheap(source: Source, widths: Widths) -> bool:
