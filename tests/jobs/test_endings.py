@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import tnd
-from tests.jobs.support import PATIENCE, TND, dask_cluster, snapshot, until, write_yaml
+from tests.jobs.support import PATIENCE, TND, command, dask_cluster, snapshot, until, write_yaml
 from tnd.cli import main
 from tnd.cluster import connect
 from tnd.cluster.resources import active_client
@@ -76,6 +76,26 @@ def test_ctrl_c(data, earlier, cluster, when):
         os.killpg(process.pid, signal.SIGINT)
         assert ending(process) == (130, ["tnd: interrupted"])
     until(lambda: not any(map(is_working, family)), "its processes have ended")
+
+
+DROPS_ITS_SIGNAL = """
+import signal, weakref
+
+class Thing:
+    def __init__(self): ...
+
+thing = Thing()
+other = weakref.ref(thing, lambda _: None)  # called next, so it drops the interrupt again
+stop = weakref.ref(thing, lambda _: signal.raise_signal(signal.SIGTERM))
+del thing
+Thing()
+"""
+
+
+def test_a_signal_that_arrives_in_a_finalizer(tmp_path):
+    (script := tmp_path / "script.py").write_text(DROPS_ITS_SIGNAL)
+    assert command("run", script, code=130).strip() == "tnd: interrupted"
+    assert "stopped by SIGTERM" in tnd.submit(script).wait(PATIENCE, check=False).error
 
 
 def is_working(process):
@@ -149,7 +169,7 @@ def test_a_scheduler_that_dies_during_a_fit(data, earlier, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command",
+    "words",
     [
         "cp DATA --rank=1 -o results/new/model.zarr",
         "cp DATA --rank=1 -o results/model.zarr --overwrite",
@@ -157,10 +177,10 @@ def test_a_scheduler_that_dies_during_a_fit(data, earlier, tmp_path):
         "new pipeline -o results/p.yaml",
     ],
 )
-def test_a_read_only_output(data, earlier, tmp_path, command):
+def test_a_read_only_output(data, earlier, tmp_path, words):
     write_yaml(tmp_path / "p.yaml", output="results", steps=fit_of(data))
     earlier.parent.chmod(0o555)
-    arguments = [*AS_A_USER, *TND, *(data if word == "DATA" else word for word in command.split())]
+    arguments = [*AS_A_USER, *TND, *(data if word == "DATA" else word for word in words.split())]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
     earlier.parent.chmod(0o755)
     (line,) = done.stderr.splitlines()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import click
 
 from tnd.errors import InputError, TndError
+from tnd.pipeline.interrupts import keep_interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,6 +40,7 @@ def _fail(message: str, code: int) -> int:
 def entry_point() -> None:
     # Ending by an exception stops the workers and removes half-written results.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_interrupts()
     code = main()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # libraries' exit handlers would print a traceback
     sys.exit(code)
