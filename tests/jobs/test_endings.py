@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -96,6 +97,17 @@ def test_a_signal_that_arrives_in_a_finalizer(tmp_path):
     (script := tmp_path / "script.py").write_text(DROPS_ITS_SIGNAL)
     assert command("run", script, code=130).strip() == "tnd: interrupted"
     assert "stopped by SIGTERM" in tnd.submit(script).wait(PATIENCE, check=False).error
+
+
+def test_an_interrupt_that_breaks_a_lock(data, earlier, monkeypatch, capsys):
+    def wait(self):
+        with (lock := threading.Lock()):
+            lock.release()  # as a wait does, until it is woken
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("tnd.decomposition.method.Fit.run", wait)
+    assert main(["cp", str(data), "--rank=1", "-o", str(earlier), "--overwrite"]) == 130
+    assert capsys.readouterr().err.strip() == "tnd: interrupted"
 
 
 def is_working(process):

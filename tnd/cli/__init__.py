@@ -8,15 +8,16 @@ from collections.abc import Sequence
 import click
 
 from tnd.errors import InputError, TndError
-from tnd.pipeline.interrupts import keep_interrupts
+from tnd.pipeline.interrupts import keeping_interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     try:
-        from tnd.cli.commands import tnd
+        with keeping_interrupts():
+            from tnd.cli.commands import tnd
 
-        return tnd.main(arguments, "tnd", standalone_mode=False) or 0
+            return tnd.main(arguments, "tnd", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return 2
@@ -40,7 +41,6 @@ def _fail(message: str, code: int) -> int:
 def entry_point() -> None:
     # Ending by an exception stops the workers and removes half-written results.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    keep_interrupts()
     code = main()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # libraries' exit handlers would print a traceback
     sys.exit(code)

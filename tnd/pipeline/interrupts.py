@@ -1,14 +1,14 @@
-"""Keeps a command or a job from running on after Ctrl-C or a stop signal."""
+"""Makes Ctrl-C or a stop signal end a command or a job, whichever line it lands on."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 
-def keep_interrupts() -> None:
-    """Python drops what is raised in a finalizer or a weak reference's callback, an interrupt too.
-
-    Such an interrupt is raised again, as the next function starts.
-    """
+@contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """Python drops an interrupt that is raised in a finalizer. Here the next function raises it again."""
     report = sys.unraisablehook
 
     def notice(dropped: "sys.UnraisableHookArgs") -> None:
@@ -23,3 +23,12 @@ def keep_interrupts() -> None:
         sys.setprofile(raise_again)  # a second signal could arrive while this hook runs, and be dropped too
 
     sys.unraisablehook = notice
+    try:
+        yield
+    except RuntimeError as error:
+        # In the midst of a wait for a thread, an interrupt turns into "release unlocked lock".
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+    finally:
+        sys.unraisablehook = report

@@ -16,7 +16,7 @@ from tnd.engine.progress import ConsoleProgress, reporting_to
 from tnd.errors import TndError
 from tnd.pipeline import runner
 from tnd.pipeline.figures import strict
-from tnd.pipeline.interrupts import keep_interrupts
+from tnd.pipeline.interrupts import keeping_interrupts
 from tnd.pipeline.jobs.job import CANCEL, LOG, RESULTS, SOURCE, STATUS, Job, local_log, timestamp
 from tnd.storage.locations import locate, write_json, write_whole
 from tnd.storage.presence import heartbeat, presence
@@ -114,11 +114,11 @@ def main(folder: str, scheduler: str | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     ending: dict[str, Any] = {"state": "done", "step": None, "progress": None}
-    keep_interrupts()
+    period = _BEAT_SECONDS if isinstance(place, Path) else _BEAT_SECONDS_REMOTE
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, _stop)
-        with heartbeat(reporter.beat, _BEAT_SECONDS if isinstance(place, Path) else _BEAT_SECONDS_REMOTE):
+        with keeping_interrupts(), heartbeat(reporter.beat, period):
             if (place / CANCEL).exists():
                 raise KeyboardInterrupt
             _work(job, reporter, scheduler)
