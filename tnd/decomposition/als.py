@@ -183,11 +183,12 @@ def alternate(
             errors, streak = np.where(worse, history[-1], errors), np.where(worse, -1, streak)
         previous, factors, streak = factors, proposed, streak + (number > 1)
         streak = np.maximum(streak, 0)
-        history = [*history[-2 * span :], errors]
+        # Until there is an earlier span to compare with, the gains are taken not to slow.
+        history = [*(history[-2 * span :] or [errors] * span), errors]
         final_errors[active] = errors
         best.append(float(final_errors.min()))
         leaving = np.full(len(active), number == max_sweeps)
-        if number > 2 * span and number % span == 0:
+        if number > span and (number - 1) % span == 0:
             remaining = remaining_gain(history, span)
             converged[active] = np.minimum(remaining, errors) < objective.enough(errors)
             hopeless = race & (errors - 20 * remaining > best[-1])
