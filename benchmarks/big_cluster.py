@@ -45,7 +45,7 @@ def moved_bytes(graph):
     sizes, moved = {}, 0
     for key, task in graph.tasks.items():
         if task.dependencies:
-            box = next(argument for argument in task.args if isinstance(argument, tuple))
+            box = task.args[1] if key[0].startswith("merge") else task.args[2].box
             sizes[key] = graph.schedule.total_bytes(box)
             moved += sum(sizes[other] for other in task.dependencies)
         else:

@@ -12,10 +12,12 @@ from tests import oracles
 from tests.oracles import model_error, planted, smooth
 from tests.stores import FITS, assert_same_parts, budget, counted, stored
 from tnd.cluster.resources import Resources
+from tnd.decomposition.unfolding import Unfolding
 from tnd.engine.execution import Graph
 from tnd.engine.passes import Demand, Pass, Total
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned
+from tnd.kernels.linalg import gaussian
 from tnd.storage.zarr_array import ZarrArray
 
 
@@ -121,6 +123,38 @@ def test_the_long_side_is_cut_into_slabs_when_it_does_not_fit(tmp_path, method):
         model = FITS[method](tensor, rank=4)
     assert model.info.relative_error == pytest.approx(model_error(x, model), rel=1e-4)
     assert oracles.at_most(model.info.relative_error, FITS[method](x, rank=4).info.relative_error)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("where", ["threads", "client"])
+def test_strips_give_the_products_with_an_unfolding(tmp_path, request, monkeypatch, where, keep):
+    monkeypatch.setattr("tnd.engine.schedule.BLOCK_BYTES", 2**12)
+    if where == "client":
+        request.getfixturevalue(where)
+    x, rng = planted((21, 13, 17, 10), 3, 0.5, complex), np.random.default_rng(0)
+    reduced, basis = (np.linalg.qr(gaussian(rng, (size, 4), x.dtype)).Q for size in (10, 13))
+    source = Source(stored(tmp_path, x, (5, 4, 6, 4)).data)
+    image, inner, *kept = source.run(Unfolding(x.shape, (1,), {3: reduced}).both_by_strips(basis, keep))
+    matrix = np.einsum("ijkl,lr->jikr", x, reduced.conj()).reshape(13, -1)
+    coefficients = basis.conj().T @ matrix
+    np.testing.assert_allclose(image, matrix @ coefficients.conj().T)
+    np.testing.assert_allclose(inner, coefficients @ coefficients.conj().T)
+    np.testing.assert_allclose([each.reshape(-1, 4).T for each in kept], [coefficients] * keep)
+    assert (source.passes, source.energy) == (2, pytest.approx(np.linalg.norm(x) ** 2))
+
+
+@pytest.mark.parametrize("method", ["svd", "tt"])
+def test_nothing_as_long_as_the_long_side_is_sent_to_a_pass(tmp_path, monkeypatch, cube, method):
+    def run(source, work, *region, original=Source.run):
+        if not source.is_kept:
+            sent.extend(each.modes for each in work.operands if isinstance(each.array, np.ndarray))
+        return original(source, work, *region)
+
+    sent = []
+    monkeypatch.setattr(Source, "run", run)
+    monkeypatch.setattr(Source, "can_span", lambda source, demand: source.is_kept)
+    assert streamed(tmp_path, cube, (48, 48, 48), method, 0.4, rank=8).info.relative_error < 0.1
+    assert set(sent) == {(0,)}
 
 
 @pytest.mark.parametrize("method", ["svd", "hooi", "sthosvd", "tt", "cp"])

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from toolz import partition
 
-from tnd.engine.passes import Demand, Pass, Sums, Total
+from tnd.engine.passes import NOTHING, Demand, Pass, Sums, Total, position
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, others, pick
 from tnd.kernels.linalg import adjoint, gram, squared_norm
@@ -91,6 +92,15 @@ class Unfolding:
             partial(_both, keep), self._along_rows(basis), self.both_demand(basis.shape[1], keep)
         )
 
+    def both_by_strips(self, basis: np.ndarray, keep: bool = False) -> Pass:
+        """The same from two reads of each strip of columns, so that Z need not travel between them."""
+        first = self.coefficients(basis)
+        demand = replace(self.both_demand(basis.shape[1], keep), spanning=(), interim=first.demand.totals[0])
+        kernel = partial(_after_coefficients, keep, self.rows, tuple(self.reduced))
+        return Pass(
+            kernel, [position(len(self.shape)), *first.operands], demand, partial(_anywhere, first.kernel)
+        )
+
 
 @dataclass(frozen=True)
 class Products:
@@ -136,9 +146,31 @@ def _image(matrix: np.ndarray, coefficients: np.ndarray) -> Sums:
     return [matrix @ coefficients.reshape(matrix.shape[1], -1).conj()]
 
 
+def _of_coefficients(keep: bool, coefficients: np.ndarray) -> Sums:
+    return [gram(coefficients).conj(), *([coefficients] if keep else [])]
+
+
 def _both(keep: bool, matrix: np.ndarray, basis: np.ndarray) -> Sums:
     (coefficients,) = _coefficients(matrix, basis)
-    return [*_image(matrix, coefficients), gram(coefficients).conj(), *([coefficients] if keep else [])]
+    return [*_image(matrix, coefficients), *_of_coefficients(keep, coefficients)]
+
+
+def _anywhere(kernel: Callable[..., Any], block: np.ndarray, box: Box, *operands: np.ndarray) -> Sums:
+    return kernel(block, *operands)
+
+
+def _after_coefficients(
+    keep: bool, rows: Modes, reduced: Modes, block: np.ndarray, box: Box, *operands: np.ndarray
+) -> Sums:
+    _, *bases, coefficients = operands
+    matrix = _matrix(rows, reduced, block, bases)
+    is_first = not any(side.start for side in pick(box, (*rows, *reduced)))
+    once = (
+        _of_coefficients(keep, coefficients.reshape(matrix.shape[1], -1))
+        if is_first
+        else [NOTHING] * (1 + keep)
+    )
+    return [*_image(matrix, coefficients), *once]
 
 
 def gram_demands(source: Source, unfolding: Unfolding, width: int) -> list[Demand]:
@@ -167,6 +199,11 @@ def apply_gram(
                 Products(image.reshape(-1, k), *rest)
                 for (image, *rest), k in zip(groups, widths, strict=True)
             ]
+    for keeping in dict.fromkeys([keep, False]) if len(jobs) == 1 else ():
+        by_strips = jobs[0][0].both_by_strips(jobs[0][1], keeping)
+        if source.can_reread(by_strips.demand):
+            image, *rest = source.run(by_strips)
+            return [Products(image.reshape(-1, widths[0]), *rest)]
     first = Pass.join([unfolding.coefficients(basis) for unfolding, basis in jobs])
     demand = Demand.join([first.demand, replace(fused.demand, spanning=())])
     if len(jobs) > 1 and (source.layout.kind == "memory" or not source.fits(demand)):

@@ -4,8 +4,9 @@ import math
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import dask
@@ -18,9 +19,9 @@ from dask.core import flatten
 from tnd.engine import progress
 from tnd.engine.blas import single_threaded_blas
 from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
-from tnd.engine.schedule import Grid, Schedule
+from tnd.engine.schedule import Schedule
 from tnd.errors import ClusterError
-from tnd.kernels.boxes import Aligned, Box, Shape, extent, pick
+from tnd.kernels.boxes import Aligned, Box, Grid, Shape, extent, pick
 from tnd.storage.readable import Readable
 
 Data = np.ndarray | Readable | da.Array
@@ -31,11 +32,8 @@ def execute(data: Data, work: Pass, schedule: Schedule) -> Sums:
     if isinstance(data, da.Array) or schedule.resources.client is not None:
         return _execute_graph(data, work, schedule)
 
-    def run(box: Box, blocks: Iterator[Box]) -> Sums:
-        read = data.read if isinstance(data, Readable) else data.__getitem__
-        return run_blocks(work, box, ((block, read(block)) for block in blocks), schedule.tile)
-
-    with _on_threads(schedule, run) as results:
+    read = data.read if isinstance(data, Readable) else data.__getitem__
+    with _on_threads(schedule, read, partial(run_blocks, work, tile=schedule.tile)) as results:
         return accumulate(work.demand.totals, schedule.region, results)
 
 
@@ -49,14 +47,13 @@ def load(data: Data, schedule: Schedule) -> np.ndarray:
             da.store(data, out, lock=False, scheduler="threads", num_workers=schedule.threads_each)
         return out
 
-    def run(box: Box, blocks: Iterator[Box]) -> None:
-        for block in blocks:
-            if isinstance(data, Readable):
-                data.read_into(block, out[block])
-            else:
-                out[block] = data[block]
+    def read(block: Box) -> None:
+        if isinstance(data, Readable):
+            data.read_into(block, out[block])
+        else:
+            out[block] = data[block]
 
-    with _on_threads(schedule, run) as results:
+    with _on_threads(schedule, read, lambda blocks, read: list(map(read, blocks))) as results:
         list(results)
     return out
 
@@ -68,21 +65,23 @@ def _reporting(sizes: Mapping[Any, float]) -> Callback:
 
 
 @contextmanager
-def _on_threads(schedule: Schedule, run: Callable[[Box, Iterator[Box]], Any]) -> Iterator[Any]:
-    """Each run's box and result, in order. An error or Ctrl-C stops all threads at their next block."""
+def _on_threads(schedule: Schedule, read: Callable[[Box], Any], run: Callable[..., Any]) -> Iterator[Any]:
+    """Each run's box and `run(blocks, read)`, in order. An error or Ctrl-C stops all at their next block."""
     report, stop, runs = progress.current(), threading.Event(), schedule.all_runs
 
-    def blocks(box: Box) -> Iterator[Box]:
-        for block in schedule.blocks(box):
-            yield block
-            report.advance(math.prod(extent(block)) * schedule.layout.itemsize)
-            if stop.is_set():
-                return
+    def watched(block: Box) -> Any:
+        if stop.is_set():
+            raise CancelledError
+        values = read(block)
+        report.advance(math.prod(extent(block)) * schedule.layout.itemsize)
+        return values
 
-    def guarded(box: Box) -> tuple[Box, Any]:
+    def guarded(box: Box) -> tuple[Box, Any] | None:
         try:
-            return box, run(box, blocks(box))
-        except BaseException:
+            return box, run(schedule.blocks(box), watched)
+        except BaseException as error:
+            if stop.is_set() and isinstance(error, CancelledError):
+                return None  # the run that failed says why
             stop.set()
             raise
 
@@ -92,20 +91,20 @@ def _on_threads(schedule: Schedule, run: Callable[[Box, Iterator[Box]], Any]) ->
     pool = ThreadPoolExecutor(schedule.threads_each, "tnd")
     try:
         with single_threaded_blas:
-            yield pool.map(guarded, runs)
+            yield filter(None, pool.map(guarded, runs))
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
 
 
-def _stream(work: Pass, box: Box, tile: Shape, source: Readable, blocks: Grid, *operands: Aligned) -> Sums:
+def _stream(work: Pass, tile: Shape, blocks: Grid, source: Readable, *operands: Aligned) -> Sums:
     with single_threaded_blas:
-        return run_blocks(work.with_operands(operands), box, ((b, source.read(b)) for b in blocks), tile)
+        return run_blocks(work.with_operands(operands), blocks, source.read, tile)
 
 
-def _apply(work: Pass, box: Box, tile: Shape, block: np.ndarray, *operands: Aligned) -> Sums:
+def _apply(work: Pass, tile: Shape, blocks: Grid, block: np.ndarray, *operands: Aligned) -> Sums:
     with single_threaded_blas:
-        return run_blocks(work.with_operands(operands), box, [(box, np.asarray(block))], tile)
+        return run_blocks(work.with_operands(operands), blocks, lambda box: np.asarray(block), tile)
 
 
 def _merge(totals: list[Total], outer: Box, boxes: list[Box], *sums: Sums) -> Sums:
@@ -146,13 +145,13 @@ class Graph:
             part = operand.restrict(box)
             ends = () if part is operand else (n for s in pick(box, operand.modes) for n in (s.start, s.stop))
             operands.append(self._constant("operand", (number, *ends), part))
-        common = (self.work.with_operands(()), box, self.schedule.tile)
+        common = (self.work.with_operands(()), self.schedule.tile, self.schedule.blocks(box))
         if self.blocks_name:
             index = (numbers[side.start] for numbers, side in zip(self.block_numbers, box, strict=True))
             key = self._add("pass", _apply, *common, TaskRef((self.blocks_name, *index)), *operands)
         else:
-            key = self._add("pass", _stream, *common, self.source, self.schedule.blocks(box), *operands)
-        self.leaves.append((key, math.prod(extent(box)) * self.schedule.layout.itemsize))
+            key = self._add("pass", _stream, *common, self.source, *operands)
+        self.leaves.append((key, self.schedule.read_bytes(box)))
         return key
 
     def _reduce(self, box: Box, count: float) -> list[tuple[Box, Any]]:

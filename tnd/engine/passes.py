@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, extent, pick, split, within
+from tnd.kernels.boxes import Aligned, Box, Grid, Modes, Shape, cells, extent, pick, split, within
 
 Sums = list[np.ndarray]
+#: What a kernel returns for a total that the first block of its strip has already given.
+NOTHING = np.empty(0)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Demand:
     scratch: int = 0
     #: The shapes of the operands that must travel to workers.
     sent: Sequence[Total] = ()
+    #: The total of a `Pass.prelude`. A strip is all the blocks that share a part of it.
+    interim: Total | None = None
+
+    @property
+    def reads(self) -> int:
+        return 2 if self.interim else 1
 
     def nbytes(self, shape: Sequence[int], dtype: np.dtype) -> int:
         return sum(total.nbytes(shape, dtype) for total in self.totals)
@@ -55,7 +63,8 @@ class Demand:
         preferred = {mode for demand in demands for mode in demand.preferred}
         held, scratch = sum(each.held for each in demands), max(each.scratch for each in demands)
         sent = [operand for demand in demands for operand in demand.sent]
-        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent)
+        interim = next((demand.interim for demand in demands if demand.interim), None)
+        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent, interim)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ class Pass:
     kernel: Callable[..., Sequence[np.ndarray]]
     operands: Sequence[Aligned]
     demand: Demand
+    #: A kernel that goes over each strip first. Its total stays in the task, as `kernel`'s last operand.
+    prelude: Callable[..., Sequence[np.ndarray]] | None = None
 
     @staticmethod
     def join(passes: Sequence["Pass"]) -> "Pass":
@@ -101,6 +112,8 @@ def accumulate(
     sums: Sums = []
     for box, results in parts:
         for index, (total, result) in enumerate(zip(totals, results, strict=True)):
+            if result is NOTHING:
+                continue
             result = result.reshape(extent(pick(box, total.modes)) + total.extra)
             if index == len(sums):
                 dtype = np.promote_types(result.dtype, np.float64) if total.wide else result.dtype
@@ -115,11 +128,12 @@ def accumulate(
     return sums
 
 
-def run_blocks(work: Pass, outer: Box, blocks: Iterable[tuple[Box, np.ndarray]], tile: Shape) -> Sums:
-    """The totals over `outer`. Blocks reach the kernel in tiles, which bounds its temporary arrays."""
+def run_blocks(work: Pass, blocks: Grid, read: Callable[[Box], np.ndarray], tile: Shape) -> Sums:
+    """The totals over the blocks. They reach the kernel in tiles, which bounds its temporary arrays."""
 
-    def results() -> Iterable[tuple[Box, Sequence[np.ndarray]]]:
-        for box, block in blocks:
+    def by_tiles() -> Iterable[tuple[Box, Sequence[np.ndarray]]]:
+        for box in blocks:
+            block = read(box)
             for inner in split(within(box, box), tile):
                 part = tuple(
                     slice(b.start + i.start, b.start + i.stop) for b, i in zip(box, inner, strict=True)
@@ -127,4 +141,14 @@ def run_blocks(work: Pass, outer: Box, blocks: Iterable[tuple[Box, np.ndarray]],
                 yield part, work.kernel(block[inner], *(operand.take(part) for operand in work.operands))
             del block  # before the next one is read
 
-    return accumulate(work.demand.totals, outer, results())
+    def by_strips(prelude: Pass) -> Iterable[tuple[Box, Sums]]:
+        (interim,) = prelude.demand.totals
+        for strip in blocks.strips(interim.modes):
+            (found,) = run_blocks(prelude, strip, read, tile)
+            operands = [*work.operands, Aligned(found, interim.modes, pick(strip.box, interim.modes))]
+            yield strip.box, run_blocks(Pass(work.kernel, operands, work.demand), strip, read, tile)
+
+    if work.prelude and work.demand.interim:
+        results = by_strips(Pass(work.prelude, work.operands, Demand([work.demand.interim])))
+        return accumulate(work.demand.totals, blocks.box, results)
+    return accumulate(work.demand.totals, blocks.box, by_tiles())

@@ -2,10 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -14,7 +12,7 @@ from dask.utils import format_bytes
 from tnd.cluster.resources import Resources
 from tnd.engine.passes import Demand
 from tnd.errors import MemoryBudgetError
-from tnd.kernels.boxes import Box, Shape, cells, extent, grow, slab, whole
+from tnd.kernels.boxes import Box, Grid, Shape, cells, extent, grow, slab, whole
 from tnd.storage.readable import BLOCK_BYTES, best_unit
 
 _RUNS_PER_THREAD = 4
@@ -51,16 +49,6 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The boxes between these cuts along each mode. Far smaller to send than a list of them."""
-
-    cuts: list[list[int]]
-
-    def __iter__(self) -> Iterator[Box]:
-        return product(*(list(map(slice, cuts, cuts[1:])) for cuts in self.cuts))
-
-
-@dataclass(frozen=True)
 class Schedule:
     layout: Layout
     demand: Demand
@@ -94,6 +82,9 @@ class Schedule:
     def blocks(self, box: Box) -> Grid:
         return Grid(self._cuts(box))
 
+    def read_bytes(self, box: Box) -> int:
+        return self.demand.reads * math.prod(extent(box)) * self.layout.itemsize
+
     def total_bytes(self, box: Box) -> int:
         return self.demand.nbytes(extent(box), self.dtype)
 
@@ -103,8 +94,9 @@ class Schedule:
     def halves(self, box: Box) -> tuple[Box, ...]:
         """The most even cut of `box` between blocks that repeats little of the totals and operands."""
         best: tuple[float, tuple[Box, ...]] = (math.inf, ())
+        interim = self.demand.interim
         for mode, cuts in enumerate(self._cuts(box)):
-            if len(cuts) > 2:
+            if len(cuts) > 2 and (interim is None or mode in interim.modes):
                 low, middle, high = cuts[0], cuts[len(cuts) // 2], cuts[-1]
                 pair = tuple(
                     (*box[:mode], side, *box[mode + 1 :])
@@ -144,6 +136,8 @@ class Schedule:
         if not self.demand.totals:
             computing = _BLOCK_COPIES * block_cells * layout.itemsize  # it writes, and encodes
         pieces = 2 * self.demand.nbytes(self.tile, self.dtype)
+        if self.demand.interim:
+            pieces += 2 * self.demand.interim.nbytes(self.block, self.dtype)
         shared = (self.run_total_bytes + layout.resident) // self.resources.workers
         sent = min(
             sum(map(self.sent_bytes, self.all_runs)) // self.resources.workers, self.sent_bytes(self.region)

@@ -157,6 +157,16 @@ class Source:
         thin = math.prod(spanned.tile) < 16 * cells(self.shape, demand.spanning) < self.size
         return spanned.fits and busy[0] >= busy[1] and not thin
 
+    def can_reread(self, demand: Demand) -> bool:
+        """Whether tasks can read their strips twice, and still share the work about evenly."""
+        if self.layout.kind != "store":
+            return False
+        schedule, threads = self.schedule(demand), self.resources.threads
+        longest = max(map(schedule.read_bytes, schedule.all_runs))
+        turns = math.ceil(len(schedule.all_runs) / threads)
+        even = turns * longest * threads <= 1.25 * schedule.read_bytes(schedule.region)
+        return even and schedule.threads_each == self.resources.threads_each and schedule.fits
+
     def keep_if_room(self, demands: Callable[[], Sequence[Demand]]) -> None:
         """Arrange to read the data once and keep it, if that leaves room for the passes."""
         self.residence.keep_if(lambda: all(map(self.fits, demands())))
@@ -178,8 +188,9 @@ class Source:
         surveying, data = not self._surveyed, self.residence.data
         operands = [position(self.order), *self._preparing(), *map(self._cast, work.operands)]
         demand = Demand.join([work.demand, _SURVEY]) if surveying else work.demand
-        prepared = Pass(partial(self._preparation.run, work.kernel, surveying), operands, demand)
-        visited = math.prod(extent(schedule.region))
+        prelude = work.prelude and partial(self._preparation.run, work.prelude, False)
+        prepared = Pass(partial(self._preparation.run, work.kernel, surveying), operands, demand, prelude)
+        visited = demand.reads * math.prod(extent(schedule.region))
         label = "finishing" if self._is_derived else f"pass {self._cells_visited // self.size + 1}"
         progress.current().begin(label, visited * self.layout.itemsize)
         self._cells_visited += 0 if self.is_kept and work.kernel is _nothing else visited

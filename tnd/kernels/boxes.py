@@ -75,6 +75,25 @@ def slab(shape: Sequence[int], limit: float, spanning: Collection[int] = ()) -> 
 
 
 @dataclass(frozen=True)
+class Grid:
+    """The boxes between these cuts along each mode. Far smaller to send than a list of them."""
+
+    cuts: Sequence[Sequence[int]]
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(cuts[0], cuts[-1]) for cuts in self.cuts)
+
+    def __iter__(self) -> Iterator[Box]:
+        return itertools.product(*(list(map(slice, cuts, cuts[1:])) for cuts in self.cuts))
+
+    def strips(self, modes: Modes) -> Iterator["Grid"]:
+        """The parts that are one box thick along each of `modes`."""
+        sides = [itertools.pairwise(cuts) if m in modes else [cuts] for m, cuts in enumerate(self.cuts)]
+        return map(Grid, itertools.product(*sides))
+
+
+@dataclass(frozen=True)
 class Aligned:
     """An array whose leading axes run along `modes` of a tensor, such as a factor matrix.
 
