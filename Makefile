@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH := .venv-bench
+TIME := $(BENCH)/bin/python -m benchmarks
 
-.PHONY: demo test lint reference bench
+.PHONY: demo test lint reference bench bench-large
 
 demo: $(VENV)/installed-netcdf
 	$(BIN)/tnd run pipelines/quickstart.yaml --overwrite
@@ -19,9 +21,29 @@ lint: $(VENV)/installed-lint $(VENV)/installed-test
 reference: $(VENV)/installed-test
 	$(BIN)/python docs/make_reference.py
 
-bench: $(VENV)/installed-bench
-	$(BIN)/python -m benchmarks.decompositions
-	$(BIN)/python -m benchmarks.passes
+# Every target but those of the large inputs. The density models' quality needs the public data sets.
+bench: $(BENCH)/installed
+	$(TIME).decompositions
+	$(TIME).passes
+	taskset -c 0 $(TIME).density_speed
+	$(if $(TND_TEST_DATA),$(TIME).density_quality paper $(TND_TEST_DATA))
+	$(if $(TND_TEST_DATA),$(TIME).density_quality nltcs $(TND_TEST_DATA))
+	$(TIME).embedding_speed
+	$(TIME).embedding_quality
+
+# It needs 35 GB of disk, and deletes what it writes.
+bench-large: $(BENCH)/installed
+	$(TIME).out_of_core --gibibytes 4
+	$(TIME).out_of_core --gibibytes 32
+	folder=$$(mktemp -d) && trap 'rm -r $$folder' EXIT && \
+		for task in make fit race; do $(TIME).density_scale $$task $$folder/rows || exit; done && \
+		$(TIME).embedding_scale $$folder/cells
+
+# An environment of their own, since nothing else needs PyTorch.
+$(BENCH)/installed: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet --editable ".[bench]" torch
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

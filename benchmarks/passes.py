@@ -95,6 +95,11 @@ def workers(planted, scratch):
             print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}× (1.7×)")
 
 
+def best_of_five(x):
+    fit = partial(tl.decomposition.parafac, x, 5, init="random", return_errors=True)
+    return min((fit(random_state=seed) for seed in range(5)), key=lambda found: found[1][-1])[0]
+
+
 def small(planted, scratch):
     print_header("50³ at rank 5", "Input", "TensorLy", "tnd", "Error: TensorLy, tnd")
     peers = {
@@ -102,13 +107,18 @@ def small(planted, scratch):
         "tucker": (lambda x: tl.decomposition.tucker(x, [5] * 3), tl.tucker_to_tensor),
         "tt": (lambda x: tl.decomposition.tensor_train(x, [1, 5, 5, 1]), tl.tt_to_tensor),
         "cp": (lambda x: tl.decomposition.parafac(x, 5), tl.cp_to_tensor),
+        "cp, TensorLy's best of five starts": (best_of_five, tl.cp_to_tensor),
     }
-    low_rank = tnd.generate(shape=(50,) * 3, rank=5, noise=0.1, dtype="float64").values
-    for title, x in (("rank 5 and noise", low_rank), ("noise", np.random.default_rng(0).random((50,) * 3))):
+    tensors = {
+        f"rank {rank} and noise": tnd.generate(shape=(50,) * 3, rank=rank, noise=0.1, dtype="float64").values
+        for rank in (5, 12)
+    }
+    for title, x in {**tensors, "noise": np.random.default_rng(0).random((50,) * 3)}.items():
         for name, (theirs, dense) in peers.items():
+            ours = partial(getattr(tnd, name.partition(",")[0]), x, 5)
             error = np.linalg.norm(dense(theirs(x)).reshape(x.shape) - x) / np.linalg.norm(x)
-            errors = f"{error:.5f}, {getattr(tnd, name)(x, 5).info.relative_error:.5f}"
-            times = medians(partial(theirs, x), partial(getattr(tnd, name), x, 5), repeats=9)
+            errors = f"{error:.5f}, {ours().info.relative_error:.5f}"
+            times = medians(partial(theirs, x), ours, repeats=9)
             print_row(name, title, *(f"{1e3 * each:.1f} ms" for each in times), errors)
     command = [sys.executable, "-m", "tnd", "--help"]
     (seconds,) = medians(partial(subprocess.run, command, check=True, capture_output=True), repeats=9)

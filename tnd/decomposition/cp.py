@@ -38,7 +38,8 @@ _MOST_STARTS, _FEWEST_STARTS = 8, 2
 _STARTS_WORK = 4e8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
-_DOUBT_SHARE = 1e-3
+# The doubt is a worst case, so the reported error is right to well within half of this share.
+_DOUBT_SHARE = 5e-3
 # For each cell of a core: it and its working copies, in double precision.
 _CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
