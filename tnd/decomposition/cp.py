@@ -9,7 +9,14 @@ import numpy as np
 from tnd.decomposition import compression
 from tnd.decomposition.als import Constraints, Result, Starts, unit_rows
 from tnd.decomposition.cp_compressed import cp_rounds
-from tnd.decomposition.cp_core import Core, most_cancelling, random_starts, search, with_singular_start
+from tnd.decomposition.cp_core import (
+    Core,
+    most_cancelling,
+    opening_starts,
+    random_starts,
+    search,
+    with_singular_start,
+)
 from tnd.decomposition.cp_sweeps import cp_sweeps, window_demand
 from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import window_choices
@@ -126,8 +133,7 @@ class CpProblem(Problem):
         source, tensor = opening.source, opening.first_sweep()
         outside = max(source.energy - squared_norm(tensor), 0.0)
         core = Core(source, tensor, opening.factors, outside, self.constraints(source), self.options.tol / 10)
-        small = core.reduced(self.first_starts(source, rng))
-        fit = search(core, core.sized(with_singular_start(small, core) if self.init == "svd" else small), rng)
+        fit = search(core, opening_starts(self.first_starts(source, rng), core, self.init), rng)
         return core.full([factor[:1] for factor in fit.factors])
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:

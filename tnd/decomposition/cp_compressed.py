@@ -12,7 +12,7 @@ import numpy as np
 from tnd.decomposition import compression
 from tnd.decomposition.als import Constraints, Result, Starts, alternate, normal_matrix, row_gram, unit_rows
 from tnd.decomposition.compression import Compression
-from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, search, with_singular_start
+from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.source import Source
 from tnd.kernels.cp import contract_outside
@@ -75,9 +75,7 @@ def cp_rounds(
         compressed = Compression.take(source, bases)
         outside = compressed.outside()
         core = Core(source, compressed.core, bases, outside, constraints, tol / 10)
-        small = core.reduced(starts)
-        if not errors:
-            small = core.sized(with_singular_start(small, core) if init == "svd" else small)
+        small = core.reduced(starts) if errors else opening_starts(starts, core, init)
         sweeps = (
             _LATE_SWEEPS if source.resume is not None and len(errors) >= _THOROUGH_ROUNDS else CORE_SWEEPS
         )

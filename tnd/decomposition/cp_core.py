@@ -106,6 +106,12 @@ def with_singular_start(starts: Starts, core: Core) -> Starts:
     return starts
 
 
+def opening_starts(starts: Starts, core: Core, init: str) -> Starts:
+    """Full-size starts, as a first search in the core takes them."""
+    small = core.reduced(starts)
+    return core.sized(with_singular_start(small, core) if init == "svd" else small)
+
+
 def random_starts(
     rng: np.random.Generator, shapes: Sequence[tuple[int, ...]], dtype: np.dtype, constraints: Constraints
 ) -> Starts:
