@@ -22,7 +22,7 @@ from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
 from tnd.engine.schedule import Schedule
 from tnd.errors import ClusterError
 from tnd.kernels.boxes import Aligned, Box, Grid, Shape, extent, pick
-from tnd.storage.readable import Readable
+from tnd.storage.readable import FillingReadable, Readable
 
 Data = np.ndarray | Readable | da.Array
 _PROGRESS_MARKS = 64
@@ -32,8 +32,9 @@ def execute(data: Data, work: Pass, schedule: Schedule) -> Sums:
     if isinstance(data, da.Array) or schedule.resources.client is not None:
         return _execute_graph(data, work, schedule)
 
-    read = data.read if isinstance(data, Readable) else data.__getitem__
-    with _on_threads(schedule, read, partial(run_blocks, work, tile=schedule.tile)) as results:
+    with _on_threads(
+        schedule, partial(_reader, data), partial(run_blocks, work, tile=schedule.tile)
+    ) as results:
         return accumulate(work.demand.totals, schedule.region, results)
 
 
@@ -53,9 +54,25 @@ def load(data: Data, schedule: Schedule) -> np.ndarray:
         else:
             out[block] = data[block]
 
-    with _on_threads(schedule, read, lambda blocks, read: list(map(read, blocks))) as results:
+    with _on_threads(schedule, lambda: read, lambda blocks, read: list(map(read, blocks))) as results:
         list(results)
     return out
+
+
+def _reader(data: np.ndarray | Readable) -> Callable[[Box], np.ndarray]:
+    """For one run. Blocks share a buffer, since dask's workers would fault in new pages for each."""
+    if not isinstance(data, FillingReadable):
+        return data.read if isinstance(data, Readable) else data.__getitem__
+    buffer = np.empty(0, data.dtype)
+
+    def read(box: Box) -> np.ndarray:
+        nonlocal buffer
+        if (size := math.prod(extent(box))) > buffer.size:
+            buffer = np.empty(size, data.dtype)
+        data.read_into(box, block := buffer[:size].reshape(extent(box)))
+        return block
+
+    return read
 
 
 def _reporting(sizes: Mapping[Any, float]) -> Callback:
@@ -65,11 +82,11 @@ def _reporting(sizes: Mapping[Any, float]) -> Callback:
 
 
 @contextmanager
-def _on_threads(schedule: Schedule, read: Callable[[Box], Any], run: Callable[..., Any]) -> Iterator[Any]:
+def _on_threads(schedule: Schedule, reader: Callable[[], Any], run: Callable[..., Any]) -> Iterator[Any]:
     """Each run's box and `run(blocks, read)`, in order. An error or Ctrl-C stops all at their next block."""
     report, stop, runs = progress.current(), threading.Event(), schedule.all_runs
 
-    def watched(block: Box) -> Any:
+    def watched(read: Callable[[Box], Any], block: Box) -> Any:
         if stop.is_set():
             raise CancelledError
         values = read(block)
@@ -78,7 +95,7 @@ def _on_threads(schedule: Schedule, read: Callable[[Box], Any], run: Callable[..
 
     def guarded(box: Box) -> tuple[Box, Any] | None:
         try:
-            return box, run(schedule.blocks(box), watched)
+            return box, run(schedule.blocks(box), partial(watched, reader()))
         except BaseException as error:
             if stop.is_set() and isinstance(error, CancelledError):
                 return None  # the run that failed says why
@@ -99,7 +116,7 @@ def _on_threads(schedule: Schedule, read: Callable[[Box], Any], run: Callable[..
 
 def _stream(work: Pass, tile: Shape, blocks: Grid, source: Readable, *operands: Aligned) -> Sums:
     with single_threaded_blas:
-        return run_blocks(work.with_operands(operands), blocks, source.read, tile)
+        return run_blocks(work.with_operands(operands), blocks, _reader(source), tile)
 
 
 def _apply(work: Pass, tile: Shape, blocks: Grid, block: np.ndarray, *operands: Aligned) -> Sums:

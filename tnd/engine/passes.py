@@ -69,7 +69,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Pass:
-    #: `(block, *the block's parts of the operands) -> one array for each total`. It never changes the block.
+    #: `(block, *the block's parts of the operands) -> one array for each total`. It never changes the block,
+    #: and does not keep it.
     kernel: Callable[..., Sequence[np.ndarray]]
     operands: Sequence[Aligned]
     demand: Demand

@@ -39,6 +39,17 @@ class Coding:
         return self.order == tuple(range(len(self.order)))
 
 
+@dataclass(frozen=True)
+class _Refilled:
+    """A file that is read into one buffer. On dask's workers, each new megabyte costs 256 page faults."""
+
+    file: Any
+    buffer: np.ndarray
+
+    def read(self, size: int) -> memoryview:
+        return self.buffer.data[: self.file.readinto(self.buffer[:size])]
+
+
 class Decoder:
     """Decodes chunk after chunk on one thread, with the same buffers."""
 
@@ -48,6 +59,7 @@ class Decoder:
         names = [codec["id"] for codec in coding.codecs]
         # Unlike numcodecs, zstandard decodes a stream, and keeps its tables from chunk to chunk.
         self._zstd = zstandard.ZstdDecompressor() if names == ["zstd"] else None
+        self._packed = np.empty(_PIECE_BYTES if self._zstd else 0, np.uint8)
         self._codecs = [] if self._zstd else [numcodecs.get_codec(dict(c)) for c in reversed(coding.codecs)]
         # A piece of a transposed chunk is thin where the result is contiguous, which is slow to copy.
         in_pieces = coding.is_c_order or not names
@@ -64,7 +76,8 @@ class Decoder:
             self._require_size(stored.seek(0, io.SEEK_END))
             self._from_stream(stored, part, out)
         else:
-            stream = self._zstd.stream_reader(stored, _PIECE_BYTES, read_across_frames=True, closefd=False)
+            packed: Any = _Refilled(stored, self._packed)
+            stream = self._zstd.stream_reader(packed, _PIECE_BYTES, read_across_frames=True, closefd=False)
             self._from_stream(stream, part, out)
             # Only at the end does zstd verify its checksum.
             self._require_size(stream.seek(self._nbytes) + len(stream.read(1)))
