@@ -10,7 +10,7 @@ from tensorly.decomposition import parafac, partial_tucker, tucker
 import tnd
 from tests import oracles
 from tests.oracles import at_most, model_error, planted, smooth
-from tests.stores import FITS
+from tests.stores import FITS, budget, stored
 from tnd.decomposition.cp_core import _pruned
 
 SHAPE = (80, 70, 60)
@@ -22,6 +22,7 @@ INPUTS = {
     "less rank than needed": lambda: planted(SHAPE, 11, 0.1),
     "slow decay": lambda: planted(SHAPE, INDEX**-0.5),
     "fast decay": lambda: planted(SHAPE, 0.2**INDEX, dtype=np.float32),
+    "one dominant component": lambda: planted(SHAPE, 1, 0.04, np.float32),
     "tiny noise": lambda: planted(SHAPE, 4, 1e-10),
     "complex": lambda: planted(SHAPE, 1 / INDEX, 0.05, np.complex128),
     "single complex": lambda: planted(SHAPE, 6, 0.05, np.complex64),
@@ -60,12 +61,36 @@ def test_error_is_within_a_thousandth_of_the_exact_algorithm(method, name):
     assert at_most(check_reported_error(x, model), EXACT[method](x, 6), x.dtype)
 
 
+def best_of_five(x, rank):
+    starts = (parafac(oracles.wide(x), rank, init="random", random_state=s, n_iter_max=40) for s in range(5))
+    return min(oracles.error(x, tl.cp_to_tensor(start)) for start in starts)
+
+
 @pytest.mark.parametrize("name", [name for name in INPUTS if "complex" not in name])
 def test_cp_is_as_good_as_tensorlys_best_of_five(name):
     x = tensor(name)
-    starts = (parafac(oracles.wide(x), 6, init="random", random_state=s, n_iter_max=40) for s in range(5))
-    best = min(oracles.error(x, tl.cp_to_tensor(start)) for start in starts)
-    assert at_most(check_reported_error(x, tnd.cp(x, rank=6)), best, x.dtype)
+    assert at_most(check_reported_error(x, tnd.cp(x, rank=6)), best_of_five(x, 6), x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("method", "shape", "components", "rank", "seed", "memory", "route"),
+    [
+        ("hooi", (80, 75, 70), 30, 4, 3, "1GB", "hooi"),
+        ("hooi", (24, 23, 22, 25), 20, 4, 4, "3MB", "hooi"),
+        ("hooi", (9, 8) * 3, 6, 3, 1, "6MB", "hooi-sweeps"),
+        ("cp", (24, 23, 22, 25), 20, 4, 3, "3MB", "compressed-als"),
+        ("cp", (6, 5, 6, 5, 6, 5, 4, 4), 4, 2, 2, "6MB", "als"),
+    ],
+)
+def test_the_strongest_of_many_like_components_are_kept(
+    tmp_path, method, shape, components, rank, seed, memory, route
+):
+    x = planted(shape, components, 0.1, np.float32, seed)
+    with budget(memory):
+        model = FITS[method](stored(tmp_path, x, [(size + 1) // 2 for size in shape]), rank)
+    assert model.info.method == route
+    best = best_of_five(x, rank) if method == "cp" else oracles.hooi_error(x, rank, sweeps=10)
+    assert at_most(check_reported_error(x, model), best, x.dtype)
 
 
 @pytest.mark.parametrize("method", ["cp", "als"])

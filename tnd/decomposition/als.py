@@ -190,11 +190,15 @@ def alternate(
         leaving = np.full(len(active), number == max_sweeps)
         if number > span and (number - 1) % span == 0:
             remaining = remaining_gain(history, span)
-            converged[active] = np.minimum(remaining, errors) < objective.enough(errors)
+            enough = objective.enough(errors)
+            # An error that is lost in rounding looks level at once, while sweeps still gain digits.
+            converged[active] = (np.minimum(remaining, errors) < enough) & (
+                (number > 2 * span) | (errors > enough)
+            )
             hopeless = race & (errors - 20 * remaining > best[-1])
             leaving |= converged[active] | hopeless
             # Once one start is as good as can be told, the others have nothing to add.
-            leaving |= race and bool((converged[active] & (errors <= objective.enough(errors))).any())
+            leaving |= race and bool((converged[active] & (errors <= enough)).any())
         if leaving.any():
             for result, factor in zip(final, factors, strict=True):
                 result[active[leaving]] = factor[leaving]

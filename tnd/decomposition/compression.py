@@ -99,20 +99,18 @@ class Compression:
         # The difference is lost in rounding; this sum is right to first order.
         return sum(squared_norm(self.beyond(mode, self.matrix(mode))) for mode in self.bases)
 
-    def first_bases(
-        self, ranks: Widths, rng: np.random.Generator
-    ) -> tuple[dict[int, np.ndarray], dict[int, int]]:
-        """From a sketch: bases for the given ranks, and their widths, which follow each mode's spectrum."""
-        least = narrow(self.source, ranks)
-        widest = wide(self.source, ranks)
-        vectors, widths, tails = {}, {}, []
+    def first_bases(self, ranks: Widths, rng: np.random.Generator) -> tuple[dict[int, np.ndarray], bool]:
+        """From a sketch: bases whose widths follow each mode's spectrum, and whether all gaps are clean."""
+        least, widest = narrow(self.source, ranks), wide(self.source, ranks)
+        vectors, clean, tails = {}, {}, []
         for mode, rank in ranks.items():
             matrix = self.matrix(mode)
             vectors[mode], energies = leading_subspace(matrix, least[mode], rng)
-            widths[mode] = least[mode] if gap(energies, rank, len(matrix)) <= CLEAN_GAP else widest[mode]
+            clean[mode] = gap(energies, rank, len(matrix)) <= CLEAN_GAP
             tails.append(1 - energies[:rank].sum() / (squared_norm(matrix) or 1))
         self.source.promote_if_close(max(tails) * self.source.energy)
-        return {mode: self.next_basis(mode, [vectors[mode]], widths[mode], rng) for mode in ranks}, widths
+        bases = {m: self.next_basis(m, [vectors[m]], (least if clean[m] else widest)[m], rng) for m in ranks}
+        return bases, all(clean.values())
 
     def next_basis(
         self, mode: int, wanted: Sequence[np.ndarray], width: int, rng: np.random.Generator

@@ -11,6 +11,7 @@ from tnd.decomposition.als import Constraints, Result, Starts, unit_rows
 from tnd.decomposition.cp_compressed import cp_rounds
 from tnd.decomposition.cp_core import (
     Core,
+    led_by,
     most_cancelling,
     opening_starts,
     random_starts,
@@ -20,6 +21,7 @@ from tnd.decomposition.cp_core import (
 from tnd.decomposition.cp_sweeps import cp_sweeps, window_demand
 from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import window_choices
+from tnd.decomposition.hosvd import project_source, strongest_bases
 from tnd.decomposition.long_mode import long_mode_routes
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import (
@@ -35,7 +37,7 @@ from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, Shape, cells
-from tnd.kernels.linalg import peak_phases, squared_norm
+from tnd.kernels.linalg import double, peak_phases, squared_norm
 from tnd.models.cp import CpModel
 from tnd.models.labels import Labels
 from tnd.options.decomposition import CpOptions
@@ -45,8 +47,7 @@ _MOST_STARTS, _FEWEST_STARTS = 8, 2
 _STARTS_WORK = 4e8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
-# The doubt is a worst case, so the reported error is right to well within half of this share.
-_DOUBT_SHARE = 5e-3
+_DOUBT_SHARE = 1e-3
 # For each cell of a core: it and its working copies, in double precision.
 _CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
@@ -56,6 +57,10 @@ _DEGENERATE = -0.85
 def _affordable_starts(shape: Shape, rank: int) -> int:
     work = rank * math.prod(min(size, 2 * rank) for size in shape)
     return int(np.clip(_STARTS_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
+
+
+def _core_fits(source: Source, widths: dict[int, int]) -> bool:
+    return source.fits(Demand(held=_CORE_BYTES * math.prod(widths.values())))
 
 
 class CpProblem(Problem):
@@ -116,33 +121,38 @@ class CpProblem(Problem):
         def rounds() -> Iterator[Result]:
             rng = np.random.default_rng(self.options.seed)
             starts = self.first_starts(source, rng)
-            return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options.tol)
+            return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
 
         return self.canonical(source, iterate(source, rounds, self.options.rounds))
 
-    def _opening(self, source: Source, rng: np.random.Generator) -> GapSweeps | None:
-        """A sweep of HOOI, where there is room for its core, in which to search for a start."""
-        ranks = dict.fromkeys(range(source.order), self.options.rank)
-        core_cells = math.prod(compression.narrow(source, ranks).values())
-        searching = self.options.method == "auto" and self.given is None and source.resume is None
-        if searching and source.fits(Demand(held=_CORE_BYTES * core_cells)):
-            return GapSweeps.if_room(source, ranks, rng)
-        return None
-
-    def _start_from_core(self, opening: GapSweeps, rng: np.random.Generator) -> Starts:
-        source, tensor = opening.source, opening.first_sweep()
+    def _searched_start(self, source: Source, rng: np.random.Generator) -> tuple[Starts, int]:
+        """The best start in a Tucker core, and the number of sweeps by which to judge its progress."""
+        ranks = {mode: min(self.options.rank, size) for mode, size in enumerate(source.shape)}
+        narrow, starts = compression.narrow(source, ranks), self.first_starts(source, rng)
+        widths = narrow if _core_fits(source, narrow) else ranks
+        opening = GapSweeps.if_room(source, ranks, rng) if widths is narrow else None
+        if opening and opening.finds_clean_gaps():
+            bases, tensor, span = opening.factors, opening.core, 1
+        elif (strongest := strongest_bases(source, ranks, widths, self.options)) is None:
+            return self.constraints(source).sized(starts, source.energy), 2
+        elif _core_fits(source, widths):
+            bases, tensor, span = strongest, double(project_source(source, strongest)), 2
+        else:
+            return self.constraints(source).sized(
+                led_by(starts, strongest, self.nonnegative), source.energy
+            ), 2
         outside = max(source.energy - squared_norm(tensor), 0.0)
-        core = Core(source, tensor, opening.factors, outside, self.constraints(source), self.options.tol / 10)
-        fit = search(core, opening_starts(self.first_starts(source, rng), core, self.init), rng)
-        return core.full([factor[:1] for factor in fit.factors])
+        core = Core(source, tensor, bases, outside, self.constraints(source), self.options.tol / 10)
+        fit = search(core, opening_starts(starts, core, self.init), rng)
+        return core.full([factor[:1] for factor in fit.factors]), span
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
         options, constraints, resume = self.options, self.constraints(source), source.resume
         rng, span = np.random.default_rng(options.seed), 2
         if resume:
             starts = resume["starts"]
-        elif opening := self._opening(source, rng):
-            starts, span = self._start_from_core(opening, rng), 1 if opening.is_clean else 2
+        elif options.method == "auto" and self.given is None and resume is None:
+            starts, span = self._searched_start(source, rng)
         else:
             starts = self.first_starts(source, rng)
             if self.init == "svd" and source.is_small:

@@ -13,10 +13,12 @@ from tnd.decomposition import compression
 from tnd.decomposition.als import Constraints, Result, Starts, alternate, normal_matrix, row_gram, unit_rows
 from tnd.decomposition.compression import Compression
 from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, opening_starts, search
+from tnd.decomposition.hosvd import strongest_bases
 from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.source import Source
 from tnd.kernels.cp import contract_outside
 from tnd.kernels.linalg import orthonormal, widen
+from tnd.options.decomposition import CpOptions
 
 # The bases follow the best start, so few others can catch up.
 _FINALISTS = 3
@@ -60,16 +62,28 @@ def _doubt(
 
 
 def cp_rounds(
-    source: Source, starts: Starts, init: str, constraints: Constraints, rng: np.random.Generator, tol: float
+    source: Source,
+    starts: Starts,
+    init: str,
+    constraints: Constraints,
+    rng: np.random.Generator,
+    options: CpOptions,
 ) -> Iterator[Result]:
     """The fit after each pass. `init` is "svd", "random", or "given" to keep the first start as it is."""
     ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
-    narrow, searching = compression.narrow(source, ranks), len(starts[0]) > 1
+    narrow, searching, tol = compression.narrow(source, ranks), len(starts[0]) > 1, options.tol
     if init == "given":
         widths = compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
     else:
-        bases, widths = Compression.sketch(source, narrow, rng).first_bases(ranks, rng)
+        bases, is_clean = Compression.sketch(source, narrow, rng).first_bases(ranks, rng)
+        widths = {mode: basis.shape[1] for mode, basis in bases.items()}
+        # Bases this narrow have no room for the components that a sketch has passed over.
+        widest = compression.wide(source, ranks)
+        cramped = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
+        if cramped and not is_clean and searching and source.resume is None:
+            clipped = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
+            bases = strongest_bases(source, clipped, widths, options) or bases
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)

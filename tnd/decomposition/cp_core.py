@@ -21,7 +21,7 @@ from tnd.decomposition.problem import negligible
 from tnd.engine.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand
 from tnd.kernels.linalg import cancellation_floor, gaussian, left_singular, squared_norm, unfold
-from tnd.kernels.tucker import project
+from tnd.kernels.tucker import Factors, project, singular_bases
 
 CORE_SWEEPS, SPAN = 300, 5
 _OVERFIT_SWEEPS, _MOST_EXTRA = 20, 16
@@ -94,16 +94,19 @@ def _unbeatable(core: Core, rank: int) -> float | None:
     return lost + 2 * variance * tensor.size + negligible(core.source, core.outside + lost, core.tol)
 
 
-def with_singular_start(starts: Starts, core: Core) -> Starts:
-    """The first start replaced by singular vectors, as far as each mode has them."""
+def led_by(starts: Starts, vectors: Factors, nonnegative: frozenset[int]) -> Starts:
+    """The first start replaced by these columns, as far as each mode has them."""
     starts = [factor.copy() for factor in starts]
-    for mode, factor in enumerate(starts):
-        count = min(factor.shape[1], core.tensor.shape[mode])
-        vectors = left_singular(unfold(core.tensor, (mode,)), count)[0]
-        if mode in core.constraints.nonnegative:
-            vectors = np.abs(core.bases[mode] @ vectors if core.bases else vectors)
-        factor[0, :count] = vectors.T
+    for mode, columns in vectors.items():
+        starts[mode][0, : columns.shape[1]] = np.abs(columns.T) if mode in nonnegative else columns.T
     return starts
+
+
+def with_singular_start(starts: Starts, core: Core) -> Starts:
+    counts = {mode: min(starts[0].shape[1], size) for mode, size in enumerate(core.tensor.shape)}
+    vectors, nonnegative = singular_bases(core.tensor, counts), core.constraints.nonnegative
+    at_full_size = {mode: core.bases[mode] @ vectors[mode] for mode in nonnegative & core.bases.keys()}
+    return led_by(starts, vectors | at_full_size, nonnegative)
 
 
 def opening_starts(starts: Starts, core: Core, init: str) -> Starts:

@@ -18,7 +18,7 @@ from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Modes
-from tnd.kernels.linalg import double, leading_subspace, squared_norm
+from tnd.kernels.linalg import double, leading_subspace, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import project_all_but_one, without
 
 # A window's projection goes to the driver, so it must be far smaller than the data, and quick to send.
@@ -92,24 +92,28 @@ class GapSweeps:
     def _update(self, partial: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         return update_window(partial, self.factors, widths, self._leading)
 
-    def _first_visit(self, partial: np.ndarray) -> np.ndarray:
+    def _first_visit(self, partial: np.ndarray) -> None:
         widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}
         core, spectra = self._update(partial, widths)
         gaps = (compression.gap(spectra[m], self.ranks[m], self.source.shape[m]) for m in widths)
         self.gap = max(self.gap, *gaps)
         # The window's first factor was fitted against random ones.
-        return self._update(partial, widths)[0] if len(widths) > 1 else core
+        self.core = self._update(partial, widths)[0] if len(widths) > 1 else core
 
-    def first_sweep(self) -> np.ndarray:
-        """Visit each window that has not been, and return the core."""
+    def finds_clean_gaps(self) -> bool:
+        """End the first sweep. At a high order a sketch blurs the gaps, which the core then shows."""
         while self._unseen:
-            core = self._first_visit(self._project(self._unseen[0]))
-        return core
+            self._first_visit(self._project(self._unseen[0]))
+        return self.is_clean or all(
+            compression.gap(left_singular(unfold(self.core, (mode,)))[1], rank, self.source.shape[mode])
+            <= CLEAN_GAP
+            for mode, rank in self.ranks.items()
+        )
 
     def rounds(self, tol: float) -> Iterator[Tucker]:
-        """The fit after the first sweep and, where the gaps are clean, after each further window."""
+        """Where the gaps are clean: the fit after the first sweep, and after each further window."""
         source, errors = self.source, []
-        core = self.first_sweep()[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
+        core = self.core[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
         self.factors = {mode: factor[:, : self.ranks[mode]] for mode, factor in self.factors.items()}
         for window in cycle(self.windows):
             errors.append(max(source.energy - squared_norm(core), 0.0))
@@ -122,6 +126,6 @@ class GapSweeps:
             )
             yield Tucker(core, dict(self.factors), list(errors), "converged" if converged else "max_iter")
             source.promote_if_close(errors[-1])
-            if not self.is_clean or errors[-1] <= source.floor:
+            if errors[-1] <= source.floor:
                 return
             core, _ = self._update(self._project(window), {m: self.ranks[m] for m in window})

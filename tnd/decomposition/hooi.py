@@ -10,7 +10,7 @@ from tnd.decomposition import compression
 from tnd.decomposition.compression import Compression
 from tnd.decomposition.gap_sweeps import GapSweeps
 from tnd.decomposition.hooi_sweeps import random_factors, sweep
-from tnd.decomposition.hosvd import Ranks, Tucker, planned
+from tnd.decomposition.hosvd import Ranks, Tucker, planned, strongest_bases
 from tnd.decomposition.problem import negligible, remaining_gain, report_error
 from tnd.engine.source import Source
 from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
@@ -20,6 +20,8 @@ from tnd.options.decomposition import DecompositionOptions
 _CORE_SWEEPS, _SEARCHED_ROUNDS = 200, 2
 # A large core gets fewer sweeps between passes: about this many cells are visited in all.
 _CORE_WORK = 2e7
+# A spectrum is flat if this share of the last wanted energy is left halfway through the spare columns.
+_FLAT = 0.25
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,19 @@ def _best_fit(compressed: Compression, outside: float, starts: list[Factors], to
     )
 
 
+def _is_contested(compressed: Compression, fit: _Fit, outside: float, tol: float) -> bool:
+    """Whether components that the bases lack might be stronger than the model's weakest, and that matters."""
+    source = compressed.source
+    for mode, small in fit.factors.items():
+        (width, rank), energies = small.shape, left_singular(unfold(compressed.core, (mode,)))[1]
+        later = energies[min((rank + width) // 2, len(energies) - 1)]
+        weakest = left_singular(unfold(fit.core, (mode,)))[1][-1]
+        matters = weakest > negligible(source, outside + fit.error, tol)
+        if width < source.shape[mode] and later > _FLAT * energies[rank - 1] and matters:
+            return True
+    return False
+
+
 def hooi_rounds(
     source: Source,
     ranks: Ranks,
@@ -142,11 +157,12 @@ def hooi_rounds(
     """The fit after each pass."""
     rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
     sizes, sketch = planned(source.shape, ranks), None
-    may_sweep = start is None and not by_error and source.resume is None
-    sweeps = GapSweeps.if_light(source, sizes, rng) if may_sweep else None
+    sketched = start is None and not by_error and source.resume is None
+    sweeps = GapSweeps.if_light(source, sizes, rng) if sketched else None
     if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
-        yield from sweeps.rounds(options.tol)
-        start = sweeps.factors
+        if sweeps.finds_clean_gaps():
+            yield from sweeps.rounds(options.tol)
+        start = {mode: factor[:, : sizes[mode]] for mode, factor in sweeps.factors.items()}
     bases = _first_bases(source, ranks, allowed, start, sketch, rng)
     errors: list[float] = []
     while True:
@@ -166,6 +182,12 @@ def hooi_rounds(
             # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
             starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
         fit = _best_fit(compressed, outside, starts, options.tol / 10)
+        if sketched and _is_contested(compressed, fit, outside, options.tol):
+            sketched = False
+            if strongest := strongest_bases(source, sizes, compression.wide(source, sizes), options):
+                bases, start = strongest, {m: strongest[m][:, : sizes[m]] for m in ranks}
+                continue
+        sketched = False
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         errors.append(outside + fit.error + best.error)

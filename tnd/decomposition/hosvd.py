@@ -14,12 +14,13 @@ from tnd.decomposition.unfolding import Unfolding, gram_demands
 from tnd.engine.passes import Demand, Pass, Total
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned, Shape, others
-from tnd.kernels.linalg import double
+from tnd.kernels.linalg import double, widen
 from tnd.kernels.tucker import Factors, from_front, project, projection_kernel
 from tnd.options.decomposition import DecompositionOptions
 
 #: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
 Ranks = Mapping[int, int | None]
+_FOR_A_START = {"max_iter": 4, "tol": 4e-4}
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,23 @@ def hosvd(
     core = double(project_source(source, factors))
     error = error_after_projection(source, core, 0.0, min(source.floor, sum(each.error for each in found)))
     return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
+
+
+def strongest_bases(
+    source: Source, ranks: Mapping[int, int], widths: Mapping[int, int], options: DecompositionOptions
+) -> dict[int, np.ndarray] | None:
+    """The HOSVD's factors and spare columns, as a start; None where memory has no room to find them.
+
+    A sketch is cheaper, but among many components of like strength it keeps any, and iteration stays there.
+    """
+    _, *each, together = demands(source, ranks, sequential=False)
+    if not all(map(source.fits, each)):
+        return None
+    options, rng = options.model_copy(update=_FOR_A_START), np.random.default_rng(options.seed)
+    jobs = [(Unfolding(source.shape, (mode,)), Goal(rank, float)) for mode, rank in ranks.items()]
+    groups = [jobs] if source.fits(together) else [[job] for job in jobs]
+    found = (subspace for group in groups for subspace in leading_subspaces(source, group, options))
+    return {mode: widen(each.vectors, widths[mode], rng) for mode, each in zip(ranks, found, strict=True)}
 
 
 def sthosvd(

@@ -245,7 +245,8 @@ class _Search:
 
         Each product with A or Aᴴ shrinks that by a rate: the ratio of the unwanted values to this one.
         """
-        after, noise = energies[:rank], 10 * eps(self.source.dtype) * energies[0]
+        after = energies[:rank]
+        noise = 10 * eps(self.source.dtype) * np.sqrt(energies[0] * after)  # each value's, by Weyl's bound
         if complete or len(energies) <= rank or energies[rank] <= 0:
             return np.zeros_like(after), np.zeros_like(after)
         before = np.clip(np.linalg.svdvals(coefficients)[:rank] ** 2, 1e-6 * after, after)

@@ -117,9 +117,12 @@ class TuckerProblem(Problem):
             if factors is None and source.is_small:
                 factors = singular_bases(source.dense(), sizes)
             may_sketch = factors is None and options.method == "hooi" and source.resume is None
-            if may_sketch and (opening := GapSweeps.if_room(source, sizes, rng)):
-                yield from opening.rounds(options.tol)
-                factors = opening.factors
+            if may_sketch:
+                if (opening := GapSweeps.if_room(source, sizes, rng)) and opening.finds_clean_gaps():
+                    yield from opening.rounds(options.tol)
+                    factors = opening.factors
+                else:
+                    factors = hosvd.strongest_bases(source, sizes, sizes, options)
             yield from hooi_sweeps(source, factors or self._random(source), windows, options.tol)
 
         if options.method in ("hosvd", "sthosvd") or len(ranks) == 1:

@@ -52,7 +52,8 @@ def _spread(values: np.ndarray, modes: Modes, order: int) -> np.ndarray:
 def adjust(block: np.ndarray, kind: Kind, modes: Modes, values: np.ndarray) -> np.ndarray:
     values = _spread(values, modes, block.ndim)
     if kind == "observed":
-        return np.where(values, block, np.nan)
+        with np.errstate(invalid="ignore"):  # 0/0 is NaN; np.where takes four times as long on a random mask
+            return block + np.divide(0, values, dtype=block.real.dtype)
     return (
         block - values if kind == "mean" else block / values if kind == "scale" else block * np.sqrt(values)
     )
