@@ -166,3 +166,12 @@ def test_labels_that_look_alike_are_kept_apart_and_named(tmp_path, caplog):
     (tmp_path / "t.csv").write_text("site,step,v\nnorth,1,5\nNorth,2,6\nsouth,1,7\n")
     assert tnd.open_tensor(tmp_path / "t.csv", "v").shape == (3, 2)
     assert "has both 'North' and 'north'" in caplog.text
+
+
+def test_zero_and_minus_zero_are_one_label(tmp_path):
+    pd.DataFrame({"i": [0.0, -0.0, 1, 1], "j": [0, 1, 0, 1], "v": range(4)}).to_parquet(
+        tmp_path / "x.parquet"
+    )
+    x = tnd.open_tensor(tmp_path / "x.parquet", "v")
+    np.testing.assert_array_equal(x, [[0, 1], [2, 3]])
+    assert list(map(str, x["i"].values)) == ["0.0", "1.0"]

@@ -217,3 +217,9 @@ def test_limits_on_categories_and_marginals():
     model = tnd.fit_density(wide, max_categories=1001, model="positive", rank=1, epochs=1)
     with pytest.raises(tnd.InputError, match="over 10,000,000 cells"):
         model.marginal(list("abc"))
+
+
+def test_periods_and_intervals_are_labels():
+    months = pd.PeriodIndex(["2020-02", "2020-01", None], freq="M")
+    table = tnd.open_table(pd.DataFrame({"month": months, "bin": pd.cut([1, 7, 2], [0, 5, 10])}))
+    assert cells(table) == {"month": ["2020-02", "2020-01", None], "bin": ["(0, 5]", "(5, 10]", "(0, 5]"]}

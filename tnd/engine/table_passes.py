@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import dask
 from dask.delayed import Delayed
+from toolz import partition_all
 
 from tnd.cluster.resources import current_resources, thread_resources
 from tnd.engine import progress
@@ -42,17 +43,23 @@ def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> lis
 
 
 def map_parts(
-    function: Callable[[Any, int], Result], parts: Sequence[Any], label: str, local: bool = False
+    function: Callable[[Any, int], Result],
+    parts: Sequence[Any],
+    label: str,
+    local: bool = False,
+    large_results: bool = False,
 ) -> Iterator[Result]:
-    """`function(part, position)` for each part, in order. `local` keeps the work off any cluster."""
+    """`function(part, position)` for each part, in order. `local` keeps the work off any cluster.
+
+    The parts of a dask collection go at once, since they may share work, unless they have `large_results`.
+    """
     resources = thread_resources() if local else current_resources()
     report = progress.current()
     report.begin(label, len(parts), "parts")
     is_lazy = any(isinstance(part, Delayed) for part in parts)
+    wave = len(parts) if is_lazy and not large_results else _WAVE_A_THREAD * resources.threads
     if resources.client is not None:
-        # Results wait on the workers for their turn, so only two waves are under way. The parts of a dask
-        # collection go at once, since they may share work.
-        wave = len(parts) if is_lazy else _WAVE_A_THREAD * resources.threads
+        # Results wait on the workers for their turn, so only two waves are under way.
         tasks, futures = deque(part_tasks(function, parts)), deque[Any]()
         while tasks or futures:
             if tasks and len(futures) <= wave:
@@ -66,7 +73,9 @@ def map_parts(
     threads = max(1, min(resources.threads, resources.driver_memory // _PART_MEMORY))
     with single_threaded_blas:
         if is_lazy:
-            yield from dask.compute(*part_tasks(function, parts), num_workers=threads)
+            for batch in partition_all(wave, part_tasks(function, parts)):
+                yield from dask.compute(*batch, num_workers=threads)
+                report.advance(len(batch))
             return
         pool = ThreadPoolExecutor(threads)
         try:

@@ -116,6 +116,8 @@ class LongReader:
         for position, column in enumerate(labels):
             if pa.types.is_nested(column.type):
                 raise InputError(f"{self._where(columns[position])} holds {column.type}, which are no labels")
+            if column.type in (pa.float32(), pa.float64()):
+                column = pc.add(column, pa.scalar(0.0, column.type))  # to Arrow, -0.0 is another label
             labels[position] = column = column.dictionary_encode()
             empty = column.dictionary.is_null(nan_is_null=True).take(column.indices).fill_null(True)
             if (at := pc.index(empty, True).as_py()) >= 0:

@@ -28,6 +28,9 @@ class FramePart(Part):
 
 
 def _arrow(series: pd.Series) -> pa.Array:
+    labels = series.cat.categories if isinstance(series.dtype, pd.CategoricalDtype) else series
+    if isinstance(labels.dtype, pd.PeriodDtype | pd.IntervalDtype):  # Arrow cannot compare these
+        series = series.astype("category").cat.rename_categories(str)
     try:
         cells = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # numbers mixed with text
