@@ -10,6 +10,7 @@ Chunks = Annotated[
     tuple[Count, ...] | dict[str, Count] | None,
     Field(description="Chunk sizes, for each dim or for some named dims. Default: about 16 MiB a chunk."),
 ]
+RangeReading = Literal["auto", "stored", "unpacked", "ignore"]
 
 
 class OpenOptions(Options):
@@ -23,6 +24,11 @@ class OpenOptions(Options):
     )
     concat_dim: str | None = Field(
         None, description="The dim to join files along. Default: the one whose labels differ, or a new one."
+    )
+    valid_range: RangeReading = Field(
+        "auto",
+        description="The units of a file's valid_range, valid_min and valid_max, outside which cells are "
+        "missing. auto tells them by the attributes' type, and stops if they would rule out measurements.",
     )
     absent: Literal["missing", "zero"] = Field(
         "missing", description="A cell that a long table has no row for."

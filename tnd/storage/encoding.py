@@ -8,10 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError
+from tnd.storage import cf_encoding
 
 # Attributes that xarray would act on when it opens the store.
 _CF_ATTRIBUTES = {
-    *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
+    *cf_encoding.ATTRIBUTES,
     *("coordinates", "calendar", "dtype", "bounds", "_ARRAY_DIMENSIONS"),
 }
 

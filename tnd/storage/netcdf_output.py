@@ -11,7 +11,7 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, split, whole
-from tnd.storage import encoding, saved
+from tnd.storage import encoding, saved, valid_range
 from tnd.storage.destination import Destination, is_own_output
 from tnd.storage.extras import library
 from tnd.storage.locations import Location
@@ -20,7 +20,7 @@ from tnd.storage.url_files import netcdf_at
 SUFFIXES = (".nc", ".nc4", ".cdf")
 
 # They describe the input's values, often in packed units, and readers would mask cells by them.
-_OF_THE_INPUT = {"valid_range", "valid_min", "valid_max", "actual_range"}
+_OF_THE_INPUT = {*valid_range.ATTRIBUTES, "actual_range"}
 # They name variables that are not written.
 _REFERENCES = {"ancillary_variables", "cell_measures", "formula_terms"}
 

@@ -9,6 +9,7 @@ import xarray as xr
 from zarr.abc.store import Store
 
 from tnd.errors import InputError
+from tnd.options.data import RangeReading
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.file_arrays import NpyArray
 from tnd.storage.formats import hdf5
@@ -23,7 +24,7 @@ from tnd.storage.readable import Recipe, readable_of, readables_behind
 from tnd.storage.tensor_files import files_of, format_of
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
-_FOR_ARRAYS = {"variable", "dim_names", "concat_dim"}
+_FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
 
 Place = str | os.PathLike[str] | Location
 
@@ -33,8 +34,9 @@ def open_tensor(
 ) -> xr.DataArray:
     """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz, a picture or a long table as a lazy `xarray.DataArray`.
 
-    Fill values become NaN and packed integers are unpacked. `variable` chooses among several variables; in
-    nested groups it is a path such as `"model/sst"`. `dim_names` names the dims of a file that does not.
+    Packed integers are unpacked. Fill values become NaN, and so do cells outside a declared range unless
+    `valid_range="ignore"`. `variable` chooses among several variables; in nested groups it is a path such as
+    `"model/sst"`. `dim_names` names the dims of a file that does not.
 
     A pattern such as `"archive/*.nc"`, a folder or a list is joined along `concat_dim`: by default the dim
     whose labels differ between the files, or else a new one.
@@ -44,7 +46,7 @@ def open_tensor(
     """
     parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
-        return _named(open_zarr_tensor(path, parsed.variable), parsed.dim_names, path)
+        return _named(open_zarr_tensor(path, parsed.variable, parsed.valid_range), parsed.dim_names, path)
     files = files_of(path)
     # Before anything is read, so that what was learned from a file never passes for a newer one's.
     states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
@@ -89,6 +91,8 @@ def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> x
             return _named(x, options.dim_names, file)
         if kind == ".npz":
             return _named(open_npz(file, variable, options.dim_names), options.dim_names, file)
+        if kind in _CF_OPENERS:
+            return _named(_CF_OPENERS[kind](file, variable, options.valid_range), options.dim_names, file)
         return _named(_OPENERS[kind](file, variable), options.dim_names, file)
     except InputError as error:
         if one_of_many and str(file) not in str(error):
@@ -121,10 +125,12 @@ def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
     return labelled(stored, default_dims(stored.ndim))
 
 
-_OPENERS: dict[str, Callable[[Location, str | None], xr.DataArray]] = {
+_CF_OPENERS: dict[str, Callable[[Location, str | None, RangeReading], xr.DataArray]] = {
     "zarr": open_zarr_tensor,
     "NetCDF": open_netcdf,
     "HDF5": hdf5.open_hdf5,
+}
+_OPENERS: dict[str, Callable[[Location, str | None], xr.DataArray]] = {
     "TIFF": open_tiff,
     ".npy": _open_npy,
     "image": open_image,

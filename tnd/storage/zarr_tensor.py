@@ -11,6 +11,7 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import whole
+from tnd.options.data import RangeReading
 from tnd.storage import saved
 from tnd.storage.formats.ome_zarr import Image, only_image
 from tnd.storage.labelled import default_dims, labelled, only_variable
@@ -20,9 +21,9 @@ from tnd.storage.url_store import zarr_store
 from tnd.storage.zarr_array import ZarrArray
 
 
-def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.DataArray:
+def open_zarr_tensor(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
     try:
-        return _open(location, variable)
+        return _open(location, variable, reading)
     except InputError:
         raise
     except (
@@ -34,7 +35,7 @@ def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.Dat
         raise InputError(f"cannot read {location} as a zarr store: {error}") from error
 
 
-def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
+def _open(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
     if isinstance(location, Location) and _is_array_in_group(location) and variable in (None, location.name):
         location, variable = location.parent, location.name
     node = _open_node(location)
@@ -42,7 +43,7 @@ def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
     if isinstance(node, zarr.Array):
         if variable is not None:
             raise InputError(f"{location} holds one unnamed array, so leave out variable")
-        return open_zarr_array(node, path)
+        return open_zarr_array(node, path, reading)
     if saved.MARKER in node.attrs:
         return _open_own(node, location, path, variable)
     wanted = (variable or "").strip("/")
@@ -52,13 +53,13 @@ def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
     group = node.get(parent) if parent else node
     if not isinstance(group, zarr.Group):
         raise InputError(f"{location} has no group {parent!r}")
-    return _open_in_group(group, name or None, location, path)
+    return _open_in_group(group, name or None, location, path, reading)
 
 
-def open_zarr_array(array: zarr.Array, path: str | None) -> xr.DataArray:
+def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading = "auto") -> xr.DataArray:
     attrs = _attributes(array)
     return labelled(
-        unpack(ZarrArray(array, path), attrs), _dims(array) or default_dims(array.ndim), None, attrs
+        unpack(ZarrArray(array, path), attrs, reading), _dims(array) or default_dims(array.ndim), None, attrs
     )
 
 
@@ -110,7 +111,9 @@ def _open_image(root: zarr.Group, wanted: str, location: object, path: str | Non
     return None
 
 
-def _open_in_group(group: zarr.Group, name: str | None, location: object, path: str | None) -> xr.DataArray:
+def _open_in_group(
+    group: zarr.Group, name: str | None, location: object, path: str | None, reading: RangeReading
+) -> xr.DataArray:
     arrays = dict(group.arrays())
     if not arrays and (subgroups := sorted(group.group_keys())):
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
@@ -132,7 +135,7 @@ def _open_in_group(group: zarr.Group, name: str | None, location: object, path: 
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
     names = _dims(array) or default_dims(array.ndim)
-    return labelled(unpack(ZarrArray(array, path), attrs), names, name, attrs, raw)
+    return labelled(unpack(ZarrArray(array, path), attrs, reading), names, name, attrs, raw)
 
 
 def _unread(array: zarr.Array) -> da.Array:

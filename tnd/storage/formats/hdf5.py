@@ -11,6 +11,7 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
+from tnd.options.data import RangeReading
 from tnd.storage.extras import library
 from tnd.storage.formats.hdf5_file import filters_of, opened, quickest, unwritten_chunks
 from tnd.storage.labelled import default_dims, labelled, only_array
@@ -94,7 +95,7 @@ def _labels(dataset: Any) -> tuple[list[str], xr.Dataset]:
     return dims, xr.Dataset(coordinates)
 
 
-def open_hdf5(path: Location, variable: str | None) -> xr.DataArray:
+def open_hdf5(path: Location, variable: str | None, reading: RangeReading) -> xr.DataArray:
     dataset_type = library("h5py", path).Dataset
     orders: dict[str, int] = {}
 
@@ -114,5 +115,5 @@ def open_hdf5(path: Location, variable: str | None) -> xr.DataArray:
         if dataset.dtype.kind in "iuf" and marks_missing(dataset.fillvalue):
             attrs.setdefault("_FillValue", dataset.fillvalue)
         dims, raw = _labels(dataset)
-        values = unpack(quickest(path, file, name, Hdf5Array(path, name, dataset)), attrs)
+        values = unpack(quickest(path, file, name, Hdf5Array(path, name, dataset)), attrs, reading)
     return labelled(values, dims, name.rpartition("/")[2], attrs, raw)

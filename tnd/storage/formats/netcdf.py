@@ -10,6 +10,7 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
+from tnd.options.data import RangeReading
 from tnd.storage.extras import library
 from tnd.storage.file_arrays import VariableArray
 from tnd.storage.formats.hdf5_file import is_partly_written, opened, quickest
@@ -42,7 +43,7 @@ class NetcdfArray(Readable):
             raise InputError(f"cannot read {self._name} from {self.path}: {error}") from error
 
 
-def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
+def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> xr.DataArray:
     default_fills = library("netCDF4", path).default_fillvals
     group, _, name = (variable or "").rpartition("/")
     source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
@@ -77,7 +78,7 @@ def open_netcdf(path: Location, variable: str | None) -> xr.DataArray:
         if may_have_gaps and stored.dtype.kind in "iuf":
             # Cells that were never written hold the library's default, which no attribute announces.
             attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
-        return labelled(unpack(values, attrs), stored.dims, name, attrs, raw)
+        return labelled(unpack(values, attrs, reading), stored.dims, name, attrs, raw)
     finally:
         if isinstance(path, Path):
             raw.close()
