@@ -14,11 +14,24 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
-from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
+from zarr.codecs import (
+    BloscCodec,
+    BytesCodec,
+    Crc32cCodec,
+    GzipCodec,
+    ShardingCodec,
+    TransposeCodec,
+    ZstdCodec,
+)
 from zarr.storage import LocalStore, WrapperStore
 
 import tnd
 from tests.stores import budget, counted, stored
+from tnd.engine.residence import direct, layout_of
+from tnd.engine.writing import chunk_shape
+from tnd.storage.file_arrays import VariableArray
+from tnd.storage.labelled import default_dims
+from tnd.storage.readable import lazy_array
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Numcodecs codecs")
 VALUES = np.arange(7 * 9 * 11, dtype=np.float32).reshape(7, 9, 11)
@@ -34,6 +47,10 @@ LAYOUTS = {
     "raw shards": {"shards": (6, 8, 10), "compressors": None},
     "index first": {"shards": {"shape": (6, 8, 10), "index_location": "start"}},
     "transposed shards": {"shards": (6, 8, 10), "filters": [TransposeCodec(order=(1, 2, 0))]},
+    "shards for zarr to decode": {
+        "shards": {"shape": (6, 8, 10), "index_location": "start"},
+        "compressors": [ZstdCodec(), zarr.codecs.CRC32()],
+    },
     "crc": {"compressors": [ZstdCodec(), Crc32cCodec()]},
     "lz4": {"compressors": zarr.codecs.LZ4()},
     "delta": {"filters": [zarr.codecs.Delta(dtype="f4")]},
@@ -274,6 +291,18 @@ def test_a_damaged_chunk_is_an_error(tmp_path, layout, refused):
     )
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_damaged_shard_whose_index_has_no_checksum_is_an_error(tmp_path, remote):
+    shards = ShardingCodec(chunk_shape=(3, 4, 5), index_codecs=[BytesCodec()])
+    stored(tmp_path, VALUES, (6, 8, 10), serializer=shards, compressors=None)
+    x = tnd.open_tensor(WrapperStore(LocalStore(tmp_path, read_only=True)) if remote else tmp_path)
+    good = first_chunk(tmp_path).read_bytes()
+    for content in (good[:-3], good[:-200], good + bytes(16)):
+        first_chunk(tmp_path).write_bytes(content)
+        with pytest.raises(tnd.InputError, match="damaged chunk"):
+            x[:3, :4, :5].compute()
+
+
 def test_a_slice_of_a_damaged_chunk_is_an_error_too(tmp_path):
     x = tnd.ingest(np.random.default_rng(0).random((600, 600)), tmp_path / "x.zarr")
     contents = bytearray((chunk := tmp_path / "x.zarr/values/c/0/0").read_bytes())
@@ -311,7 +340,10 @@ def test_requests_overlap_and_the_chunks_of_a_shard_share_one(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["x", "time"])
-def test_a_pickle_in_zarr_is_never_loaded(tmp_path, name):
+@pytest.mark.parametrize("text", [{}, {"dtype": "|O", "fill_value": None, "filters": [{"id": "vlen-utf8"}]}])
+def test_a_pickle_in_zarr_is_never_loaded(tmp_path, name, text, monkeypatch):
+    monkeypatch.setattr("numcodecs.pickles.ALLOW_UNSAFE_PICKLE_DECODE", True, raising=False)
+
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
@@ -319,9 +351,9 @@ def test_a_pickle_in_zarr_is_never_loaded(tmp_path, name):
     store = tmp_path / "x.zarr"
     xr.DataArray(VALUES[0], {"time": range(9)}, ("time", "y"), "x").to_zarr(store, zarr_format=2)
     described = json.loads((store / name / ".zarray").read_text())
-    (store / name / ".zarray").write_text(json.dumps(described | {"compressor": {"id": "pickle"}}))
+    (store / name / ".zarray").write_text(json.dumps(described | text | {"compressor": {"id": "pickle"}}))
     first_chunk(store / name).write_bytes(pickle.dumps(Trap()))
-    with pytest.raises(tnd.InputError, match="pickle"):
+    with pytest.raises(tnd.InputError, match=r"'pickle'|pickled"):
         tnd.open_tensor(store).compute()
     assert not (tmp_path / "sprung").exists()
 
@@ -349,8 +381,18 @@ def test_ingest_merges_small_chunks_and_reads_each_once(tmp_path):
     x, reads = counted(tmp_path / "slices", values, (1, 64, 64))
     copy = tnd.ingest(x, tmp_path / "x.zarr")
     assert set(reads.values()) == {1}
-    assert zarr.open_array(tmp_path / "x.zarr/values").chunks == (512, 64, 64)
+    assert zarr.open_array(tmp_path / "x.zarr/values").chunks == (300, 64, 64)
     np.testing.assert_array_equal(copy, values)
+
+
+@pytest.mark.parametrize("shape", [(3,) * 14 + (2,) * 6, (330, 320, 310), (26,) * 6, (10**7, 100)])
+def test_default_chunks_need_little_padding(shape):
+    x = xr.Variable(default_dims(len(shape)), np.broadcast_to(np.float32(1), shape))
+    lazy = lazy_array(VariableArray(x, None))
+    for data in (x.data, direct(lazy), 2 * lazy):
+        chunk = chunk_shape(layout_of(data), list(x.dims), None)
+        assert np.prod(np.ceil(np.divide(shape, chunk)) * chunk) < 1.15 * x.size
+        assert 2**22 < 4 * np.prod(chunk) <= 2**25
 
 
 @pytest.mark.parametrize("cluster", [False, True])

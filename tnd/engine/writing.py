@@ -18,6 +18,7 @@ from tnd.engine.schedule import Layout, Schedule, block_bytes, require_room, sch
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow
 from tnd.storage import saved
+from tnd.storage.chunk_sizes import merged_evenly
 from tnd.storage.destination import Destination
 from tnd.storage.locations import Location
 from tnd.storage.readable import Readable
@@ -97,7 +98,7 @@ def chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping
     while math.prod(unit) > 2 * limit:
         longest = unit.index(max(unit))
         unit[longest] = math.ceil(unit[longest] / 2)
-    sizes = dict(zip(dims, grow(unit, layout.shape, limit), strict=True))
+    sizes = dict(zip(dims, merged_evenly(unit, layout.shape, limit), strict=True))
     if isinstance(chunks, Mapping):
         for dim in chunks.keys() - sizes.keys():
             raise unknown_name("dim", dim, dims)

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
+from tnd.storage.chunk_sizes import merged_evenly
 
 BLOCK_BYTES = 32 * 2**20
 RUN_BYTES = 256 * 2**10
@@ -127,7 +128,7 @@ def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
     limit = min(max(nbytes // 64, 2**20), BLOCK_BYTES) // readable.dtype.itemsize
     return da.from_array(
         readable,
-        chunks=chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit),
+        chunks=chunks or merged_evenly(best_unit(readable.units, 2 * limit), readable.shape, limit),
         name=_PREFIX + uuid.uuid4().hex,
         meta=np.empty((0,) * readable.ndim, readable.dtype),
     )

@@ -5,6 +5,7 @@ long as decoding it straight into place. So only unusual codecs go through it.
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, BinaryIO
@@ -16,7 +17,7 @@ from zarr.core.sync import sync
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape
-from tnd.storage.chunks.array import ChunkedArray, chunk_grid
+from tnd.storage.chunks.array import ChunkedArray, chunk_grid, chunks_in
 from tnd.storage.chunks.decoding import Coding
 from tnd.storage.chunks.fetching import Place, fetch, is_local
 from tnd.storage.readable import contiguous_unit, native
@@ -27,6 +28,8 @@ _BORROWED = {
     f"numcodecs.{name}" for name in ("blosc", "bz2", "gzip", "lz4", "lzma", "shuffle", "zlib", "zstd")
 }
 _ABSENT = 2**64 - 1
+#: Codecs make no chunk larger than this many times its values, plus these bytes.
+_MOST_GROWTH, _MOST_HEADERS = 32, 2**16
 
 
 def _numcodecs_of(array: zarr.Array) -> list[dict[str, Any]]:
@@ -63,8 +66,11 @@ class ZarrArray(ChunkedArray):
         except NotImplementedError:
             raise InputError(f"{path} has chunks of several sizes; pass it as a dask array") from None
         self.units = (shards, self.chunks) if shards else (self.chunks,)
+        if array.metadata.zarr_format == 2 and any(c["id"] == "pickle" for c in _numcodecs_of(array)):
+            raise InputError(f"{path} holds pickled objects, which are never loaded")
         self._prefix = f"{array.path}/" if array.path else ""
         self._sharding: dict[str, Any] = {}
+        self._index_coding: Any = None
         self.coding = self._find_coding() if self.ndim and self.dtype.kind in "biufc" else None
         if self.coding and not (self.coding.codecs or shards) and is_local(self.store):
             run = contiguous_unit(self.coding.stored_shape, self.dtype)
@@ -79,7 +85,8 @@ class ZarrArray(ChunkedArray):
         if self.array.shards:
             self._sharding = codecs[0]["configuration"]
             codecs = self._sharding["codecs"]
-            if self._index_coding() is None:
+            self._index_coding = self._find_index_coding()
+            if self._index_coding is None:
                 return None
         return _coding(self.chunks, self.dtype, codecs)
 
@@ -99,12 +106,20 @@ class ZarrArray(ChunkedArray):
         return self._prefix + self.array.metadata.encode_chunk_key(index)
 
     def read_by_library(self, box: Box) -> np.ndarray:
+        if self._index_coding:
+            self._require_whole_shards(box)
         return np.asarray(self.array[box])
+
+    def _require_whole_shards(self, box: Box) -> None:
+        """zarr takes a chunk that lies past the end of its shard, and an empty shard, for absent."""
+        places = sorted(filter(None, self.places(chunks_in(box, self.chunks))))
+        ends = {key: Place(key, start + (size or 0) - 1, 1) for key, start, size in places}
+        deque(fetch(self.store, list(ends.values())), 0)
 
     def fill_value(self, index: Shape) -> Any:
         if self.complete:
             raise EOFError(f"{self._key(index)} is missing")
-        return self.array.fill_value or 0
+        return 0 if self.array.fill_value is None else self.array.fill_value
 
     def places(self, indices: Sequence[Shape]) -> Sequence[Place | None]:
         if not self._sharding:
@@ -121,20 +136,27 @@ class ZarrArray(ChunkedArray):
                     places[number] = None if start == _ABSENT else Place(key, start, size)
         return places
 
-    def _index_coding(self) -> Coding | None:
+    def _find_index_coding(self) -> Coding | None:
         """A shard's index holds the offset and size of each chunk, and usually a checksum."""
         shape = (*chunk_grid(self.units[0], self.chunks), 2)
         coding = _coding(shape, np.dtype(np.uint64), self._sharding["index_codecs"])
-        is_usual = coding and coding.is_c_order and coding.codecs in ([], [{"id": "crc32c"}])
+        is_usual = coding and coding.codecs in ([], [{"id": "crc32c"}])
         return coding if is_usual else None
 
     def _place_of_index(self, key: str) -> Place:
-        coding: Any = self._index_coding()
+        coding = self._index_coding
         size = math.prod(coding.shape) * 8 + 4 * len(coding.codecs)
         location = self._sharding["index_location"]
         return Place(key, 0 if getattr(location, "value", location) == "start" else -size, size)
 
     def _index(self, stream: BinaryIO) -> np.ndarray:
-        coding: Any = self._index_coding()
+        coding = self._index_coding
         content = numcodecs.CRC32C().decode(stream.read()) if coding.codecs else stream.read()
-        return np.frombuffer(content, coding.dtype).reshape(coding.shape)
+        index = np.frombuffer(content, coding.dtype).reshape(coding.stored_shape)
+        index = index.transpose(np.argsort(coding.order))
+        if not coding.codecs:  # without a checksum, any bytes at the end of a shard pass for its index
+            sizes = index[(index != _ABSENT).any(axis=-1)][:, 1]
+            most = _MOST_GROWTH * math.prod(self.chunks) * self.dtype.itemsize + _MOST_HEADERS
+            if not np.all((sizes > 0) & (sizes <= most)):
+                raise ValueError("the index of its shard makes no sense")
+        return index
