@@ -8,14 +8,16 @@ from collections.abc import Sequence
 import click
 
 from tnd.errors import InputError, TndError
+from tnd.pipeline.interrupts import keeping_interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code: 0 done, 1 failed, 2 bad input, 130 interrupted."""
     try:
-        from tnd.cli.commands import tnd
+        with keeping_interrupts():
+            from tnd.cli.commands import tnd
 
-        return tnd.main(arguments, "tnd", standalone_mode=False) or 0
+            return tnd.main(arguments, "tnd", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return 2
