@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import tnd
+from tests.coordinates import DAYS, UNUSUAL
 from tests.oracles import error, planted
 from tests.stores import FITS, assert_same_parts
 from tnd.models.decomposition import Expansion
@@ -160,20 +161,11 @@ def test_a_saved_model_loads_whole_and_opens_in_plain_xarray(method, dtype, fiel
     assert plain.attrs["tnd"]["info"]["options"]["seed"] == 5
 
 
-DAYS = pd.date_range("2021-03-27", periods=4)
-COORDINATES = {
-    "categorical": pd.CategoricalIndex(list("baab"), list("cba"), ordered=True),
+COORDINATES = UNUSUAL | {
     "categories of numbers": pd.CategoricalIndex([3, 1, 2, 3]),
     "bins": pd.cut(range(4), 4),
-    "interval": pd.interval_range(0.5, 4.5),
     "interval of dates": pd.interval_range(DAYS[0], periods=4, closed="left"),
     "time zone": DAYS.tz_localize("Europe/Berlin"),
-    "period": pd.period_range("2020-01", periods=4, freq="M"),
-    "duration": pd.to_timedelta(range(4), "h"),
-    "seconds": np.array(["1500-01-01", "2000-01-01T00:00:01", "NaT", "3000-01-01"], "M8[s]"),
-    "calendar": xr.date_range("2000-02-28", periods=4, calendar="360_day", use_cftime=True),
-    "bytes": np.array([b"a", b"\xff", b"", b"dd"]),
-    "mixed": np.array([1, "1", 2.5, "é"], object),
     "bool": [True, False, True, False],
     "with nan": [0.0, np.nan, 2.0, -9999.0],
 }

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 
 import tnd
+from tests.coordinates import DAYS, UNUSUAL
 
 SAMPLES = Path(__file__).parent.parent / "storage/samples/v1"
 DENSITIES = [f"density-{kind}" for kind in ("positive", "born", "complex-born", "lps", "complex-lps", "hmm")]
@@ -24,24 +25,13 @@ def frozen(name):
 
 
 def labelled_tensor():
-    days = pd.date_range("2021-03-27", periods=4)
-    along = {
-        "categorical": pd.CategoricalIndex(list("baab"), list("cba"), ordered=True),
-        "interval": pd.interval_range(0.5, 4.5),
-        "period": pd.period_range("2020-01", periods=4, freq="M"),
-        "duration": pd.to_timedelta(range(4), "h"),
-        "distant": np.array(["1500-01-01", "2000-01-01T00:00:01", "NaT", "3000-01-01"], "M8[s]"),
-        "calendar": xr.date_range("2000-02-28", periods=4, calendar="360_day", use_cftime=True),
-        "bytes": np.array([b"a", b"\xff", b"", b"dd"]),
-        "mixed": np.array([1, "1", 2.5, "é"], object),
-    }
     x = xr.DataArray(
         np.sin(np.arange(48.0) ** 2).reshape(4, 3, 2, 2) + 2,
-        {"time": days.tz_localize("Europe/Berlin"), "lat": [0.0, 30, 60], "arm": ["l", "r"], "run": [1, 2]},
+        {"time": DAYS.tz_localize("Europe/Berlin"), "lat": [0.0, 30, 60], "arm": ["l", "r"], "run": [1, 2]},
         name="level",
         attrs={"units": "m", "limit": np.inf, "gain": 1 + 2j, "steps": np.arange(2), "raw": b"\0"},
     )
-    return x.assign_coords({name: ("time", labels) for name, labels in along.items()}).stack(
+    return x.assign_coords({name: ("time", labels) for name, labels in UNUSUAL.items()}).stack(
         place=["arm", "run"]
     )
 

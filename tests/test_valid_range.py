@@ -8,8 +8,6 @@ import xarray as xr
 import zarr
 
 import tnd
-from tnd.models.labels import as_labelled
-from tnd.storage.packing import within_valid_range
 
 NAN = np.nan
 F4, I1, I2, I4 = np.float32, np.int8, np.int16, np.int32
@@ -131,9 +129,9 @@ def test_flags_stay_out_of_fits_and_of_ingest(tmp_path, caplog):
 def test_an_array_that_xarray_opened_agrees(tmp_path, product, chunks):
     dtype, attrs, cells, expected = PRODUCTS[product]
     with xr.open_dataarray(written(tmp_path / "x.nc", np.array([cells], dtype), attrs), chunks=chunks) as x:
-        np.testing.assert_allclose(within_valid_range(as_labelled(x)), [expected], rtol=1e-6)
+        np.testing.assert_allclose(tnd.ingest(x, tmp_path / "x.zarr"), [expected], rtol=1e-6)
         # Arithmetic keeps the attribute, which no longer holds.
-        np.testing.assert_array_equal(within_valid_range(x - 1e4), x - 1e4)
+        np.testing.assert_array_equal(tnd.ingest(x - 1e4, tmp_path / "shifted.zarr"), x - 1e4)
 
 
 def test_rare_outliers_are_missing(tmp_path):

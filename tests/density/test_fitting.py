@@ -1,5 +1,7 @@
 """Fits in one process: what they learn, and what they refuse."""
 
+import itertools
+
 import dask
 import numpy as np
 import pandas as pd
@@ -108,7 +110,8 @@ def test_odd_columns_sum_to_one(kind, columns):
     model = tnd.fit_density(rows, columns=columns, model=kind, rank=2, epochs=20)
     assert model.categories["gaps"].tolist() == [0, 3, 70]
     assert dense_joint(model).size == rows[columns].nunique().prod()
-    assert model.marginal(columns).sum() == pytest.approx(1)
+    every_row = pd.DataFrame(itertools.product(*model.categories.values()), columns=model.columns)
+    assert np.exp(model.log_prob(every_row)).sum() == pytest.approx(1)
     np.testing.assert_allclose(model.marginal("gaps"), 1 / 3, atol=0.05)
 
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tnd.density.cores import Likelihood
+from tnd.density.cores import Likelihood, _compiled_gradient
+from tnd.density.hmm import Markov, _expectation
 from tnd.engine.training_rows import Rows
 from tnd.kernels.chain import draws
 from tnd.kernels.chain.batches import Form
@@ -114,3 +115,20 @@ def test_mutual_information_of_a_copy_and_of_an_independent_column():
     codes = np.array([[1, 1, 2, 2], [2, 2, 1, 1], [1, 2, 1, 2]], np.uint8)
     information = mutual_information(codes, np.full(4, 1e6), [2, 2, 2])
     np.testing.assert_allclose(information[0, 1:], [np.log(2), 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["positive", "complex-born", "complex-lps", "hmm"])
+def test_every_matrix_product_asks_for_full_precision(kind):
+    """A GPU would otherwise round the factors to ten bits."""
+    sizes, rng, is_complex = (3, 8, 8, 8, 8, 2), np.random.default_rng(0), kind.startswith("complex")
+    form = Form(sizes, 16, 1 + kind.endswith("lps"), is_complex, is_complex)
+    given = form, 1 / np.repeat(sizes, sizes), np.arange(len(sizes))
+    objective = Markov(*given, rows=100) if kind == "hmm" else Likelihood(*given)
+    compiled, fixed = (
+        (_expectation, objective._prior) if kind == "hmm" else (_compiled_gradient, objective.scales)
+    )
+    batch = objective.prepare(Rows(random_codes(sizes, 2000, 0.02, rng).T))
+    program = compiled.lower(objective.random_start(rng), fixed, form, *batch).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []

@@ -1,5 +1,7 @@
 """Fitting a given tensor."""
 
+import os
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import tnd
 from tnd.density import pmf
 
 from .oracles import MODELS, dense_joint
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def dense_kl(x, model):
@@ -55,8 +59,10 @@ def test_blocks_on_workers_give_the_fit_in_one_piece(client, monkeypatch):
     whole = tnd.fit_pmf(x, model="lps", rank=2, max_iter=12)
     monkeypatch.setattr(pmf, "_IN_ONE_PIECE", 0)
     monkeypatch.setattr("tnd.engine.residence._GATHER_BYTES", 0)
+    client.run(lambda name: os.environ.pop(name, None), PREALLOCATE)
     blocked = tnd.fit_pmf(da.from_array(x, (3, 4, 4)), model="lps", rank=2, max_iter=12)
     np.testing.assert_allclose(blocked.info.history, whole.info.history, rtol=1e-7)
+    assert "false" in client.run(os.getenv, PREALLOCATE).values()
 
 
 @pytest.mark.parametrize(

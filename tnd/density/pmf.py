@@ -16,6 +16,7 @@ from tnd.density.cores import Likelihood, operators
 from tnd.density.plans import TensorFit, gradient_demand
 from tnd.engine import progress
 from tnd.engine.blas import single_threaded_blas
+from tnd.engine.jax_on_workers import share_the_machine
 from tnd.engine.passes import Pass, Sums
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Aligned
@@ -52,7 +53,9 @@ _block_gradient = jax.jit(jax.value_and_grad(dense.weighted_log_mass), static_ar
 _operators = jax.jit(operators, static_argnums=2)
 
 
-def _block_kernel(form: Form, block: np.ndarray, *cores: np.ndarray) -> Sums:
+def _block_kernel(form: Form, on_workers: bool, block: np.ndarray, *cores: np.ndarray) -> Sums:
+    if on_workers:
+        share_the_machine()
     with _double_precision():
         value, slopes = _block_gradient(list(cores), form, block)
         return [np.asarray(value), *map(np.asarray, slopes)]
@@ -76,10 +79,9 @@ def _divergence(source: Source, totals: Totals, objective: Likelihood) -> Loss:
             return float(value) - totals.entropy, np.asarray(gradient)
         cores = np.split(np.asarray(_operators(params, scales, form)), form.offsets[1:])
         operands = [Aligned(core, (mode,)) for mode, core in enumerate(cores)]
+        kernel = partial(_block_kernel, form, source.resources.client is not None)
         with progress.reporting_to(progress.Progress()):
-            log_mass, *slopes = source.run(
-                Pass(partial(_block_kernel, form), operands, gradient_demand(form))
-            )
+            log_mass, *slopes = source.run(Pass(kernel, operands, gradient_demand(form)))
         value, gradient = _normaliser(params, scales, form, np.concatenate(slopes) / totals.total)
         return float(value) - float(log_mass) / totals.total - totals.entropy, np.asarray(gradient)
 

@@ -18,6 +18,7 @@ from tnd.kernels.survey import BadCellError
 from tnd.storage import encoding
 from tnd.storage.file_arrays import VariableArray
 from tnd.storage.labelled import check_values, default_dims
+from tnd.storage.packing import within_valid_range
 from tnd.storage.readable import lazy_array
 from tnd.storage.zarr_tensor import open_zarr_array
 
@@ -193,9 +194,10 @@ def as_labelled(x: Any) -> xr.DataArray:
         x = xr.DataArray(values, dims=default_dims(values.ndim)).rename(None)
     check_values(x.shape, x.dtype, x.dims, "the tensor")
     if x.chunks is None and not x.variable._in_memory:
-        return x.copy(deep=False, data=lazy_array(VariableArray(x.variable, x.encoding.get("source"))))
-    values = _values(x.data)
-    return x if values is x.data else x.copy(deep=False, data=values)
+        x = x.copy(deep=False, data=lazy_array(VariableArray(x.variable, x.encoding.get("source"))))
+    elif (values := _values(x.data)) is not x.data:
+        x = x.copy(deep=False, data=values)
+    return within_valid_range(x)
 
 
 def take_labels(x: Any) -> tuple[Data, Labels]:
