@@ -20,6 +20,7 @@ from hypothesis.extra.numpy import basic_indices
 import tnd
 from tnd.storage.formats import npz
 from tnd.storage.scratch import Scratch
+from tnd.storage.urls import Url
 
 VALUES = np.random.default_rng(0).integers(0, 60_000, (5, 3, 37, 45), np.uint16)
 GREY = {"photometric": "minisblack"}
@@ -79,13 +80,17 @@ def test_any_selection_of_any_format(any_file, index):
     np.testing.assert_array_equal(any_file[1].data[index].compute(), VALUES[index], strict=True)
 
 
-def test_at_a_url(any_file):
+def test_at_a_url(any_file, monkeypatch):
     import fsspec
 
     fsspec.filesystem("memory").pipe_file(
         url := f"memory://formats/{any_file[0].name}", any_file[0].read_bytes()
     )
-    np.testing.assert_array_equal(tnd.open_tensor(url), VALUES)
+    starts, read = [], Url.read_bytes
+    monkeypatch.setattr(Url, "read_bytes", lambda url, *ends: starts.append(ends[0]) or read(url, *ends))
+    x = tnd.open_tensor(url)
+    assert starts == [0]  # however often its header is looked at
+    np.testing.assert_array_equal(x, VALUES)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -37,7 +37,7 @@ def files_of(path: Any) -> list[Location]:
         if not (found := matches(whole(locate(place)))):
             raise InputError(f"{place} matches no file")
         for location in found:
-            if not location.exists():
+            if not (_is_remote_store(location) or location.exists()):
                 raise InputError(f"{place if len(found) == 1 else location} does not exist")
             files += arrays_in(location) or [location]
     if not files:

@@ -22,6 +22,7 @@ from tnd.storage.labelled import default_dims, labelled
 from tnd.storage.locations import Location, stamp
 from tnd.storage.readable import Recipe, readable_of, readables_behind
 from tnd.storage.tensor_files import files_of, format_of
+from tnd.storage.urls import remembering
 from tnd.storage.zarr_tensor import open_zarr_tensor
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
@@ -47,10 +48,11 @@ def open_tensor(
     parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
         return _named(open_zarr_tensor(path, parsed.variable, parsed.valid_range), parsed.dim_names, path)
-    files = files_of(path)
-    # Before anything is read, so that what was learned from a file never passes for a newer one's.
-    states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
-    x = _open_files(files, parsed)
+    with remembering():
+        files = files_of(path)
+        # Before anything is read, so that what was learned from a file never passes for a newer one's.
+        states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
+        x = _open_files(files, parsed)
     readable_of(x).recipe = Recipe(parsed.record(), states)
     return x
 

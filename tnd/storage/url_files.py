@@ -25,7 +25,12 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         stop = min(self._position + len(buffer), self._size)
-        content = self._url.read_bytes(self._position, stop) if stop > self._position else b""
+        if stop <= self._position:
+            return 0
+        if self._position < RUN_BYTES and len(buffer) <= RUN_BYTES:
+            content = self._url.beginning(min(RUN_BYTES, self._size))[self._position : stop]
+        else:
+            content = self._url.read_bytes(self._position, stop)
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

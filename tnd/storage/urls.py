@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from pkgutil import resolve_name
@@ -65,6 +66,19 @@ def tidying() -> Iterator[None]:
     """For clearing up: it neither waits long for a server that is down, nor hides the error before it."""
     with dask.config.set({"tnd.retry-seconds": _TIDYING_SECONDS}), suppress(TndError, OSError):
         yield
+
+
+_memory: ContextVar[dict[Any, Any] | None] = ContextVar("remembered", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Opening a file asks several times what it is and how it begins. In here, that costs one request."""
+    token = _memory.set({})
+    try:
+        yield
+    finally:
+        _memory.reset(token)
 
 
 class FileStatus(NamedTuple):
@@ -147,11 +161,25 @@ class Url:
             except Exception as error:
                 time.sleep(patience.after(error))
 
+    def _remembered(self, slot: object, ask: Callable[[], Any]) -> Any:
+        if (memory := _memory.get()) is None:
+            return ask()
+        if memory.get(slot, (None,))[0] != self:
+            memory[slot] = self, ask()
+        return memory[slot][1]
+
+    def _info(self) -> dict[str, Any]:
+        return self._remembered(self, lambda: self.request(lambda fs, path: fs.info(path)))
+
+    def beginning(self, size: int) -> bytes:
+        """The first bytes, of which only the last file's are remembered."""
+        return self._remembered("beginning", lambda: self.read_bytes(0, size))
+
     def _type(self) -> str | None:
         if not self.is_listable and self.suffix in ("", ".zarr"):
             return "directory"  # a web server does not tell
         try:
-            return self.request(lambda fs, path: fs.info(path)["type"])
+            return self._info()["type"]
         except FileNotFoundError:
             return None
 
@@ -180,7 +208,7 @@ class Url:
         return self.request(find)
 
     def stat(self) -> FileStatus:
-        return FileStatus.of(self.request(lambda fs, path: fs.info(path)))
+        return FileStatus.of(self._info())
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
         return resolve_name("tnd.storage.url_files:UrlFile")(self)

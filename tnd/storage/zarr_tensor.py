@@ -18,6 +18,7 @@ from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location
 from tnd.storage.packing import marks_missing, unpack
 from tnd.storage.url_store import zarr_store
+from tnd.storage.urls import Url
 from tnd.storage.zarr_array import ZarrArray
 
 
@@ -32,13 +33,20 @@ def open_zarr_tensor(location: Location | Store, variable: str | None, reading: 
         KeyError,
         TypeError,
     ) as error:  # how zarr reports metadata that it cannot use
+        if isinstance(location, Url) and not location.exists():
+            raise InputError(f"{location} does not exist") from None
         raise InputError(f"cannot read {location} as a zarr store: {error}") from error
 
 
 def _open(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
-    if isinstance(location, Location) and _is_array_in_group(location) and variable in (None, location.name):
-        location, variable = location.parent, location.name
     node = _open_node(location)
+    if (
+        isinstance(node, zarr.Array)
+        and isinstance(location, Location)
+        and variable in (None, location.name)
+        and (around := _group_at(location.parent)) is not None
+    ):
+        node, location, variable = around, location.parent, location.name
     path = str(location) if isinstance(location, Location) else None
     if isinstance(node, zarr.Array):
         if variable is not None:
@@ -63,19 +71,25 @@ def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading =
     )
 
 
-def _is_array_in_group(path: Location) -> bool:
-    in_group = any((path.parent / name).exists() for name in ("zarr.json", ".zgroup"))
-    return in_group and isinstance(_open_node(path), zarr.Array)
-
-
-def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
+def _open_group(location: Location | Store) -> zarr.Group:
     # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
     store = zarr_store(location)
     listable = not isinstance(store, Store) or store.supports_listing
+    return zarr.open_group(store, mode="r", use_consolidated=not listable)
+
+
+def _group_at(location: Location) -> zarr.Group | None:
     try:
-        return zarr.open_array(store, mode="r")
+        return _open_group(location)
+    except FileNotFoundError:
+        return None
+
+
+def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
+    try:
+        return zarr.open_array(zarr_store(location), mode="r")
     except (FileNotFoundError, ValueError):
-        return zarr.open_group(store, mode="r", use_consolidated=not listable)
+        return _open_group(location)
 
 
 def _open_own(
