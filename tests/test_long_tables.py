@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tnd
+from tests.stores import budget
 from tnd.storage import sorted_cells
+from tnd.storage.long_table import LongReader
 
 CLEAN = """day,site,depth,temp
 2024-02-01,s10,0.5,1234.5
@@ -175,3 +177,16 @@ def test_zero_and_minus_zero_are_one_label(tmp_path):
     x = tnd.open_tensor(tmp_path / "x.parquet", "v")
     np.testing.assert_array_equal(x, [[0, 1], [2, 3]])
     assert list(map(str, x["i"].values)) == ["0.0", "1.0"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_small_budget_means_small_parts(tmp_path, suffix):
+    values = np.random.default_rng(0).integers(1000, size=(500, 400))
+    rows = xr.DataArray(values, name="v").to_dataframe().reset_index().sample(frac=1, random_state=0)
+    getattr(rows, f"to_{suffix}")(tmp_path / f"x.{suffix}", index=False)
+    with (
+        budget("32MiB"),
+        patch.object(LongReader, "_parse", autospec=True, side_effect=LongReader._parse) as parse,
+    ):
+        np.testing.assert_array_equal(tnd.open_tensor(tmp_path / f"x.{suffix}", "v"), values)
+    assert parse.call_count > 8

@@ -148,6 +148,9 @@ def test_folders(tmp_path):
         tnd.open_table(tmp_path / "parquet")
     pd.DataFrame({"a": [1, 2], "year": [2020, 2021]}).to_parquet(tmp_path / "keyed", partition_cols=["year"])
     assert cells(tnd.open_table(tmp_path / "keyed")) == {"a": [1, 2], "year": [2020, 2021]}
+    assert labels(tnd.open_table(tmp_path / "keyed"), columns="year") == {"year": [2020, 2021]}
+    pd.DataFrame({"a": [2.5], "b": [None]}).to_parquet(tmp_path / "parquet" / "other.parquet")
+    assert cells(tnd.open_table(tmp_path / "parquet")) == {"a": [2.5, *range(12)], "b": [None, *"x" * 12]}
 
 
 def test_arrays(tmp_path):

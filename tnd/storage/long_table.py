@@ -12,8 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import xarray as xr
-from dask.system import CPU_COUNT
+from toolz import concat
 
+from tnd.cluster.resources import thread_resources
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage import spelling
@@ -22,13 +23,13 @@ from tnd.storage.locations import Location
 from tnd.storage.long_columns import choose_columns, find_column, with_values
 from tnd.storage.patterns import natural
 from tnd.storage.scratch import Scratch
-from tnd.storage.sorted_cells import MERGED_CELLS, Cells, SortedCells
+from tnd.storage.sorted_cells import Cells, SortedCells
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.labels import loosely
 from tnd.storage.tables.opening import open_in_parts
 
-#: Each part in flight takes about ten times its text.
-_PARTS_AT_ONCE, _PART_BYTES = min(CPU_COUNT, 4), 2**21
+#: Larger parts than this memory allows are no quicker, and with less the sorted runs get too many.
+_MOST_MEMORY, _LEAST_MEMORY = 256 * 2**20, 32 * 2**20
 _MOST_CELLS = 2**40
 #: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
 _CELLS_A_ROW = 20
@@ -46,13 +47,32 @@ class Batch:
     doubtful: str | None = None
 
 
-def _in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+@dataclass(frozen=True)
+class Pace:
+    """How much is read and sorted at a time, so that it fits the memory budget."""
+
+    threads: int
+    text_bytes: int
+    part_rows: int
+    sorted_rows: int
+
+    @classmethod
+    def within_budget(cls) -> "Pace":
+        resources = thread_resources()
+        memory = min(max(resources.driver_memory, _LEAST_MEMORY), _MOST_MEMORY)
+        threads = min(resources.threads, 4)
+        # A part under way takes about ten times its text, and a row that is sorted about 64 bytes.
+        text_bytes = memory // 64 // max(threads, 2)
+        return cls(threads, text_bytes, text_bytes // 16, memory // 256)
+
+
+def _in_groups(batches: Iterator[Batch], least_rows: int) -> Iterator[list[Batch]]:
     """Parts are small while they are text. Together, they cost fewer lookups of labels and fewer runs."""
     group: list[Batch] = []
     rows = 0
     for batch in batches:
         group.append(batch)
-        if (rows := rows + len(batch.labels[0])) >= MERGED_CELLS // 2:
+        if (rows := rows + len(batch.labels[0])) >= least_rows:
             yield group
             group, rows = [], 0
     if group:
@@ -72,9 +92,9 @@ class LongReader:
         self.labels_seen: dict[str, pa.Array] = {}
         self.rows, self._stored, self.dtype = 0, 0, np.dtype(np.float32)
 
-    def read(self) -> None:
+    def read(self, pace: Pace) -> None:
         marks, doubtful = self._marks, None
-        for group in _in_groups(self._batches()):
+        for group in _in_groups(self._batches(pace), pace.sorted_rows // 2):
             if not (marks := [mark for mark in marks if all(mark in batch.values for batch in group)]):
                 raise InputError(f"{self._where(self.variable)} has both decimal points and decimal commas")
             doubtful = next(filter(None, [doubtful, *(batch.doubtful for batch in group)]), None)
@@ -95,14 +115,14 @@ class LongReader:
     def _where(self, column: str) -> str:
         return f"column {column!r} of {self.name}"
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self, pace: Pace) -> Iterator[Batch]:
         waiting: deque[Future[Batch]] = deque()
-        with ThreadPoolExecutor(_PARTS_AT_ONCE, "tnd") as pool:
+        with ThreadPoolExecutor(pace.threads, "tnd") as pool:
             for table in self.tables:
                 columns = [find_column(table, name) for name in (*self.dims, self.variable)]
-                for part in table.parts:
-                    waiting.append(pool.submit(self._parse, table, part, columns))
-                    if len(waiting) > _PARTS_AT_ONCE:
+                for piece in concat(part.pieces(columns, pace.part_rows) for part in table.parts):
+                    waiting.append(pool.submit(self._parse, table, piece, columns))
+                    if len(waiting) > pace.threads:
                         yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
 
@@ -220,8 +240,9 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     chosen = TableOptions.parse(
         options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
     )
-    reader = LongReader([open_in_parts(file, chosen, _PART_BYTES) for file in files], options)
-    reader.read()
+    pace = Pace.within_budget()
+    reader = LongReader([open_in_parts(file, chosen, pace.text_bytes) for file in files], options)
+    reader.read(pace)
     labels, positions = zip(*map(reader.coordinate, reader.dims), strict=True)
     coordinates, shape = dict(zip(reader.dims, labels, strict=True)), tuple(map(len, labels))
     if options.date_format not in (None, "text") and all(each.dtype.kind != "M" for each in labels):
@@ -245,5 +266,5 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
 
     fill = 0.0 if options.absent == "zero" else np.nan
     cells = reader.cells(positions, shape)
-    values = SortedCells(shape, reader.dtype, fill, cells, repeated, tuple(map(str, files)))
+    values = SortedCells(shape, reader.dtype, fill, cells, repeated, tuple(map(str, files)), pace.sorted_rows)
     return labelled(values, reader.dims, reader.variable).assign_coords(coordinates)

@@ -9,7 +9,7 @@ from tnd.kernels.boxes import Box, Shape, extent
 from tnd.storage.readable import Readable, contiguous_unit
 from tnd.storage.scratch import Scratch
 
-#: Cells that are merged at a time. As many travel with a task rather than through a file.
+#: The most cells that are merged at a time. As many travel with a task rather than through a file.
 MERGED_CELLS = 2**20
 _SAMPLES_A_MERGE = 256
 
@@ -34,13 +34,15 @@ class SortedCells(Readable):
         batches: Iterable[Cells],
         repeated: Callable[[int], Exception],
         paths: tuple[str, ...],
+        at_once: int,
     ) -> None:
         self.shape, self.dtype, self.fill, self._paths, self.path = shape, dtype, fill, paths, paths[0]
         self.units = (contiguous_unit(shape, dtype),)
         self._held: Cells | None = None
         self._scratch = Scratch(self.path)
-        self._count = self._merge(batches, repeated)
-        if self._count <= MERGED_CELLS:
+        at_once = min(at_once, MERGED_CELLS)
+        self._count = self._merge(batches, repeated, at_once)
+        if self._count <= at_once:
             keys, values = self.mapped()
             self._held = np.array(keys), np.array(values)
             del self._scratch
@@ -65,14 +67,14 @@ class SortedCells(Readable):
             with (self._scratch / f"{name}.{suffix}").open("ab") as file:
                 array.tofile(file)
 
-    def _merge(self, batches: Iterable[Cells], repeated: Callable[[int], Exception]) -> int:
+    def _merge(self, batches: Iterable[Cells], repeated: Callable[[int], Exception], at_once: int) -> int:
         """Sort each batch into a run, then merge all runs for one range of positions at a time."""
         ends, samples = [0], []
         for batch in batches:
             keys, values = _sorted(*batch)
             self._append("runs", keys, values)
             ends.append(ends[-1] + len(keys))
-            samples.append(keys[:: max(1, MERGED_CELLS // _SAMPLES_A_MERGE)].copy())
+            samples.append(keys[:: max(1, at_once // _SAMPLES_A_MERGE)].copy())
         limits = np.append(
             np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_MERGE]), np.iinfo("i8").max
         )

@@ -26,6 +26,10 @@ class Part(ABC):
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
         """The named columns, in that order."""
 
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator["Part"]:
+        """Parts of about this many rows that hold these columns, where the format can be read bit by bit."""
+        yield self
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Table:

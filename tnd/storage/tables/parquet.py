@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+from toolz import partition_all
 
 from tnd.errors import InputError
 from tnd.storage.locations import Location
@@ -12,7 +14,8 @@ from tnd.storage.tables.base import Part, rows_per_part
 from tnd.storage.tables.url_arrow import url_filesystem
 from tnd.storage.urls import Url
 
-_COLUMNS_A_READ = 8
+_COLUMNS_A_READ, _BATCH_ROWS = 8, 2**17
+_BUFFER_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,51 @@ class ParquetPart(Part):
     rows: int
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
+        for some in partition_all(_COLUMNS_A_READ, columns):
+            table = pa.Table.from_batches(self._batches(some, _BATCH_ROWS), self._schema_of(some))
+            yield from [table[name].combine_chunks() for name in some]
+
+    def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Part]:
+        return map(_Batch, self._batches(columns, rows))
+
+    def _batches(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
+        schema, passed = self._schema_of(columns), 0
         try:
-            fragment = self.fragment.subset(row_group_ids=list(self.groups))
-            for start in range(0, len(columns), _COLUMNS_A_READ):
-                yield from self._read(fragment, columns[start : start + _COLUMNS_A_READ])
+            for batch in self._stored(schema, rows):
+                low, high = max(0, self.skip - passed), self.skip + self.rows - passed
+                if high <= 0:
+                    break
+                if low < len(batch):
+                    yield batch.slice(low, high - low)
+                passed += len(batch)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot read {self.fragment.path} as Parquet: {error}") from error
 
-    def _read(self, fragment: ds.ParquetFileFragment, columns: Sequence[str]) -> list[pa.Array]:
-        names, batches, passed = list(dict.fromkeys(columns)), [], 0
-        for batch in fragment.to_batches(schema=self.schema, columns=names, use_threads=False):
-            low, high = max(0, self.skip - passed), self.skip + self.rows - passed
-            if high <= 0:
-                break
-            if low < len(batch):
-                batches.append(batch.slice(low, high - low))
-            passed += len(batch)
-        table = pa.Table.from_batches(batches, pa.schema(map(self.schema.field, names)))
-        return [table[name].combine_chunks() for name in columns]
+    def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        return pa.schema(map(self.schema.field, dict.fromkeys(columns)))
+
+    def _stored(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
+        """Unlike the fragment's own scanner, this decodes no further than it is asked to."""
+        keys = ds.get_partition_keys(self.fragment.partition_expression)
+        names = [name for name in schema.names if name in self.fragment.physical_schema.names]
+        is_remote = self.fragment.filesystem.type_name != "local"  # there, each read costs a request
+        buffering = {"pre_buffer": is_remote, "buffer_size": 0 if is_remote else _BUFFER_BYTES}
+        with self.fragment.open() as source:
+            file = pq.ParquetFile(source, metadata=self.fragment.metadata, **buffering)
+            for batch in file.iter_batches(rows, self.groups, names, use_threads=False) if self.rows else ():
+                cells = (
+                    batch[name] if name in names else pa.repeat(keys.get(name), len(batch))
+                    for name in schema.names
+                )
+                yield pa.record_batch(list(map(pa.Array.cast, cells, schema.types)), schema)
+
+
+@dataclass(frozen=True)
+class _Batch(Part):
+    batch: pa.RecordBatch
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
+        return map(self.batch.column, columns)
 
 
 def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[ParquetPart]:
