@@ -109,8 +109,8 @@ def within_valid_range(x: xr.DataArray) -> xr.DataArray:
         if (valid := declared_range(x.attrs, encoding, "auto")) is None:
             return x
     dtype = np.promote_types(x.dtype, np.float32)
-    mask = partial(_masked, valid.unpacked(encoding), dtype, where)
-    x = x.copy(deep=False, data=x.data.map_blocks(mask, dtype=dtype) if x.chunks else mask(x.data))
+    mask, is_lazy = partial(_masked, valid.unpacked(encoding), dtype, where), x.chunks is not None
+    x = x.copy(deep=False, data=x.data.map_blocks(mask, dtype=dtype) if is_lazy else mask(x.data))
     x.attrs = {key: value for key, value in x.attrs.items() if key not in valid_range.ATTRIBUTES}
     return x
 
