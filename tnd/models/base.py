@@ -100,7 +100,7 @@ class Model(ABC):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         dataset, record = saved.read(locate(path), "model")
         if record["model"] != cls.kind:
-            raise InputError(f"{path} holds a {record['model']} model, not a {cls.kind} model")
+            raise InputError(f"{path} holds a model of the kind {record['model']}, not {cls.kind}")
         with saved.naming_damage(path):
             return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
 

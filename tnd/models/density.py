@@ -254,7 +254,8 @@ class DensityModel(Model):
 
 def as_density(model: Any) -> DensityModel:
     if not isinstance(model, DensityModel):
-        raise InputError(f"this needs a density model, not a {getattr(model, 'kind', type(model).__name__)}")
+        kind = getattr(model, "kind", type(model).__name__)
+        raise InputError(f"this needs a density model, not one of the kind {kind}")
     return model
 
 
