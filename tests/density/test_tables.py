@@ -148,6 +148,9 @@ def test_folders(tmp_path):
         tnd.open_table(tmp_path / "parquet")
     pd.DataFrame({"a": [1, 2], "year": [2020, 2021]}).to_parquet(tmp_path / "keyed", partition_cols=["year"])
     assert cells(tnd.open_table(tmp_path / "keyed")) == {"a": [1, 2], "year": [2020, 2021]}
+    assert labels(tnd.open_table(tmp_path / "keyed"), columns="year") == {"year": [2020, 2021]}
+    pd.DataFrame({"a": [2.5], "b": [None]}).to_parquet(tmp_path / "parquet" / "other.parquet")
+    assert cells(tnd.open_table(tmp_path / "parquet")) == {"a": [2.5, *range(12)], "b": [None, *"x" * 12]}
 
 
 def test_arrays(tmp_path):
@@ -217,3 +220,9 @@ def test_limits_on_categories_and_marginals():
     model = tnd.fit_density(wide, max_categories=1001, model="positive", rank=1, epochs=1)
     with pytest.raises(tnd.InputError, match="over 10,000,000 cells"):
         model.marginal(list("abc"))
+
+
+def test_periods_and_intervals_are_labels():
+    months = pd.PeriodIndex(["2020-02", "2020-01", None], freq="M")
+    table = tnd.open_table(pd.DataFrame({"month": months, "bin": pd.cut([1, 7, 2], [0, 5, 10])}))
+    assert cells(table) == {"month": ["2020-02", "2020-01", None], "bin": ["(0, 5]", "(5, 10]", "(0, 5]"]}
