@@ -17,14 +17,14 @@ import pyarrow as pa
 
 import tnd
 from benchmarks.density_scale import peak_kib
-from benchmarks.embedding_scale import planted_parts
+from benchmarks.embedding_scale import DIMS, planted_parts
 
 
 def uses(indices: int, folder: Path, show: bool) -> None:
     table = pa.concat_tables(planted_parts((indices, 1000, 100), 4 * indices)).to_pandas()
     model = None
     work = {
-        "fit": lambda: tnd.fit_embedding(table, variable="value", epochs=1, batch_size=1024),
+        "fit": lambda: tnd.fit_embedding(table, variable="value", dim_names=DIMS, epochs=1, batch_size=1024),
         "predict": lambda: model.predict(table),
         "ordering": lambda: model.ordering("user"),
         "clusters": lambda: model.clusters("user", 10),

@@ -19,7 +19,7 @@ import tnd
 from benchmarks.density_scale import peak_kib, timed
 from tnd.cluster.connect import local_client
 
-SHAPE = (10**6, 10**5, 10**3)
+DIMS, SHAPE = ("user", "item", "day"), (10**6, 10**5, 10**3)
 NOISE = 0.3
 _PART = 10**6
 
@@ -57,7 +57,11 @@ def main(folder: Path, cells: int) -> None:
     with dask.config.set({"tnd.memory": "3GiB"}), local_client(2) as client, tnd.show_progress():
         before = client.run(os.getpid)
         limits = {worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()}
-        print(tnd.fit_embedding(path, variable="value", hidden=(32, 32), epochs=1, validation=0.001))
+        print(
+            tnd.fit_embedding(
+                path, variable="value", dim_names=DIMS, hidden=(32, 32), epochs=1, validation=0.001
+            )
+        )
         after = client.run(os.getpid)
         print(
             f"worker limit {max(limits) / 2**20:.0f} MiB, peak {max(map(peak_kib, after.values())) >> 10} MiB"

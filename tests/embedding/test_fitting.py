@@ -9,6 +9,9 @@ import xarray as xr
 from sklearn.metrics import adjusted_rand_score
 
 import tnd
+from tnd.embedding.sources import take_survey, training_sources
+from tnd.models.observations import observe
+from tnd.options.embedding import EmbeddingOptions
 from tnd.storage.sorted_cells import SortedCells
 
 from .conftest import QUICK, field, gappy, long_form, rms
@@ -66,7 +69,7 @@ def test_one_mode_without_hidden_layers_learns_each_value():
     assert model.info.details["held_out_cells"] == 0  # each is its index's only cell
 
 
-@pytest.mark.parametrize(("shift", "factor"), [(0, 1e-200), (0, 1e200), (1e9, 1)])
+@pytest.mark.parametrize(("shift", "factor"), [(0, 1e-310), (0, 1e200), (1e9, 1)])
 def test_the_scale_of_the_values_makes_no_difference(shift, factor):
     plain, scaled = (tnd.fit_embedding(x, **BRIEF) for x in (gappy(), gappy() * factor + shift))
     xr.testing.assert_allclose((scaled.reconstruct() - shift) / factor, plain.reconstruct(), atol=2e-3)
@@ -75,10 +78,10 @@ def test_the_scale_of_the_values_makes_no_difference(shift, factor):
     )
 
 
-@pytest.mark.parametrize("value", [0, 7e-20, 3])
+@pytest.mark.parametrize("value", [0, 7e-60, 3])
 def test_a_constant_comes_back(value):
     model = tnd.fit_embedding(gappy() * 0 + value, **BRIEF)
-    np.testing.assert_allclose(model.reconstruct().dropna("site"), value, rtol=1e-9, atol=1e-35)
+    np.testing.assert_allclose(model.reconstruct().dropna("site"), value, rtol=1e-9, atol=1e-300)
 
 
 def test_a_table_in_any_form_gives_the_tensors_model(monkeypatch):
@@ -94,6 +97,24 @@ def test_a_table_in_any_form_gives_the_tensors_model(monkeypatch):
     for model in [*models, tnd.fit_embedding(tnd.open_tensor("x.csv", "level"), **BRIEF)]:
         assert model.unobserved["site"].tolist() == ["s3"]
         np.testing.assert_allclose(model.predict(frame), expected.predict(frame), atol=1e-3)
+
+
+def test_a_frames_named_index_holds_labels():
+    expected, frame = tnd.fit_embedding(gappy(), **BRIEF), long_form(gappy())
+    for table in (frame.set_index(["day", "site"]), dd.from_pandas(frame.set_index("day"), npartitions=2)):
+        model = tnd.fit_embedding(table, variable="level", **BRIEF)
+        np.testing.assert_allclose(model.predict(frame.set_index("site")), expected.predict(frame), atol=1e-3)
+
+
+def test_a_long_tables_dims_are_told_from_its_other_columns_across_parts():
+    rng, options = np.random.default_rng(0), EmbeddingOptions(variable="v")
+    cells = np.argwhere(rng.random((8, 200, 150)) < 0.25)
+    table = pd.DataFrame(cells, columns=list("ijk")).assign(v=1.0, batch=rng.integers(3, size=len(cells)))
+    table = dd.from_pandas(pd.concat([table, table[:500].assign(batch=3)], ignore_index=True), npartitions=9)
+    assert take_survey(observe(table[[*"ijk", "v"]], options, None)).cells == len(cells) + 500
+    with pytest.raises(tnd.InputError, match="without 'batch'; name those"):
+        take_survey(observe(table, options, None))
+    assert observe(pd.DataFrame({"i": range(30), "v": 1.0}), options, None).labels.shape == (30,)
 
 
 def test_a_large_lazy_tensor_is_read_in_parts(monkeypatch):
@@ -133,22 +154,18 @@ def test_held_out_data_is_watched_and_never_fitted():
 
 
 def test_split_by_holds_out_contiguous_runs():
-    from tnd.embedding.sources import take_survey, training_sources
-    from tnd.models.observations import observe
-    from tnd.options.embedding import EmbeddingOptions
-
     options = EmbeddingOptions(split_by="dim_1", validation=0.2)
     data = observe(np.ones((40, 250)), options, None)
-    (source,) = training_sources(data, None, take_survey(data), (np.zeros(1), np.ones(1)), options)
+    (source,) = training_sources(data, None, take_survey(data), options)
     held = (source.load(source.part)[1] < 0.2).reshape(40, 25, 10)
     assert (held == held[..., :1]).all()
     assert 0.15 < held.mean() < 0.25
 
 
-def test_init_goes_on_from_a_saved_model(model):
+def test_init_goes_on_from_a_saved_model_in_any_units(model):
     model.save("m.zarr")
-    further = tnd.fit_embedding(gappy(), init="m.zarr", **QUICK | {"epochs": 2, "learning_rate": 1e-6})
-    xr.testing.assert_allclose(further.reconstruct(), model.reconstruct(), atol=1e-3)
+    further = tnd.fit_embedding(1e6 * gappy(), init="m.zarr", **QUICK | {"epochs": 2, "learning_rate": 1e-6})
+    xr.testing.assert_allclose(further.reconstruct() / 1e6, model.reconstruct(), atol=1e-3)
 
 
 def test_a_tensor_of_10_to_the_15_cells_is_never_dense():

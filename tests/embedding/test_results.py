@@ -20,8 +20,9 @@ import tnd
 from tests.jobs.support import ROOT, write_yaml
 from tests.results.test_report import page
 from tnd.kernels import arrangement, profiles
+from tnd.models.label_lookup import locate
 
-from .conftest import field, gappy, long_form, rms
+from .conftest import QUICK, field, gappy, long_form, rms
 
 SAMPLE = ROOT / "storage/samples/v1/embedding.zarr"
 
@@ -50,6 +51,63 @@ def test_predictions_are_the_reconstructions_cells(model):
         np.testing.assert_allclose(model.predict(cells), expected, rtol=1e-6)
     assert model.predict(frame).site.values.tolist() == ["s7", "s3", "s0"]
     assert model.predict(frame[:0]).shape == (0,)
+
+
+DAYS = pd.date_range("2020-01-12", periods=3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "wanted", "positions"),
+    [
+        (DAYS, ["13.01.2020", "12.01.2020", "13.01.2020"], [1, 0, 1]),
+        (DAYS, [" 14 Jan 2020"], [2]),
+        (DAYS, [pd.Timestamp("2020-01-13 09:00", tz="Asia/Tokyo")], [1]),
+        (DAYS, xr.DataArray(DAYS)[2], [2]),
+        (DAYS.tz_localize("Asia/Tokyo"), ["2020-01-13", "2020-01-13T15:00Z"], [1, 2]),
+        (np.float32([0.1, 1.5]), ["1,5", "0,1"], [1, 0]),
+        ([1, 2**60 + 1, 2**60], [str(2**60 + 1)], [1]),
+        (["a", " b", "é", "12"], ["a ", "b", " b", "e\u0301", 12], [0, 1, 1, 2, 3]),
+        ([False, True], ["True"], [1]),
+        (pd.MultiIndex.from_product([[1, 2], ["a", "b"]]), (2, "a"), [2]),
+    ],
+)
+def test_labels_are_found_as_people_spell_them(labels, wanted, positions):
+    index = labels if isinstance(labels, pd.Index) else pd.Index(labels)
+    assert locate(index, wanted, "dim").tolist() == positions
+
+
+def test_a_point_among_whole_labels_is_not_guessed_at():
+    with pytest.raises(tnd.InputError, match="decimals or thousands"):
+        locate(pd.Index([1, 1000]), ["1.000"], "dim")
+
+
+def test_predict_reads_a_table_as_the_fit_did(cli):
+    frame = long_form(field()[:5]).assign(site=np.tile(np.arange(24) / 2, 5))
+    frame.to_csv("x.csv", index=False, sep=";", decimal=",", date_format="%d/%m/%Y")
+    fit = [
+        "--variable",
+        "level",
+        "--date-format",
+        "%d/%m/%Y",
+        "--rank",
+        4,
+        "--hidden",
+        "24,24",
+        "--epochs",
+        2,
+    ]
+    cli("embed", "x.csv", "-o", "m.zarr", *fit)
+    cli("predict", "m.zarr", "x.csv", "-o", "p.parquet")
+    expected = tnd.load_model("m.zarr").reconstruct().values.ravel()
+    np.testing.assert_allclose(pd.read_parquet("p.parquet").predicted, expected, rtol=1e-6)
+
+
+def test_the_plot_shows_the_first_observed_channel():
+    x = xr.concat([field() * np.nan, field()], pd.Index(["a", "b"], name="band"))
+    figure = tnd.fit_embedding(x, channel="band", **QUICK | {"epochs": 1}).plot(x)
+    pyplot.close(figure)
+    assert figure.axes[0].get_title() == "Data in the given order\nband = b"
+    assert figure.axes[0].images[0].get_array().count() == 720
 
 
 def test_the_hidden_order_and_neighbours_come_back(model):

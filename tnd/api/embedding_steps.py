@@ -29,4 +29,4 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
 
 
 def predict(model: Any, table: Any, options: PredictOptions) -> RowResult:
-    return predicting(as_embedding(model), open_table(table), options.keep)
+    return predicting(as_embedding(model), open_table(table), options)

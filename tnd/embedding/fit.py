@@ -20,7 +20,8 @@ from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.network import at_cells, input_width
 from tnd.models.base import FitInfo
 from tnd.models.embedding import EmbeddingModel, as_embedding
-from tnd.models.observations import Observations, index_of, observe
+from tnd.models.label_lookup import index_of
+from tnd.models.observations import Observations, observe
 from tnd.options.embedding import EmbeddingOptions
 
 _WIDEST_INPUT = 4096
@@ -126,10 +127,9 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
     form, init = _form(data, options, resources), _starting_model(data, options)
     held, survey = held_out_cells(data, options), take_survey(data)
     indices, fields = len(survey.counts), form.order + form.channels
-    mean, scale = init.scaling if init else (survey.channels.mean, survey.scale)
     first = form.start_from(init.tables, init.layers) if init else form.random_start(indices)
 
-    sources = training_sources(data, held, survey, (mean, scale), options)
+    sources = training_sources(data, held, survey, options)
     # Dense layers multiply faster than chains do, so a second thread or a worker pays later.
     work = Workload(survey.cells, fields, 4 * fields, form.parameters / 2)
     with staged(sources, work, options, options.seed, resources) as stage:
@@ -138,7 +138,7 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
         stage.team.begin(form, stage.batching)
         states = partial(train, stage.team, schedule=schedule, learner=partial(SparseLearner, pace=pace))
         state = last_state(states, first_sparse_state(first), form, pace, schedule, stage.batching)
-        details = _details(stage, survey, state.step, partial(_rms_error, form, state.best, scale))
+        details = _details(stage, survey, state.step, partial(_rms_error, form, state.best, survey.scale))
 
     info = FitInfo(
         method="adam",
@@ -154,4 +154,4 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
     seen = dict(zip(data.modes, np.split(survey.counts > 0, survey.offsets[1:-1]), strict=True))
     seen |= {} if data.channel is None else {data.channel: survey.channels.count > 0}
     network = (form.combine, form.layers(state.best.network))
-    return EmbeddingModel.assemble(data, tables, network, (mean, scale), seen, info)
+    return EmbeddingModel.assemble(data, tables, network, (survey.channels.mean, survey.scale), seen, info)

@@ -2,13 +2,16 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tnd.embedding import guessed_dims
 from tnd.engine.training_rows import Rows, Source
 from tnd.errors import InputError
+from tnd.kernels.hashing import scrambled
 from tnd.kernels.moments import Moments, merged, moments_of
 from tnd.models.observations import Observations, is_table, observe_like
 from tnd.options.embedding import EmbeddingOptions
@@ -16,6 +19,7 @@ from tnd.options.tables import OpenDataOptions
 from tnd.storage.cells import CellReader, Cells
 
 _RUNS = 5
+_MOST_SPREADS = 10**6
 #: The chance that all cells of an index are held out, above which that is checked.
 _RISK = 1e-12
 
@@ -27,6 +31,7 @@ class Survey:
     #: Where each mode's indices start among all, and at the end their number.
     offsets: np.ndarray
     channels: Moments
+    dtype: np.dtype
 
     @property
     def cells(self) -> int:
@@ -35,37 +40,31 @@ class Survey:
     @property
     def scale(self) -> np.ndarray:
         """A constant channel gets so small a scale that the network cannot disturb it."""
-        least = np.maximum(np.abs(self.channels.mean) * 1e-12, np.finfo(np.float32).tiny)
-        return np.where(self.channels.spread > 0, np.maximum(self.channels.spread, 1e-300), least)
+        _, mean, spread = self.channels
+        least = np.finfo(self.dtype).smallest_subnormal
+        return np.maximum(np.where(spread > 0, spread, np.abs(mean) * 1e-12), least)
 
 
-def _survey_part(cells: Cells) -> tuple[list[tuple[np.ndarray, np.ndarray]], Moments]:
+def _survey_part(sketched: bool, cells: Cells) -> tuple[list[Any], Moments, guessed_dims.Sketch]:
     counts = (np.bincount(positions) for positions in cells.positions.T)
     seen = [(np.flatnonzero(each).astype(np.uint32), each[each > 0].astype(np.uint32)) for each in counts]
-    return seen, moments_of(cells.values)
+    return seen, moments_of(cells.values), guessed_dims.sketch_of(cells.positions) if sketched else []
 
 
 def take_survey(data: Observations) -> Survey:
     offsets = np.cumsum([0, *(data.labels.shape[mode] for mode in data.modes)])
     counts, moments = np.zeros(offsets[-1], np.int64), []
-    for seen, part_moments in data.map(_survey_part, "counting cells"):
-        moments.append(part_moments)
+    sketch: guessed_dims.Sketch = []
+    for seen, own_moments, own_sketch in data.map(partial(_survey_part, data.guessed), "counting cells"):
+        moments.append(own_moments)
+        sketch = guessed_dims.joined(sketch, own_sketch)
         for offset, (positions, times) in zip(offsets, seen, strict=False):
             counts[offset + positions] += times
     if not counts.any():
         raise InputError("the data has no observed cell: every value is missing")
-    return Survey(counts, offsets, merged(moments))
-
-
-def scrambled(positions: np.ndarray, seed: int) -> np.ndarray:
-    """64 random bits for each row of integers, which depend on nothing but the row and the seed."""
-    bits = np.full(len(positions), np.random.default_rng(seed).integers(2**63), np.uint64)
-    for column in positions.T:
-        bits += column.astype(np.uint64)
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # those of SplitMix64
-            bits ^= bits >> np.uint64(29)
-            bits *= np.uint64(factor)
-    return bits
+    if data.guessed:
+        guessed_dims.require_dims(data, sketch)
+    return Survey(counts, offsets, merged(moments), data.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,19 +133,26 @@ def held_out_cells(data: Observations, options: EmbeddingOptions) -> Observation
         if isinstance(options.validation, str | os.PathLike)
         else OpenDataOptions.parse({"variable": variable})
     )
-    held = observe_like(options.validation, opening, data.labels, data.channel)
-    take_survey(held)  # which refuses it if it is empty or infinite
-    return held
+    return observe_like(options.validation, opening, data.labels, data.channel)
+
+
+def _require_alike(held: Moments, survey: Survey) -> None:
+    """Otherwise the watched loss says nothing of the fit, and may overflow."""
+    reach = np.maximum(np.abs(held.mean / 2 - survey.channels.mean / 2), held.spread)
+    if (reach / _MOST_SPREADS > survey.scale)[held.count > 0].any():
+        raise InputError(
+            "the values in validation lie far outside those of the data; give both the same units"
+        )
 
 
 def training_sources(
-    data: Observations, held: Observations | None, survey: Survey, scaling: Any, options: EmbeddingOptions
+    data: Observations, held: Observations | None, survey: Survey, options: EmbeddingOptions
 ) -> list[Source]:
-    """`scaling` is the mean and the scale of each channel."""
     split = _split(data, survey, options)
-    load = _Load(data.read, survey.offsets, *scaling, split)  # type: ignore[call-arg]
+    load = _Load(data.read, survey.offsets, survey.channels.mean, survey.scale, split)
     sources = [Source(part, load, split.share if split else 0.0) for part in data.parts]
     if held is not None:
-        load = _Load(held.read, survey.offsets, *scaling, is_known=survey.counts > 0)  # type: ignore[misc]
+        _require_alike(take_survey(held).channels, survey)
+        load = replace(load, read=held.read, split=None, is_known=survey.counts > 0)
         sources += [Source(part, load, 1.0) for part in held.parts]
     return sources

@@ -21,8 +21,9 @@ from tnd.models import embedding_cells
 from tnd.models.base import FitInfo
 from tnd.models.decomposition import Decomposition
 from tnd.models.embedding_structure import Structure
-from tnd.models.observations import Observations, index_of, is_table, observe_like
-from tnd.options.embedding import Combine
+from tnd.models.label_lookup import index_of
+from tnd.models.observations import Observations, is_table, observe_like
+from tnd.options.embedding import Combine, LabelOptions
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.cells import is_sparse
 
@@ -148,13 +149,14 @@ class EmbeddingModel(Structure, Decomposition):
                 values[~mask.array[positions[:, self.modes.index(mode)]]] = np.nan
         return values
 
-    def predict(self, cells: Any) -> xr.DataArray:
+    def predict(self, cells: Any, **options: Any) -> xr.DataArray:
         """The values of some cells, along `cell` and any channel. An unknown label is an error.
 
         `cells` is a frame or a mapping with each dim's labels, or an array with a column for each dim but
         the channel. A dim without labels is indexed by position. Naming the channel too picks one a cell.
+        Text is read as in a long table, with the options `date_format` and `decimal`.
         """
-        return embedding_cells.predict(self, cells)
+        return embedding_cells.predict(self, cells, LabelOptions.parse(options))
 
     def _modelled(self, like: Any = None) -> Any:
         # Even one slice of a dask array with millions of chunks would exhaust the memory.

@@ -16,8 +16,9 @@ from tnd.engine.residuals import Residuals, relative_error
 from tnd.engine.table_results import RowResult, survey
 from tnd.errors import InputError
 from tnd.kernels.boxes import Modes
-from tnd.models.observations import Observations, index_of, locate
-from tnd.storage import spelling
+from tnd.models.label_lookup import index_of, locate
+from tnd.models.observations import Observations, with_index_columns
+from tnd.options.embedding import LabelOptions, PredictOptions
 from tnd.storage.cells import Cells
 from tnd.storage.long_columns import find_column
 from tnd.storage.tables.base import Part, Table
@@ -37,8 +38,15 @@ def _values(model: "EmbeddingModel", positions: Mapping[int, np.ndarray]) -> np.
     return values[:, 0] if model.channel_mode is None else values
 
 
-def _columns(model: "EmbeddingModel", cells: Any) -> dict[int, np.ndarray]:
+def _located(model: "EmbeddingModel", mode: int, labels: Any, options: LabelOptions) -> np.ndarray:
+    date_format = options.date_format or model.info.options.get("date_format")
+    spelled = options.model_copy(update={"date_format": date_format})
+    return locate(index_of(model.labels, mode), labels, model.dims[mode], spelled)
+
+
+def _columns(model: "EmbeddingModel", cells: Any, options: LabelOptions) -> dict[int, np.ndarray]:
     dims = [model.dims[mode] for mode in model.modes]
+    cells = with_index_columns(cells) if isinstance(cells, pd.DataFrame) else cells
     if not isinstance(cells, Mapping | pd.DataFrame):
         rows = cells if isinstance(cells, np.ndarray) else np.array(cells, object)
         if rows.ndim != 2 or rows.shape[1] != len(dims):
@@ -50,21 +58,14 @@ def _columns(model: "EmbeddingModel", cells: Any) -> dict[int, np.ndarray]:
     if lacking := [dim for dim in dims if dim not in cells]:
         raise InputError(f"the cells lack labels for the dim {lacking[0]!r}")
     given = {mode: cells[dim] for mode, dim in enumerate(model.dims) if dim in cells}
-    if any(getattr(column, "ndim", 1) > 1 for column in given.values()):
-        raise InputError("the cells need one list of labels for each dim")
-    listed = {
-        mode: column if pd.api.types.is_list_like(column) else [column] for mode, column in given.items()
-    }
-    found = [
-        locate(index_of(model.labels, mode), column, model.dims[mode]) for mode, column in listed.items()
-    ]
+    found = [_located(model, mode, labels, options) for mode, labels in given.items()]
     if len({len(positions) for positions in found} - {1}) > 1:
         raise InputError(f"the dims' lists of labels differ in length: {[*map(len, found)]}")
-    return dict(zip(listed, np.broadcast_arrays(*found), strict=True))
+    return dict(zip(given, np.broadcast_arrays(*found), strict=True))
 
 
-def predict(model: "EmbeddingModel", cells: Any) -> xr.DataArray:
-    positions, cell = _columns(model, cells), model.labels.free_name("cell")
+def predict(model: "EmbeddingModel", cells: Any, options: LabelOptions) -> xr.DataArray:
+    positions, cell = _columns(model, cells, options), model.labels.free_name("cell")
     values = _values(model, positions)
     variable = xr.Variable([cell, model.channel][: values.ndim], values, dict(model.labels.attrs))
     labels = {model.dims[m]: (cell, index_of(model.labels, m).to_numpy()[at]) for m, at in positions.items()}
@@ -72,7 +73,13 @@ def predict(model: "EmbeddingModel", cells: Any) -> xr.DataArray:
 
 
 def _predict_part(
-    model: "EmbeddingModel", columns: dict[int, str], found: Any, names: list[str], part: Part, _: int
+    model: "EmbeddingModel",
+    columns: dict[int, str],
+    found: Any,
+    names: list[str],
+    options: LabelOptions,
+    part: Part,
+    _: int,
 ) -> tuple[pa.Table, Counter[str]]:
     cells, positions = dict(zip(found.types, part.read(list(found.types)), strict=True)), {}
     for mode, column in columns.items():
@@ -80,27 +87,27 @@ def _predict_part(
         used, codes = np.unique(coded.indices.fill_null(0).to_numpy(), return_inverse=True)
         if coded.null_count or (labels := coded.dictionary.take(used)).null_count:
             raise InputError(f"a row has no {column}; fill it in or remove the row")
-        is_text = labels.type in (pa.string(), pa.large_string())
-        wanted = spelling.tidy_labels(labels) if is_text else labels.to_pandas()
-        positions[mode] = locate(index_of(model.labels, mode), wanted, model.dims[mode])[codes]
+        positions[mode] = _located(model, mode, labels.to_pandas(), options)[codes]
     values = _values(model, positions).reshape(-1, len(names))
     predicted = {name: pa.array(each, from_pandas=True) for name, each in zip(names, values.T, strict=True)}
     unobserved = int(np.isnan(values).all(axis=1).sum())
     return pa.table(found.typed([*cells.values()]) | predicted), Counter(unobserved_rows=unobserved)
 
 
-def predicting(model: "EmbeddingModel", table: Table, keep: tuple[str, ...]) -> RowResult:
+def predicting(model: "EmbeddingModel", table: Table, options: PredictOptions) -> RowResult:
     """The columns of labels and those in `keep`, then `predicted`, or `predicted_CHANNEL` for each."""
     modes = [mode for mode, dim in enumerate(model.dims) if mode in model.modes or dim in table.columns]
     columns = {mode: find_column(table, model.dims[mode]) for mode in modes}
     names = ["predicted"]
     if model.channel_mode is not None and model.channel_mode not in columns:
         names = [f"predicted_{label}" for label in index_of(model.labels, model.channel_mode)]
-    if taken := set(names) & {*keep, *columns.values()}:
+    if taken := set(names) & {*options.keep, *columns.values()}:
         raise InputError(f"the column {min(taken)!r} is also one of the result; rename it or leave it out")
-    found = survey(table, [*columns.values(), *keep])
+    found = survey(table, [*columns.values(), *options.keep])
     schema = pa.schema([(name, pa.from_numpy_dtype(model.dtype)) for name in names])
-    return RowResult.of_table(table, partial(_predict_part, model, columns, found, names), found, schema)
+    return RowResult.of_table(
+        table, partial(_predict_part, model, columns, found, names, options), found, schema
+    )
 
 
 def _measure_part(model: "EmbeddingModel", along: Modes, cells: Cells) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from tnd.errors import InputError
-from tnd.models.observations import index_of, locate
+from tnd.models.label_lookup import index_of, is_one_label, locate
 from tnd.options.embedding import GroupOptions
 
 _MOST_NEIGHBOURS = 10**8
@@ -77,7 +77,7 @@ class Structure:
         count, mode = GroupOptions.parse({"count": count}).count, self.embedded_mode(dim)
         name, index = self.dims[mode], index_of(self.labels, mode)
         known, points = self.points(mode)
-        asked = known if of is None else locate(index, of if np.ndim(of) else [of], name)
+        asked = known if of is None else locate(index, of, name)
         for position in asked[~self.is_observed(mode)[asked]][:1]:
             raise InputError(f"{name} = {index[position]} has no observed cell, and so no neighbours")
         if count >= len(known):
@@ -91,4 +91,4 @@ class Structure:
         arrays = {"label": index.to_numpy()[positions], "position": positions, "distance": distances}
         variables = {self.labels.free_name(key): (dims, values) for key, values in arrays.items()}
         result = xr.Dataset(variables, {name: index[asked].to_flat_index()})
-        return result if of is None or np.ndim(of) else result.isel({name: 0})
+        return result.isel({name: 0}) if of is not None and is_one_label(index, of) else result

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,12 +17,11 @@ from tnd.engine.table_passes import map_parts
 from tnd.errors import InputError
 from tnd.kernels.boxes import Modes, others
 from tnd.kernels.survey import BadCellError
+from tnd.models.label_lookup import index_of, locate
 from tnd.models.labels import Labels, take_labels
 from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions, TableOptions
-from tnd.storage import spelling
 from tnd.storage.cells import CellReader, Cells, dense_cells, is_sparse, sparse_cells
-from tnd.storage.labelled import shown_label
 from tnd.storage.long_cells import Axis, LongCells, LongRows
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.frames import is_frame
@@ -51,6 +50,8 @@ class Observations:
     in_memory: bool
     #: Reads of the source that finding the labels took.
     passes: int = 0
+    #: Whether the dims are several columns of a table that the user did not name.
+    guessed: bool = False
 
     @property
     def modes(self) -> Modes:
@@ -82,37 +83,26 @@ def _on_finite(function: Callable[[Cells], Any], read: CellReader, mode: Any, pa
     return function(cells)
 
 
-def index_of(labels: Labels, mode: int) -> pd.Index:
-    """A dim's labels. Without any, they are its positions."""
-    dim = labels.dims[mode]
-    return labels.coords.indexes[dim] if dim in labels.coords.xindexes else pd.RangeIndex(labels.shape[mode])
-
-
-def locate(index: pd.Index, wanted: Any, dim: str) -> np.ndarray:
-    """The position of each wanted label. Text may spell a number or an ISO date."""
-    if not index.is_unique:
-        raise InputError(f"dim {dim!r} has repeated labels, so a label does not name one index")
-    given = asked = wanted if isinstance(wanted, pd.Index) else pd.Index(wanted)
-    if isinstance(asked.dtype, pd.CategoricalDtype):
-        asked = pd.Index(np.asarray(asked))
-    if asked.inferred_type in ("string", "date") and isinstance(index, pd.DatetimeIndex):
-        asked = pd.to_datetime(asked, format="ISO8601", errors="coerce", utc=index.tz is not None)
-    elif asked.inferred_type == "string" and index.dtype.kind in "iuf":
-        asked = pd.Index(pd.to_numeric(asked, errors="coerce"))
-    if index.dtype.kind == "f" == asked.dtype.kind:
-        asked = asked.astype(index.dtype)
-    positions = index.get_indexer(asked)
-    if positions.min(initial=0) < 0:
-        label = shown_label(given[int(positions.argmin())])
-        ends = (shown_label(index[0]), shown_label(index[-1]))
-        raise InputError(
-            f"the model has no label {label!r:.60} along {dim!r}; its first is {ends[0]}, its last {ends[1]}"
-        )
-    return positions
-
-
 def is_table(data: Any) -> bool:
     return isinstance(data, Table) or is_frame(data)
+
+
+def with_index_columns(frame: Any) -> Any:
+    """A frame's index holds labels too, where it has names."""
+    index = getattr(getattr(frame, "_meta", frame), "index", None)
+    names = [name for name in getattr(index, "names", ()) if name is not None and name not in frame.columns]
+    if not names:
+        return frame
+    return frame.reset_index(names) if isinstance(frame, pd.DataFrame) else frame.reset_index()
+
+
+def _array(source: Any) -> Any:
+    if isinstance(source, pd.Series) and source.index.nlevels > 1:
+        raise InputError("a series with several levels is a long table; give its to_frame(), and variable")
+    try:
+        return np.asarray(source) if isinstance(source, list) else source
+    except ValueError:
+        raise InputError("the nested lists differ in length; fill their gaps with NaN") from None
 
 
 def _opened(source: Any, options: OpenDataOptions) -> Any:
@@ -123,11 +113,11 @@ def _opened(source: Any, options: OpenDataOptions) -> Any:
     if is_table(source):
         if options.absent == "zero":
             raise InputError("absent applies only where input is a path")
-        return [open_table(source, **dialect)]
+        return [open_table(with_index_columns(source), **dialect)]
     if not places or not all(isinstance(place, str | os.PathLike) for place in places):
         if chosen:
             raise InputError(f"{min(chosen)} applies only where input is a path or a table")
-        return np.asarray(source) if isinstance(source, list) else source
+        return _array(source)
     files = files_of(source)
     if format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim:
         return [open_table(str(file), **dialect) for file in files]
@@ -211,14 +201,15 @@ def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Obse
         data, labels = take_labels(x)
         return _of_tensor(x, data, labels, _channel_mode(labels, channel))
     rows = _long_rows(x, options, channel)
-    axes, is_wide = _axes(rows, options.dim_names is not None), len(rows.variables) > 1
+    guessed = options.dim_names is None and len(set(rows.dims) - set(channel or ())) > 1
+    axes, is_wide = _axes(rows, named=not guessed), len(rows.variables) > 1
     coords: dict[str, Any] = {dim: axis.labels for dim, axis in zip(rows.dims, axes, strict=True)}
     if is_wide:
         channel = (Labels(tuple(rows.dims), ()).free_name("channel"),)
         coords[str(channel[0])] = rows.variables
     name = None if is_wide else rows.variable
     labels = Labels(tuple(coords), tuple(map(len, coords.values())), xr.Coordinates(coords), name)
-    return _of_table(rows, axes, labels, _channel_mode(labels, channel))
+    return replace(_of_table(rows, axes, labels, _channel_mode(labels, channel)), guessed=guessed)
 
 
 def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel: int | None) -> Observations:
@@ -264,7 +255,7 @@ def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, c
     for mode, axis in enumerate(_axes(rows, named=True)):
         index = index_of(labels, mode)
         if index.inferred_type == "string" == axis.spelled.inferred_type:  # 12 may be a name here too
-            positions = locate(index, spelling.tidy_labels(rows.labels_seen[dims[mode]]), dims[mode])
+            positions = locate(index, axis.spelled, dims[mode])
         else:
             positions = locate(index, axis.labels, dims[mode])[axis.positions]
         axes.append(axis._replace(positions=positions))

@@ -40,7 +40,14 @@ class EmbeddingOptions(OpenDataOptions, LoopOptions, NetworkOptions):
     )
 
 
-class PredictOptions(Options):
+class LabelOptions(Options):
+    date_format: str | None = Field(
+        None, description="How text spells dates, such as %d/%m/%Y. Default: as in the fit, or sniffed."
+    )
+    decimal: Literal[".", ","] | None = Field(None, description="Its decimal mark. Default: sniffed.")
+
+
+class PredictOptions(LabelOptions):
     keep: Keep = ()
 
 

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 
 from tnd.errors import unknown_name
 from tnd.kernels import arrangement
-from tnd.models.observations import index_of, observe_like
+from tnd.models.label_lookup import index_of
+from tnd.models.observations import observe_like
 from tnd.models.plots import panels
 from tnd.models.plots.sheet import Panel, Sheet, literal
 from tnd.options.tables import OpenDataOptions
@@ -51,11 +52,15 @@ def _modelled(model: Any, orders: Sequence[np.ndarray], rest: Sequence[int]) -> 
 
 
 def _binned(
-    bins: Sequence[Sequence[np.ndarray]], shape: Sequence[int], rest: Sequence[int], cells: Cells
+    bins: Sequence[Sequence[np.ndarray]],
+    shape: Sequence[int],
+    rest: Sequence[int],
+    shown: slice,
+    cells: Cells,
 ) -> np.ndarray:
     """(arrangement, sum or count, pixel, channel) of the cells in the slice; `bins` give indices' pixels."""
     is_shown = (cells.positions[:, len(shape) :] == rest).all(axis=1)
-    positions, values = cells.positions[is_shown], cells.values[is_shown, :3]
+    positions, values = cells.positions[is_shown], cells.values[is_shown, shown]
     totals = np.zeros((len(bins), 2, np.prod(shape), values.shape[1]))
     for total, sides in zip(totals, bins, strict=True):
         pixels = np.ravel_multi_index([*map(np.take, sides, positions.T)], shape)
@@ -64,7 +69,9 @@ def _binned(
     return totals
 
 
-def _observed(model: Any, data: Any, arrangements: Sequence[Sequence[np.ndarray]], rest: Any) -> np.ndarray:
+def _observed(
+    model: Any, data: Any, arrangements: Sequence[Sequence[np.ndarray]], rest: Any, shown: slice
+) -> np.ndarray:
     """For each arrangement, the mean of the observed cells that fall on each pixel."""
     shape = [min(len(order), _SIDE) for order in arrangements[0]]
     bins = [
@@ -72,7 +79,7 @@ def _observed(model: Any, data: Any, arrangements: Sequence[Sequence[np.ndarray]
         for orders in arrangements
     ]
     cells = observe_like(data, OpenDataOptions.parse({}), model.labels, model.channel_mode)
-    totals: Any = sum(cells.map(partial(_binned, bins, shape, rest), "drawing"))
+    totals: Any = sum(cells.map(partial(_binned, bins, shape, rest, shown), "drawing"))
     with np.errstate(invalid="ignore"):
         return (totals[:, 0] / totals[:, 1]).reshape(len(bins), shape[0], -1, totals.shape[-1])
 
@@ -95,22 +102,21 @@ def _pictures(model: Any, data: Any, orders: Sequence[np.ndarray]) -> list[Panel
     """Over the first two dims, at the first observed index of any others."""
     rest = [int(model.is_observed(mode).argmax()) for mode in model.modes[2:]]
     arrangements = [[np.arange(len(order)) for order in orders], orders]
-    pictures = {} if data is None else {"Data": [*_observed(model, data, arrangements, rest)]}
-    pictures["Model"] = [_modelled(model, each, rest) for each in arrangements]
-    fixed = dict(zip(model.modes[2:], rest, strict=True))
-    if (channels := len(model.scaling[0])) != 3 and model.channel is not None:
-        fixed[model.channel_mode] = 0
-    shown_channels = slice(None if channels == 3 else 1)
-    limits = np.percentile(
-        np.ma.masked_invalid(pictures["Model"][0][..., shown_channels]).compressed(), [0.5, 99.5]
-    )
+    fixed, shown = dict(zip(model.modes[2:], rest, strict=True)), slice(None)
+    if model.channel is not None and len(model.scaling[0]) != 3:
+        fixed[model.channel_mode] = first = int(model.is_observed(model.channel_mode).argmax())
+        shown = slice(first, first + 1)
+    pictures = {} if data is None else {"Data": [*_observed(model, data, arrangements, rest, shown)]}
+    pictures["Model"] = [_modelled(model, each, rest)[..., shown] for each in arrangements]
+    # Reordered, the first pixel is of observed indices, so some value is finite.
+    limits = np.nanpercentile(pictures["Model"], [0.5, 99.5])
     where = ", ".join(
         f"{model.dims[m]} = {shown_label(index_of(model.labels, m)[at])}" for m, at in fixed.items()
     )
     return [
         partial(
             _picture,
-            values=values[..., shown_channels],
+            values=values,
             limits=limits,
             title=f"{name} {how}" + (f"\n{literal(where)}" if where else ""),
             dims=[model.dims[mode] for mode in model.modes[:2]],
