@@ -132,6 +132,23 @@ def test_a_long_dim_is_ordered_by_way_of_groups(model, monkeypatch):
     assert abs(spearmanr(turn[arrangement.ordering(spiral)], range(20_000))[0]) > 0.999
 
 
+def test_the_neighbours_in_a_long_dim_are_the_exact_ones():
+    rng = np.random.default_rng(0)
+    points, asked = rng.standard_normal((5000, 8), np.float32), rng.integers(5000, size=300)
+    distances, found = arrangement.nearest(points, asked, 3, threads=2)
+    expected = cdist(points[asked], points)
+    np.testing.assert_array_equal(found, np.argsort(expected)[:, 1:4])
+    np.testing.assert_allclose(distances, np.sort(expected)[:, 1:4], rtol=1e-5)
+
+
+def test_too_many_pairs_are_refused_where_no_tree_helps(model, monkeypatch):
+    monkeypatch.setattr("tnd.models.embedding_structure._MOST_PAIRS", 100)
+    assert model.neighbours("day", 2).sizes["day"] == 30
+    monkeypatch.setattr(arrangement, "MOST_FOR_A_TREE", 3)
+    with pytest.raises(tnd.InputError, match="up to 3 labels at a time"):
+        model.neighbours("day", 2)
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=12))
 @pytest.mark.filterwarnings("error")
 def test_few_and_equal_points_are_arranged_too(rows):

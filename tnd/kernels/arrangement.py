@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 from scipy.sparse.csgraph import minimum_spanning_tree
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from sklearn.exceptions import ConvergenceWarning
@@ -12,6 +13,8 @@ from sklearn.neighbors import NearestNeighbors
 
 #: Up to this many points are compared pair by pair, by absolute differences, which outliers sway less.
 MOST_PAIRED = 4096
+#: With more coordinates, a k-d tree rules out few points.
+MOST_FOR_A_TREE = 8
 _NEIGHBOURS = 5
 _GROUPS_OF_A_LONG_ORDER = 512
 _MOST_SWEEPS = 30
@@ -90,12 +93,29 @@ def clusters(points: np.ndarray, count: int, seed: int, starts: int = 10) -> np.
     return np.argsort(np.argsort(first))[groups]
 
 
-def nearest(points: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _by_tree(
+    points: np.ndarray, asked: np.ndarray, count: int, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Searches in the tree's own order share leaves in the cache, and so take half as long or less."""
+    tree = KDTree(points, leafsize=32, balanced_tree=False)
+    turn = np.argsort(np.argsort(tree.indices)[asked])
+    distances, found = np.empty((len(asked), count), points.dtype), np.empty((len(asked), count), np.intp)
+    for at in np.array_split(turn, -(-found.size // 2**20)):  # in pieces, so that it can be interrupted
+        distances[at], found[at] = tree.query(points[asked[at]], count, workers=threads)
+    return distances, found
+
+
+def nearest(
+    points: np.ndarray, asked: np.ndarray, count: int, threads: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
     """The distances and the numbers of the `count` other points that are nearest to each one `asked`."""
+    is_long = len(points) > MOST_PAIRED
     # Building a tree costs as much as a few hundred searches without one.
-    power = 1 if len(points) <= MOST_PAIRED else 2
-    search = NearestNeighbors(algorithm="auto" if len(asked) > 256 else "brute", p=power).fit(points)
-    distances, found = search.kneighbors(points[asked], count + 1)
+    if is_long and points.shape[1] <= MOST_FOR_A_TREE and len(asked) > 256:
+        distances, found = _by_tree(points, asked, count + 1, threads)
+    else:
+        search = NearestNeighbors(algorithm="brute", p=2 if is_long else 1).fit(points)
+        distances, found = search.kneighbors(points[asked], count + 1)
     is_other = found != asked[:, None]
     is_other[is_other.all(axis=1), -1] = False  # among equal points, one need not find itself
     return distances[is_other].reshape(-1, count), found[is_other].reshape(-1, count)

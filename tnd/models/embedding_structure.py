@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from tnd.cluster.resources import thread_resources
 from tnd.errors import InputError
 from tnd.models.label_lookup import index_of, is_one_label, locate
 from tnd.options.embedding import GroupOptions
 
-_MOST_NEIGHBOURS = 10**8
+_MOST_NEIGHBOURS, _MOST_PAIRS = 10**8, 10**11
 
 
 class Structure:
@@ -72,7 +73,7 @@ class Structure:
 
         `of` is a label or a list of them, to search only for those.
         """
-        from tnd.kernels.arrangement import nearest
+        from tnd.kernels.arrangement import MOST_FOR_A_TREE, nearest
 
         count, mode = GroupOptions.parse({"count": count}).count, self.embedded_mode(dim)
         name, index = self.dims[mode], index_of(self.labels, mode)
@@ -86,7 +87,12 @@ class Structure:
             raise InputError(
                 f"ask for 1 to 10^8 neighbours in all, not {count} each of {len(asked):,} labels"
             )
-        distances, found = nearest(points, np.searchsorted(known, asked), count)
+        if self.rank > MOST_FOR_A_TREE and len(asked) * len(known) > _MOST_PAIRS:
+            raise InputError(
+                f"above rank {MOST_FOR_A_TREE} every pair is compared, and at most 10^11; ask for up to "
+                f"{_MOST_PAIRS // len(known):,} labels at a time with of, or fit a lower rank"
+            )
+        distances, found = nearest(points, np.searchsorted(known, asked), count, thread_resources().threads)
         dims, positions = (name, self.labels.free_name("neighbour")), known[found]
         arrays = {"label": index.to_numpy()[positions], "position": positions, "distance": distances}
         variables = {self.labels.free_name(key): (dims, values) for key, values in arrays.items()}
