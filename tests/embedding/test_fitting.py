@@ -47,6 +47,21 @@ def test_few_and_very_noisy_cells_are_not_overfitted():
     assert rms((model.reconstruct().values - x)[~seen]) < 0.75 * x.std()
 
 
+def test_repeated_skewed_measurements_give_their_mean_and_not_their_median():
+    ones = np.array([[1, 2, 3], [8, 9, 0]])
+    rows = [(i, j, float(draw < ones[i, j])) for i, j, draw in np.ndindex(2, 3, 10)] * 20
+    model = tnd.fit_embedding(pd.DataFrame(rows, columns=[*"ijv"]), variable="v", validation=None, **QUICK)
+    np.testing.assert_allclose(model.reconstruct(), ones / 10, atol=0.04)
+
+
+def test_a_product_without_hidden_layers_is_cp():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30, 2)) @ rng.normal(size=(2, 24))
+    options = {"combine": "product", "hidden": None, "noise": 0, "weight_decay": 0, "epochs": 400}
+    model = tnd.fit_embedding(np.where(rng.random(x.shape) < 0.7, x, np.nan), rank=2, **options)
+    assert rms(model.reconstruct().values - x) < 0.02 * x.std()
+
+
 def test_a_noisy_image_gets_closer_to_the_clean_one():
     clean = skimage.data.astronaut()[100:164, 180:244] / 255
     noisy = clean + np.random.default_rng(0).normal(scale=0.15, size=clean.shape)

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 import tnd
 from tests.jobs.support import write_yaml
 from tnd.cluster.connect import local_client
-from tnd.embedding.objective import Regression
+from tnd.embedding.fit import _kept
+from tnd.embedding.objective import Regression, _compiled_gradient
 from tnd.engine.progress import Progress, reporting_to
-from tnd.engine.training import Schedule
+from tnd.engine.training import Schedule, State
 from tnd.engine.training_rows import Rows
 from tnd.engine.training_sparse import Pace, Sent, SparseLearner, Tabled, _merged, first_sparse_state
 from tnd.engine.training_team import Team
@@ -28,22 +29,55 @@ BATCHED = QUICK | {"epochs": 40, "batch_size": 100}
 
 
 @pytest.mark.parametrize("rows", [50, 2500])  # in one piece, and in several
-def test_the_gradient_is_the_slope_of_the_squared_error(rows):
+def test_the_gradient_is_the_slope_of_the_cost(rows):
     rng, form = np.random.default_rng(0), Regression("concat", 3, 2, (7,), 2, noise=0, seed=0)
     numbers, values = rng.integers(20, size=(rows, 2)) + np.array([0, 20]), rng.normal(size=(rows, 2))
     values[::3, 0], weights, start = np.nan, rng.random(rows), form.random_start(40)
 
-    def loss(network, vectors):
-        w1, b1, w2, b2 = np.split(network, [42, 49, 63])
+    start = start._replace(network=np.append(start.network[:65], rng.normal(size=8)).astype("f4"))
+
+    def squares_and_cost(network, vectors):
+        w1, b1, w2, b2, gauge, offset = np.split(network.astype(float), [42, 49, 63, 65, 72])
         z = vectors[numbers].reshape(rows, 6) @ w1.reshape(7, 6).T + b1
-        return weights @ np.nansum((z / (1 + np.exp(-z)) @ w2.reshape(2, 7).T + b2 - values) ** 2, axis=1) / 2
+        z = z / (1 + np.exp(-z))
+        squares, spread = (
+            (z @ w2.reshape(2, 7).T + b2 - values) ** 2,
+            0.03 + np.logaddexp(0, z @ gauge + offset),
+        )
+        return [
+            weights @ np.nansum(terms, axis=1) / 2
+            for terms in (squares, squares / spread[:, None] + spread[:, None])
+        ]
 
     batch = form.prepare(Rows(np.hstack([numbers.astype("u4"), values.astype("f4").view("u4")]), weights))
     found, gradient = form.gradient(Sent(start.network, start.vectors[batch.touched], 0), batch)
     network, vectors = (1e-6 * rng.normal(size=array.shape) for array in start)
     slope = gradient.network @ network + (gradient.vectors * vectors[batch.touched]).sum()
-    change = loss(start.network + network, start.vectors + vectors) - loss(*(a.astype(float) for a in start))
-    assert (found, slope) == pytest.approx((loss(*start), change), rel=1e-3)
+    (squares, cost), (_, moved) = (
+        squares_and_cost(*start),
+        squares_and_cost(start.network + network, start.vectors + vectors),
+    )
+    assert (found, slope) == pytest.approx((squares, moved - cost), rel=1e-3)
+
+
+def test_every_matrix_product_asks_for_full_precision():
+    form = Regression("concat", 3, 2, (7,), 2, noise=0, seed=0)
+    arguments = (*form.random_start(4), np.zeros((64, 6), "u4"), np.zeros((8, 6), "f4"), np.uint32(0))
+    lines = _compiled_gradient.lower(form, *arguments).as_text().splitlines()
+    assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {True}
+
+
+@pytest.mark.parametrize(
+    ("cells", "offset", "is_last"), [(2000, 0.01, True), (2000, 0.3, False), (50, 0.01, False)]
+)
+def test_the_last_model_is_kept_unless_the_best_is_clearly_better(cells, offset, is_last):
+    form, values = (
+        Regression("concat", 1, 1, (), 1, noise=0, seed=0),
+        np.resize(np.float32([1, -1]), (cells, 1)),
+    )
+    best, last = (Tabled(np.float32([0, bias, 0, 0]), np.zeros((1, 1), "f4")) for bias in (0, offset))
+    held = Rows(np.hstack([np.zeros((cells, 1), "u4"), values.view("u4")]))
+    assert _kept(form, State(last, None, best), held) is (last if is_last else best)
 
 
 @given(st.lists(st.sets(st.integers(0, 12), min_size=1), min_size=1, max_size=5))

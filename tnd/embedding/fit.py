@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from tnd.cluster.resources import Resources, current_resources
 from tnd.embedding.objective import Regression
 from tnd.embedding.sources import Survey, held_out_cells, take_survey, training_sources
-from tnd.engine.training import Schedule, train
+from tnd.engine.training import Schedule, State, train
 from tnd.engine.training_checkpoints import last_state
 from tnd.engine.training_rows import Rows, join
 from tnd.engine.training_setup import Staged, Workload, staged
@@ -27,6 +27,7 @@ from tnd.options.embedding import EmbeddingOptions
 _WIDEST_INPUT = 4096
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 400, 2000, 20_000
 _LOOKS = 40
+_FEWEST_COMPARED = 1000
 #: The parameters, their moments and the best so far; the copies that are being changed; a checkpoint.
 _COPIES = 8
 
@@ -86,7 +87,7 @@ def _schedule(options: EmbeddingOptions, stage: Staged, form: Regression, indice
 
 
 def _pace(options: EmbeddingOptions, survey: Survey, epoch: int) -> Pace:
-    """The penalty is a unit Gaussian prior on each vector, with the watched loss as the cells' variance.
+    """The penalty is a unit Gaussian prior on each vector, with the watched error as the cells' spread.
 
     So it holds back the vectors of indices with few and noisy cells, and hardly those of others. It counts
     once an epoch, spread over the steps that touch the vector.
@@ -96,18 +97,34 @@ def _pace(options: EmbeddingOptions, survey: Survey, epoch: int) -> Pace:
     return Pace(10, options.weight_decay, 0.4 * options.weight_decay, penalties)
 
 
-def _rms_error(form: Regression, params: Tabled, scale: np.ndarray, rows: Rows) -> float:
-    """In the data's units."""
+def _errors(form: Regression, params: Tabled, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """(cells, channels) in scaled units, and their weights, which are zero for a missing channel."""
     tables, layers = [params.vectors + np.float32(form.rest)] * form.order, form.layers(params.network)
     found = at_cells(tables, layers, form.combine, rows.cells[:, : form.order])
-    squares = ((found - rows.cells.view(np.float32)[:, form.order :]) * (scale / scale.max())) ** 2
-    weights = np.isfinite(squares) * (1 if rows.weights is None else rows.weights[:, None])
-    return float(scale.max() * np.sqrt(np.nansum(squares * weights) / weights.sum()))
+    errors = (found - rows.cells.view(np.float32)[:, form.order :]).astype(float)
+    return np.nan_to_num(errors), np.isfinite(errors) * (1 if rows.weights is None else rows.weights[:, None])
 
 
-def _details(stage: Staged, survey: Survey, steps: int, rms_error: Any) -> dict[str, Any]:
+def _rms_error(form: Regression, params: Tabled, scale: np.ndarray, rows: Rows) -> float:
+    """In the data's units."""
+    errors, weights = _errors(form, params, rows)
+    return float(scale.max() * np.sqrt(np.average((errors * (scale / scale.max())) ** 2, weights=weights)))
+
+
+def _kept(form: Regression, state: State, held: Rows | None) -> Tabled:
+    """The last parameters, unless the best beat them by two standard errors, or on too few cells to tell.
+
+    A few rough cells often decide which look is best, while the vectors of calm indices go on improving.
+    """
+    if held is None or len(held.cells) < _FEWEST_COMPARED:
+        return state.best
+    (best, weights), (last, _) = (_errors(form, params, held) for params in (state.best, state.params))
+    losses = ((last**2 - best**2) * weights).sum(axis=1)
+    return state.params if losses.mean() < 2 * losses.std() / math.sqrt(len(losses)) else state.best
+
+
+def _details(stage: Staged, watched: Rows | None, steps: int, rms_error: Any) -> dict[str, Any]:
     batching, held = stage.batching, stage.held_out_weight
-    watched = join(stage.team.ask("sample", batching.watched, batching.watched_fraction)) if held else None
     details = {
         "rms_error": rms_error(stage.sample),
         "validation_rms_error": rms_error(watched) if held else None,
@@ -138,7 +155,10 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
         stage.team.begin(form, stage.batching)
         states = partial(train, stage.team, schedule=schedule, learner=partial(SparseLearner, pace=pace))
         state = last_state(states, first_sparse_state(first), form, pace, schedule, stage.batching)
-        details = _details(stage, survey, state.step, partial(_rms_error, form, state.best, survey.scale))
+        asked = ("sample", "held out", stage.batching.watched_fraction)
+        watched = join(stage.team.ask(*asked)) if stage.held_out_weight else None
+        kept = _kept(form, state, watched)
+        details = _details(stage, watched, state.step, partial(_rms_error, form, kept, survey.scale))
 
     info = FitInfo(
         method="adam",
@@ -150,8 +170,8 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
         options=options.record(),
         inputs=(*data.paths, *(held.paths if held else ())),
     )
-    tables = np.split(state.best.vectors + np.float32(form.rest), survey.offsets[1:-1])
+    tables = np.split(kept.vectors + np.float32(form.rest), survey.offsets[1:-1])
     seen = dict(zip(data.modes, np.split(survey.counts > 0, survey.offsets[1:-1]), strict=True))
     seen |= {} if data.channel is None else {data.channel: survey.channels.count > 0}
-    network = (form.combine, form.layers(state.best.network))
+    network = (form.combine, form.layers(kept.network))
     return EmbeddingModel.assemble(data, tables, network, (survey.channels.mean, survey.scale), seen, info)

@@ -1,4 +1,9 @@
-"""The squared error of the network on rows of cells, and its gradient, compiled by JAX."""
+"""The network's error on rows of cells, and the gradient that trains it, compiled by JAX.
+
+In training, a gauge beside the last layer learns each cell's spread s, and a cell costs error² / s + s. That
+is least where the prediction is the cell's mean and s its RMS error. So calm regions are not drowned by rough
+ones. Absolute errors would do that too, but would predict medians.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -12,10 +17,12 @@ import numpy as np
 
 from tnd.engine.training_rows import Rows
 from tnd.engine.training_sparse import Sent, Tabled
-from tnd.kernels.network import Layers, forward, input_width, paired
+from tnd.kernels.network import Layers, features, input_width, paired
 from tnd.options.embedding import Combine
 
-_STARTING_SPREAD = 0.3
+_STARTING_SIZE = 0.3
+#: In units of the data's standard deviation.
+_LEAST_SPREAD = 0.03
 _NOISE_ROWS = 2**13
 #: A large batch goes through the network in pieces of this many rows, which stay in the cache.
 _PIECE = 1024
@@ -43,8 +50,10 @@ class Regression:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
+        """Of each layer's weights and biases, and then of the gauge's."""
         widths = [input_width(self.combine, self.rank, self.order), *self.hidden, self.channels]
-        return [shape for ins, outs in pairwise(widths) for shape in ((outs, ins), (outs,))]
+        sides = [*pairwise(widths), (widths[-2], 1)]
+        return [shape for ins, outs in sides for shape in ((outs, ins), (outs,))]
 
     @property
     def parameters(self) -> int:
@@ -55,20 +64,27 @@ class Regression:
         """Where vectors start and what they decay to. A product of many factors near 0 would vanish."""
         return float(self.combine in ("product", "outer"))
 
-    def layers(self, network: Any) -> Layers:
+    def layers_and_gauge(self, network: Any) -> Layers:
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         pieces = network.__array_namespace__().split(network, ends[:-1])
         return paired([piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=True)])
 
+    def layers(self, network: np.ndarray) -> Layers:
+        return self.layers_and_gauge(network)[:-1]
+
+    def _flat(self, arrays: list[np.ndarray]) -> np.ndarray:
+        """With a gauge that gives all cells one spread."""
+        return np.concatenate([*arrays, *map(np.zeros, self.shapes[-2:])], axis=None, dtype=np.float32)
+
     def random_start(self, indices: int) -> Tabled:
-        rng = np.random.default_rng([self.seed, 3])
-        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[-1]) for shape in self.shapes]
-        vectors = rng.standard_normal((indices, self.rank), np.float32) * np.float32(_STARTING_SPREAD)
-        return Tabled(np.concatenate(arrays, axis=None, dtype=np.float32), vectors)
+        rng, shapes = np.random.default_rng([self.seed, 3]), self.shapes[:-2]
+        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[-1]) for shape in shapes]
+        vectors = rng.standard_normal((indices, self.rank), np.float32) * np.float32(_STARTING_SIZE)
+        return Tabled(self._flat(arrays), vectors)
 
     def start_from(self, tables: list[np.ndarray], layers: Layers) -> Tabled:
-        network = np.concatenate([array for layer in layers for array in layer], axis=None)
-        return Tabled(network.astype(np.float32), (np.concatenate(tables) - self.rest).astype(np.float32))
+        network = self._flat([array for layer in layers for array in layer])
+        return Tabled(network, (np.concatenate(tables) - self.rest).astype(np.float32))
 
     def prepare(self, rows: Rows) -> Batch:
         count, numbers = len(rows.cells), rows.cells[:, : self.order]
@@ -146,11 +162,19 @@ def _inner_backward(inputs: tuple[Any, Any], slopes: Any) -> tuple[Any, Any]:
 _inner.defvjp(lambda *inputs: (_inner(*inputs), inputs), _inner_backward)
 
 
-def _error(form: Regression, layers: Layers, vectors: Any, cells: Any) -> Any:
+def _errors(form: Regression, network: Any, vectors: Any, cells: Any) -> tuple[Any, Any]:
+    """What training lowers, and the squared error."""
     numbers = jax.lax.bitcast_convert_type(cells[:, form.order : -1], jnp.float32)
     values, weights = numbers[:, :-1], numbers[:, -1]
-    found = forward(jnp.unstack(vectors + form.rest, axis=1), layers, form.combine, _inner)
-    return weights @ jnp.mean(jnp.where(jnp.isnan(values), 0, found - values) ** 2, axis=1)
+    *hidden, last, gauge = form.layers_and_gauge(network)
+    # Without hidden layers all cells have one spread, or the gauge would take a component from the fit.
+    outputs = jnp.concatenate([last[0], gauge[0] * bool(hidden)])
+    x = features(jnp.unstack(vectors + form.rest, axis=1), hidden, form.combine, _inner)
+    found, is_seen = _inner(x, outputs) + jnp.concatenate([last[1], gauge[1]]), ~jnp.isnan(values)
+    squares = jnp.mean(jnp.where(is_seen, found[:, :-1] - values, 0) ** 2, axis=1)
+    spread = _LEAST_SPREAD + jax.nn.softplus(found[:, -1])
+    costs = squares / spread + spread * is_seen.mean(axis=1, dtype=jnp.float32)
+    return _dot(weights, costs), _dot(weights, squares)
 
 
 def _in_pieces(cells: Any) -> Any:
@@ -161,24 +185,23 @@ def _in_pieces(cells: Any) -> Any:
 @partial(jax.jit, static_argnums=0)
 def _compiled_loss(form: Regression, network: Any, table: Any, cells: Any) -> Any:
     def error(piece: Any) -> Any:
-        return _error(form, form.layers(network), table[piece[:, : form.order]], piece)
+        return _errors(form, network, table[piece[:, : form.order]], piece)[1]
 
     return jax.lax.map(error, _in_pieces(cells)).sum()
 
 
 @partial(jax.jit, static_argnums=0)
 def _compiled_gradient(form: Regression, network: Any, table: Any, cells: Any, noise: Any, step: Any) -> Any:
-    """The loss, the network's gradient and the table's, in one array."""
+    """The squared error, the network's gradient and the table's, in one array."""
 
-    def error(network: Any, vectors: Any, piece: Any) -> Any:
-        return _error(form, form.layers(network), vectors, piece)
+    slopes = jax.grad(partial(_errors, form), (0, 1), has_aux=True)
 
     def add(totals: Any, piece: Any) -> Any:
         key = (piece[:, -1] + step * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
         rows = ((key ^ (key >> 15)) * np.uint32(0xC2B2AE35)) >> (33 - _NOISE_ROWS.bit_length())
         places = piece[:, : form.order]
         vectors = table[places] + form.noise * noise[rows].reshape(-1, form.order, form.rank)
-        loss, (of_network, of_vectors) = jax.value_and_grad(error, (0, 1))(network, vectors, piece)
+        (of_network, of_vectors), loss = slopes(network, vectors, piece)
         return (totals[0] + loss, totals[1] + of_network, totals[2].at[places].add(of_vectors)), None
 
     zeros = (jnp.zeros(()), jnp.zeros_like(network), jnp.zeros_like(table))

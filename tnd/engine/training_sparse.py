@@ -41,7 +41,7 @@ class Pace:
     vector_rate: float
     network_decay: float
     vector_decay: float
-    #: For each vector, the slope of a penalty on its length, as a multiple of the latest watched loss.
+    #: For each vector, the slope of a penalty on its length, as a multiple of the watched RMS error.
     penalties: np.ndarray
 
 
@@ -90,7 +90,7 @@ class SparseLearner(Learner):
             Tabled(each.network, each.vectors.copy()) for each in (state.params, state.moments)
         )
         self._pace, self._touched = pace, team.ask("touched", state.step)
-        self._loss = np.float32(state.history[-1] if state.history else 1)
+        self._error = np.float32(math.sqrt(state.history[-1]) if state.history else 1)
 
     def _sent(self, touched: np.ndarray, step: int) -> Sent:
         return Sent(self.params.network, self.params.vectors.take(touched, axis=0), step)
@@ -113,7 +113,7 @@ class SparseLearner(Learner):
 
     def _update_vectors(self, rows: np.ndarray, gradient: np.ndarray, rate: float) -> None:
         vectors, moments = self.params.vectors.take(rows, axis=0), self.moments.vectors.take(rows, axis=0)
-        gradient = gradient + (self._loss * self._pace.penalties.take(rows))[:, None] * vectors
+        gradient = gradient + (self._error * self._pace.penalties.take(rows))[:, None] * vectors
         momentum = _MOMENTUM * moments[:, :-2] + (1 - _MOMENTUM) * gradient
         squares = np.einsum("ij,ij->i", gradient, gradient) / gradient.shape[1]
         squares, steps = _MEMORY * moments[:, -2] + (1 - _MEMORY) * squares, moments[:, -1] + 1

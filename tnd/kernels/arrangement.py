@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial import KDTree
-from scipy.spatial.distance import pdist, squareform
+from scipy.spatial.distance import squareform
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.manifold import TSNE, spectral_embedding
@@ -22,9 +22,14 @@ _MOST_FOR_FULL_KMEANS = 50_000
 
 
 def _distances(points: np.ndarray) -> np.ndarray:
-    """In units of the largest, and never zero between two points, which a graph would take for no edge."""
-    distances = pdist(points, "cityblock")
-    return squareform(distances / (distances.max(initial=0) or 1) + 1e-9)
+    """Sums of roots, so that many small differences outweigh a few large ones, as where an edge moves.
+
+    In units of the largest, and never zero between two points, which a graph would take for no edge.
+    """
+    distances = np.concatenate(
+        [np.sqrt(np.abs(points[at + 1 :] - p)).sum(axis=1) for at, p in enumerate(points)]
+    )
+    return squareform(distances.astype(float) / (distances.max(initial=0) or 1) + 1e-9)
 
 
 def _diffusion_map(distances: np.ndarray, components: int, neighbours: int) -> np.ndarray:

@@ -24,17 +24,17 @@ def _outer(left: Any, right: Any) -> Any:
     return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
 
 
-def forward(vectors: Sequence[Any], layers: Layers, combine: Combine, inner: Callable[..., Any]) -> Any:
-    """From each mode's (cells, rank) to (cells, channels). `inner(x, weights)` is x · weightsᵀ."""
+def features(vectors: Sequence[Any], hidden: Layers, combine: Combine, inner: Callable[..., Any]) -> Any:
+    """From each mode's (cells, rank) to the last layer's inputs. `inner(x, weights)` is x · weightsᵀ."""
     xp = vectors[0].__array_namespace__()
     if combine == "concat":
         x = xp.concatenate(vectors, axis=1)
     else:
         x = reduce({"sum": operator.add, "product": operator.mul, "outer": _outer}[combine], vectors)
-    for weights, biases in layers[:-1]:
+    for weights, biases in hidden:
         half = 0.5 * (inner(x, weights) + biases)
         x = half + half * xp.tanh(half)  # SiLU, x / (1 + exp(−x)), in a form that cannot overflow
-    return inner(x, layers[-1][0]) + layers[-1][1]
+    return x
 
 
 def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cells: Any) -> np.ndarray:
@@ -49,7 +49,8 @@ def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cel
         else:
             piece = piece.T
         vectors = [table[at].astype("f4", copy=False) for table, at in zip(tables, piece, strict=True)]
-        values[start : start + step] = forward(vectors, layers, combine, np.inner)
+        x = features(vectors, layers[:-1], combine, np.inner)
+        values[start : start + step] = np.inner(x, layers[-1][0]) + layers[-1][1]
     return values
 
 
