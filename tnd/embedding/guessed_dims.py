@@ -1,11 +1,10 @@
 """Checks that a table's columns are dims, where the user did not name them.
 
 A dim tells apart rows that agree in all the other dims. An id, a note or a second measurement does not, or
-leaves the others nothing to tell apart. Distinct rows are counted from their smallest hashes, in no memory.
+leaves the others nothing to tell apart. Distinct rows are counted from their smallest hashes, in little memory.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,10 +43,13 @@ def _count(hashes: np.ndarray) -> float:
     return len(hashes) if len(hashes) < _KEPT else _KEPT * 2**64 / float(hashes[-1])
 
 
-def _doubt(names: Sequence[str], reason: str) -> InputError:
+def _doubt(data: Observations, reason: str) -> InputError:
+    columns = ", ".join(
+        f"{data.labels.dims[mode]} ({data.labels.shape[mode]:,} labels)" for mode in data.modes
+    )
     return InputError(
-        f"it is unclear whether the columns {', '.join(names)} are all dims: {reason}; "
-        "name those that are in dim_names"
+        f"one of the columns {columns} may be an id, a note or a measurement, since {reason}; "
+        "name those that are dims in dim_names"
     )
 
 
@@ -57,8 +59,8 @@ def require_dims(data: Observations, sketch: Sketch) -> None:
     if cells < _LEAST_FILL * math.prod(data.labels.shape[mode] for mode in data.modes):
         for name, mode in zip(names, data.modes, strict=True):
             if (index := index_of(data.labels, mode)).dtype.kind == "f" and (index % 1 > 0).any():
-                raise _doubt(names, f"{name!r} holds fractions, like a measurement")
+                raise _doubt(data, f"{name!r} holds fractions")
     if idle := [
         repr(name) for name, left in zip(names, without, strict=True) if left > (1 - _LEAST_LOSS) * cells
     ]:
-        raise _doubt(names, f"the rows are told apart about as well without {' or '.join(idle)}")
+        raise _doubt(data, f"the rows are told apart about as well without {' or '.join(idle)}")
