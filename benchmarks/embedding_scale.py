@@ -1,6 +1,6 @@
 """One epoch over 500 million observed cells (8 GB) of a 10^6 x 10^5 x 10^3 tensor, on two small workers.
 
-python -m benchmarks.embedding_scale FOLDER [--cells N]
+python -m benchmarks.embedding_scale FOLDER [--cells N] [--hidden WIDTH ...]
 
 It writes the cells to FOLDER as Parquet (2 GB) unless they are there, and fits them on two worker processes
 with 1.5 GiB each. The temporary folder needs 8 GB for the shuffled cells.
@@ -49,7 +49,7 @@ def write_cells(path: Path, cells: int) -> None:
             file.write_table(part)
 
 
-def main(folder: Path, cells: int) -> None:
+def main(folder: Path, cells: int, hidden: list[int]) -> None:
     if not (path := folder / f"cells-{cells}.parquet").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with timed("write"):
@@ -59,7 +59,7 @@ def main(folder: Path, cells: int) -> None:
         limits = {worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()}
         print(
             tnd.fit_embedding(
-                path, variable="value", dim_names=DIMS, hidden=(32, 32), epochs=1, validation=0.001
+                path, variable="value", dim_names=DIMS, hidden=hidden, epochs=1, validation=0.001
             )
         )
         after = client.run(os.getpid)
@@ -74,5 +74,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cells", type=int, default=500_000_000)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[32, 32])
     parsed = parser.parse_args()
-    main(parsed.folder, parsed.cells)
+    main(parsed.folder, parsed.cells, parsed.hidden)
