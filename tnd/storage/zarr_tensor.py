@@ -11,18 +11,20 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import whole
+from tnd.options.data import RangeReading
 from tnd.storage import saved
 from tnd.storage.formats.ome_zarr import Image, only_image
 from tnd.storage.labelled import default_dims, labelled, only_variable
 from tnd.storage.locations import Location
 from tnd.storage.packing import marks_missing, unpack
 from tnd.storage.url_store import zarr_store
+from tnd.storage.urls import Url
 from tnd.storage.zarr_array import ZarrArray
 
 
-def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.DataArray:
+def open_zarr_tensor(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
     try:
-        return _open(location, variable)
+        return _open(location, variable, reading)
     except InputError:
         raise
     except (
@@ -31,18 +33,25 @@ def open_zarr_tensor(location: Location | Store, variable: str | None) -> xr.Dat
         KeyError,
         TypeError,
     ) as error:  # how zarr reports metadata that it cannot use
+        if isinstance(location, Url) and not location.exists():
+            raise InputError(f"{location} does not exist") from None
         raise InputError(f"cannot read {location} as a zarr store: {error}") from error
 
 
-def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
-    if isinstance(location, Location) and _is_array_in_group(location) and variable in (None, location.name):
-        location, variable = location.parent, location.name
+def _open(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
     node = _open_node(location)
+    if (
+        isinstance(node, zarr.Array)
+        and isinstance(location, Location)
+        and variable in (None, location.name)
+        and (around := _group_at(location.parent)) is not None
+    ):
+        node, location, variable = around, location.parent, location.name
     path = str(location) if isinstance(location, Location) else None
     if isinstance(node, zarr.Array):
         if variable is not None:
             raise InputError(f"{location} holds one unnamed array, so leave out variable")
-        return open_zarr_array(node, path)
+        return open_zarr_array(node, path, reading)
     if saved.MARKER in node.attrs:
         return _open_own(node, location, path, variable)
     wanted = (variable or "").strip("/")
@@ -52,29 +61,35 @@ def _open(location: Location | Store, variable: str | None) -> xr.DataArray:
     group = node.get(parent) if parent else node
     if not isinstance(group, zarr.Group):
         raise InputError(f"{location} has no group {parent!r}")
-    return _open_in_group(group, name or None, location, path)
+    return _open_in_group(group, name or None, location, path, reading)
 
 
-def open_zarr_array(array: zarr.Array, path: str | None) -> xr.DataArray:
+def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading = "auto") -> xr.DataArray:
     attrs = _attributes(array)
     return labelled(
-        unpack(ZarrArray(array, path), attrs), _dims(array) or default_dims(array.ndim), None, attrs
+        unpack(ZarrArray(array, path), attrs, reading), _dims(array) or default_dims(array.ndim), None, attrs
     )
 
 
-def _is_array_in_group(path: Location) -> bool:
-    in_group = any((path.parent / name).exists() for name in ("zarr.json", ".zgroup"))
-    return in_group and isinstance(_open_node(path), zarr.Array)
-
-
-def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
+def _open_group(location: Location | Store) -> zarr.Group:
     # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
     store = zarr_store(location)
     listable = not isinstance(store, Store) or store.supports_listing
+    return zarr.open_group(store, mode="r", use_consolidated=not listable)
+
+
+def _group_at(location: Location) -> zarr.Group | None:
     try:
-        return zarr.open_array(store, mode="r")
+        return _open_group(location)
+    except FileNotFoundError:
+        return None
+
+
+def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
+    try:
+        return zarr.open_array(zarr_store(location), mode="r")
     except (FileNotFoundError, ValueError):
-        return zarr.open_group(store, mode="r", use_consolidated=not listable)
+        return _open_group(location)
 
 
 def _open_own(
@@ -110,7 +125,9 @@ def _open_image(root: zarr.Group, wanted: str, location: object, path: str | Non
     return None
 
 
-def _open_in_group(group: zarr.Group, name: str | None, location: object, path: str | None) -> xr.DataArray:
+def _open_in_group(
+    group: zarr.Group, name: str | None, location: object, path: str | None, reading: RangeReading
+) -> xr.DataArray:
     arrays = dict(group.arrays())
     if not arrays and (subgroups := sorted(group.group_keys())):
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
@@ -132,7 +149,7 @@ def _open_in_group(group: zarr.Group, name: str | None, location: object, path: 
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
     names = _dims(array) or default_dims(array.ndim)
-    return labelled(unpack(ZarrArray(array, path), attrs), names, name, attrs, raw)
+    return labelled(unpack(ZarrArray(array, path), attrs, reading), names, name, attrs, raw)
 
 
 def _unread(array: zarr.Array) -> da.Array:
