@@ -1,6 +1,5 @@
 """The shares of a training run, on this process's threads or on a cluster's workers."""
 
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from tnd.cluster.resources import Resources
+from tnd.engine.jax_on_workers import share_the_machine
 from tnd.engine.large_graphs import large_graphs
 from tnd.engine.training_rows import Batching, Objective, Share, Source
 from tnd.errors import ClusterError
@@ -61,11 +61,7 @@ class Team:
 
 
 def _share_on_worker(make: partial[Share]) -> Share:
-    from distributed import get_worker
-
-    # Left alone, JAX starts a thread for every core in each worker, and takes most of a GPU's memory.
-    os.environ.setdefault("PJRT_NPROC", str(get_worker().state.nthreads))
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    share_the_machine()
     return make()
 
 

@@ -10,8 +10,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.cluster.resources import current_resources, thread_resources
-from tnd.engine.large_graphs import large_graphs
 from tnd.engine.residence import direct, working_dtype
 from tnd.engine.table_passes import map_parts
 from tnd.errors import InputError
@@ -34,7 +32,6 @@ Result = TypeVar("Result")
 _MOST_CHANNELS = 4096
 #: Values in a part, where each row of a table holds one channel of a cell.
 _MOST_SPREAD = 2**25
-_PARTS_A_THREAD = 16
 
 
 @dataclass(frozen=True)
@@ -61,18 +58,9 @@ class Observations:
         """One pass. An infinite value is an error."""
         try:
             work = partial(_on_finite, function, self.read, self.channel)
-            yield from _map_in_waves(work, self.parts, label, self.in_memory)
+            yield from map_parts(work, self.parts, label, self.in_memory, large_results=True)
         except BadCellError as error:
             raise self.labels.explain(error) from None
-
-
-def _map_in_waves(work: Callable[..., Result], parts: Any, label: str, local: bool) -> Iterator[Result]:
-    """Workers finish parts in any order and keep the results meanwhile, so they get only so many at once."""
-    size = _PARTS_A_THREAD * (thread_resources() if local else current_resources()).threads
-    for start in range(0, len(parts), size):
-        stage = label + (f" ({start // size + 1} of {-(-len(parts) // size)})" if len(parts) > size else "")
-        with large_graphs():
-            yield from map_parts(work, parts[start : start + size], stage, local)
 
 
 def _on_finite(function: Callable[[Cells], Any], read: CellReader, mode: Any, part: Any, _: int) -> Any:
@@ -156,7 +144,8 @@ def _of_tensor(x: Any, data: Any, labels: Labels, channel: int | None) -> Observ
 
 def _axes(rows: LongRows, named: bool) -> list[Axis]:
     in_memory = rows.tables[0].index is not None
-    return rows.axes(_map_in_waves(rows.portable().find, rows.parts(), "finding labels", in_memory), named)
+    found = map_parts(rows.portable().find, rows.parts(), "finding labels", in_memory, large_results=True)
+    return rows.axes(found, named)
 
 
 def _of_table(rows: LongRows, axes: Sequence[Axis], labels: Labels, channel: int | None) -> Observations:
