@@ -1,7 +1,7 @@
 """Checks that a table's columns are dims, where the user did not name them.
 
 A dim tells apart rows that agree in all the other dims. An id, a note or a second measurement does not, or
-leaves the others nothing to tell apart. Distinct rows are counted from their smallest hashes, in little memory.
+leaves the others nothing to tell apart. Distinct rows are counted from their smallest hashes.
 """
 
 import math
