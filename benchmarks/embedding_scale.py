@@ -1,6 +1,6 @@
 """One epoch over 500 million observed cells (8 GB) of a 10^6 x 10^5 x 10^3 tensor, on two small workers.
 
-python -m benchmarks.embedding_scale FOLDER [--cells N]
+python -m benchmarks.embedding_scale FOLDER [--cells N] [--hidden WIDTH ...]
 
 It writes the cells to FOLDER as Parquet (2 GB) unless they are there, and fits them on two worker processes
 with 1.5 GiB each. The temporary folder needs 8 GB for the shuffled cells.
@@ -19,7 +19,7 @@ import tnd
 from benchmarks.density_scale import peak_kib, timed
 from tnd.cluster.connect import local_client
 
-SHAPE = (10**6, 10**5, 10**3)
+DIMS, SHAPE = ("user", "item", "day"), (10**6, 10**5, 10**3)
 NOISE = 0.3
 _PART = 10**6
 
@@ -49,7 +49,7 @@ def write_cells(path: Path, cells: int) -> None:
             file.write_table(part)
 
 
-def main(folder: Path, cells: int) -> None:
+def main(folder: Path, cells: int, hidden: list[int]) -> None:
     if not (path := folder / f"cells-{cells}.parquet").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with timed("write"):
@@ -57,7 +57,11 @@ def main(folder: Path, cells: int) -> None:
     with dask.config.set({"tnd.memory": "3GiB"}), local_client(2) as client, tnd.show_progress():
         before = client.run(os.getpid)
         limits = {worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()}
-        print(tnd.fit_embedding(path, variable="value", hidden=(32, 32), epochs=1, validation=0.001))
+        print(
+            tnd.fit_embedding(
+                path, variable="value", dim_names=DIMS, hidden=hidden, epochs=1, validation=0.001
+            )
+        )
         after = client.run(os.getpid)
         print(
             f"worker limit {max(limits) / 2**20:.0f} MiB, peak {max(map(peak_kib, after.values())) >> 10} MiB"
@@ -70,5 +74,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cells", type=int, default=500_000_000)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[32, 32])
     parsed = parser.parse_args()
-    main(parsed.folder, parsed.cells)
+    main(parsed.folder, parsed.cells, parsed.hidden)
