@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorly as tl
+from tensorly.decomposition import parafac
 
 
 def gaussian(rng, shape, dtype):
@@ -81,6 +82,15 @@ def tt_error(x, rank):
         _, values, vh = np.linalg.svd(rest.reshape(len(rest) * size, -1), full_matrices=False)
         rest, lost = values[:rank, None] * vh[:rank], lost + np.sum(values[rank:] ** 2)
     return np.sqrt(lost) / np.linalg.norm(wide(x))
+
+
+def masked_cp_error(x, clean, rank, sweeps=15):
+    """Of least squares on the observed cells, row by row, starting from the clean tensor's own factors."""
+    factors, seen = parafac(clean, rank, tol=1e-10).factors, ~np.isnan(x)
+    for mode in [*range(x.ndim)] * sweeps:
+        design, rows = tl.tenalg.khatri_rao(factors, skip_matrix=mode), tl.unfold(x, mode)
+        factors[mode] = np.array([np.linalg.lstsq(design[~np.isnan(r)], r[~np.isnan(r)])[0] for r in rows])
+    return error(x[seen], tl.cp_to_tensor((None, factors))[seen])
 
 
 def at_most(found, best, dtype=np.float64):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensorly.decomposition import parafac
 
 import tnd
-from tests.oracles import error, planted
+from tests.oracles import at_most, error, masked_cp_error, planted
 from tests.stores import FITS, assert_same_parts, budget, counted, stored
 
 each_model = pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
@@ -173,3 +173,69 @@ def test_spare_rank_does_not_spoil_the_gaps(method, noise, bound):
 def test_spare_tucker_ranks_that_differ(rank):
     x = planted((30, 25, 20), 2)
     np.testing.assert_allclose(tnd.tucker(hidden(x, 0.2, seed=9), rank=rank).reconstruct(), x, atol=1e-4)
+
+
+def fading(shape, seed, weights=(1, 0.3, 0.09), noise=0.02):
+    """The clean tensor, and the noisy one. Its weakest component is far below the first guess's error."""
+    return planted(shape, weights, seed=seed), planted(shape, weights, noise, seed=seed)
+
+
+def uneven(x, kind):
+    rng, x = np.random.default_rng(1), x.copy()
+    if kind == "block":
+        x[tuple(slice(size // 5, 4 * size // 5) for size in x.shape)] = np.nan
+    else:
+        x[(np.linspace(0, 0.95, len(x)) > rng.random(x.shape).T).T] = np.nan
+    return x
+
+
+@each_model
+@pytest.mark.parametrize("kind", ["block", "rows seldom seen"])
+def test_uneven_gaps_reach_the_least_squares_fit(method, kind):
+    clean, x = fading((60, 50) if method == "svd" else (20, 18, 16), seed=3)
+    x = uneven(x, kind)
+    model, gone = FITS[method](x, rank=3), np.isnan(x)
+    assert at_most(observed_error(x, model), masked_cp_error(x, clean, 3))
+    assert error(clean[gone], model.reconstruct().values[gone]) < (0.2 if method == "svd" else 0.02)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "dtype"),
+    [
+        ("svd", {"rank": 4, "rows": (0, 2)}, np.complex128),
+        ("hooi", {"rank": {0: 4, 2: 3}}, np.float32),
+        ("tt", {"rank": 4}, np.complex64),
+        ("cp", {"rank": 4}, np.float32),
+        ("cp", {"rank": 4, "nonnegative": True}, np.float64),
+    ],
+)
+def test_spare_rank_does_not_keep_the_first_guess_in_a_block(method, options, dtype):
+    rng = np.random.default_rng(0)
+    clean = tl.cp_to_tensor((None, [rng.random((size, 2)) ** 2 for size in (20, 18, 16)]))
+    phases = np.exp(1j * np.arange(16)) if np.dtype(dtype).kind == "c" else 1
+    x = uneven((phases * (clean + 0.002 * rng.standard_normal(clean.shape))).astype(dtype), "block")
+    model, gone = FITS[method](x, **options), np.isnan(x)
+    assert model.dtype == dtype
+    assert error((phases * clean)[gone], model.reconstruct().values[gone]) < 0.05
+
+
+def test_a_step_that_swings_is_not_taken_for_convergence():
+    for seed in range(4):
+        x = hidden(planted((30, 26, 22), (1, 0.03, 0.001), 1e-5, seed=seed), 0.5, seed)
+        assert tnd.svd(x, 3).info.relative_error < 1e-5
+
+
+def test_rows_whose_equations_do_not_fit_at_once_are_fitted_in_slabs(tmp_path):
+    x = uneven(planted((40, 3000), 5, 0.05), "block")
+    with budget("4MB"):
+        tight = tnd.svd(stored(tmp_path, x, (40, 250)), 5, max_iter=30)
+    roomy = tnd.svd(x, 5, max_iter=30)
+    assert tight.info.history[-2] == pytest.approx(roomy.info.history[-2], rel=1e-8)
+    assert at_most(tight.info.relative_error, roomy.info.relative_error)
+
+
+def test_max_error_takes_no_higher_rank_than_the_search_found_enough():
+    x = uneven(fading((24, 20, 12, 10), seed=0, noise=0.01)[1], "block")
+    model = tnd.tt(x, max_error=0.011)
+    assert model.rank == (3, 3, 3)
+    assert observed_error(x, model) <= 0.011

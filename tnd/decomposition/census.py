@@ -10,6 +10,7 @@ from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source, Term
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, cells, others
+from tnd.kernels.linalg import eps
 from tnd.kernels.survey import zero_gaps
 
 
@@ -23,9 +24,15 @@ class Census:
     needs_filling: bool
     #: The share of cells that are observed where any are.
     rate: float
+    #: Whether the gaps fall on all indices and places alike, as far as chance allows.
+    scattered: bool
     #: The overall mean plus each index's departure from it.
     guess: Term
     warnings: list[str]
+
+    def close_enough(self, source: Source) -> float:
+        """On exact data the error falls by a steady factor a pass, and further digits are not worth it."""
+        return max(eps(source.result_dtype), 1e-11) ** 2 * self.energy
 
 
 def _kernel(groups: list[Modes], block: np.ndarray) -> Sums:
@@ -51,6 +58,14 @@ def _additive(masked: list[Modes], *parts: np.ndarray) -> np.ndarray:
     for modes, mask in zip(masked, parts, strict=False):
         guess *= np.expand_dims(mask, others(guess.ndim, modes))
     return guess
+
+
+def _is_even(counts: np.ndarray, size: int, observed: int) -> bool:
+    """Whether the counts spread no more than binomial ones do, to five standard errors."""
+    each, share = size / counts.size, observed / size
+    variance = each * share * (1 - share)
+    spread = np.mean((counts - each * share) ** 2)
+    return bool(spread <= variance + 5 * math.sqrt((2 * variance**2 + variance) / counts.size))
 
 
 def take_census(source: Source, factor_modes: list[Modes], places: Modes) -> Census:
@@ -89,4 +104,5 @@ def take_census(source: Source, factor_modes: list[Modes], places: Modes) -> Cen
             warnings.append(
                 f"{empty:.0f} places have no observation, as by chance they may; they were filled"
             )
-    return Census(observed, source.energy, masks, needs_filling, rate, guess, warnings)
+    scattered = all(_is_even(counts[modes], source.size, observed) for modes in groups)
+    return Census(observed, source.energy, masks, needs_filling, rate, scattered, guess, warnings)

@@ -2,7 +2,8 @@
 
 Each round, the solver takes one step on `model + step · residual`, where the residual is zero in the gaps.
 A step of 1 is plain imputation. The step 1 / rate makes up for scattered gaps at once, and momentum speeds
-up gaps in blocks. Both are cut back when the error rises.
+up what is left. Both are cut back when the error rises. That suits gaps that fall on all rows alike. For
+others these rounds only give a start, from which each row is fitted to its own observed cells.
 """
 
 import math
@@ -12,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from tnd.decomposition.census import Census
+from tnd.decomposition.gap_rows import RowFitter, has_small_rows
 from tnd.decomposition.problem import (
     Problem,
     Solution,
@@ -23,12 +25,14 @@ from tnd.decomposition.problem import (
 )
 from tnd.engine.source import Source, Term
 from tnd.errors import MemoryBudgetError
-from tnd.kernels.linalg import double, eps, left_singular
+from tnd.kernels.linalg import double, left_singular
 
-_SEARCH_TOL, _SETTLED = 1e-2, 6
-# On exact data the error falls by a steady factor a pass, and further digits are not worth theirs.
-_CLOSE_ENOUGH = 1e-11
-_PRIVATE_LEVERAGE = 0.7
+_SEARCH_TOL, _SETTLED, _LONG_SPAN = 1e-2, 6, 4
+_PRIVATE_LEVERAGE, _CELL_LEVERAGE = 0.7, 0.03
+# Sweeps by rows have a long tail, in which the model changes only in the gaps.
+_ROW_LENIENCE = 3
+# With this many observations for each unknown, scattered gaps look alike to all rows.
+_AMPLE = 200
 
 
 def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
@@ -39,10 +43,17 @@ def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
     return weight, problem.model_type.expander([part.modes for part in solution.parts]), solution.parts
 
 
-def fit_observed(problem: Problem, source: Source, census: Census, start: Term, tol: float) -> Solution:
-    """By rank. The solution's errors are those of the guesses along the way."""
+def _fill_and_refit(
+    problem: Problem, source: Source, census: Census, start: Term, tol: float, patient: bool
+) -> tuple[Solution, bool]:
+    """The solution, whose errors are those of the guesses along the way, and whether the gaps held it up.
+
+    Unless `patient`, the rounds end as soon as they do.
+    """
     step = longest = 1.0 if problem.penalised else 1 / census.rate
-    streak, span, reached = 0, 1, max(eps(source.result_dtype), _CLOSE_ENOUGH) ** 2 * census.energy
+    # After a quick fall, uneven gaps leave a slow one that a few rounds do not show.
+    span = 1 if census.scattered or tol >= _SEARCH_TOL else _LONG_SPAN
+    streak, reached = 0, census.close_enough(source)
     guess: Sequence[Term] = [start]
     source.complete(guess, step)
     source.resume = {}
@@ -50,14 +61,20 @@ def fit_observed(problem: Problem, source: Source, census: Census, start: Term, 
     best = latest = route.solve()
     best_guess = guess = [term(problem, latest)]
     errors: list[float] = []
-    reason, repeating = "max_iter", False
+    reason, repeating, held_up = "max_iter", False, not census.scattered
+    uneven = held_up or census.observed < _AMPLE * max(part.array.size for part in latest.parts)
+    patient = patient or not has_small_rows(latest.parts)
     for _ in range(problem.options.sweeps - 1):
         source.complete(guess, step)
         found = route.solve()
         error = source.guess_error + latest.penalty
-        enough = negligible(source, error, tol)
-        if errors and not repeating and error > errors[-1]:
-            if error - errors[-1] < enough / 10 or (step == 1 and len(guess) == 1):
+        enough, judged = negligible(source, error, tol), bool(errors) and not repeating
+        # Too long a step can swing between two fits that are equally bad, which looks like convergence.
+        promised = census.rate * (step**2 * source.guess_error - found.errors[-1] - source.floor)
+        swinging = judged and step > 1 and max(errors[-1] - error, enough) < promised / 20
+        if swinging or (judged and error > errors[-1]):
+            held_up = uneven
+            if (not swinging and error - errors[-1] < enough / 10) or (step == 1 and len(guess) == 1):
                 latest, reason = best, "converged"
                 break
             # Momentum overshoots now and then; if it did so at once, or had no part, the step is too long.
@@ -71,42 +88,78 @@ def fit_observed(problem: Problem, source: Source, census: Census, start: Term, 
             reason = "converged"
             break
         slow = len(errors) > 3 and errors[-2] - errors[-1] > 0.4 * (errors[-3] - errors[-2])
-        streak, span = (streak + 1, 4) if (slow or streak) and not repeating else (0, span)
+        held_up = held_up or (slow and uneven)
+        if slow and uneven and not patient:
+            break
+        streak, span = (streak + 1, _LONG_SPAN) if (slow or streak) and not repeating else (0, span)
         step, repeating = step if repeating else min(longest, 1.02 * step), False
         push = streak / (streak + 3)
         guess = [term(problem, latest, 1 + push), *([term(problem, previous, -push)] if push else [])]
     source.resume = None
-    return replace(latest, errors=[*errors, errors[-1] if errors else 0.0], stop_reason=reason, exact=False)
+    errors.append(errors[-1] if errors else 0.0)
+    held_up = held_up and errors[-1] > 0 and not problem.penalised
+    return replace(latest, errors=errors, stop_reason=reason, exact=False), held_up
+
+
+def _fit_observed(
+    problem: Problem, source: Source, census: Census, start: Term, tol: float
+) -> tuple[Solution, bool]:
+    """The solution, and whether it was fitted by rows: then it is only rough, and in no canonical form."""
+    tol = tol if census.scattered or problem.penalised else max(tol, _SEARCH_TOL)
+    solution, held_up = _fill_and_refit(problem, source, census, start, tol, problem.penalised)
+    return RowFitter(problem, source, census).fit(solution, _SEARCH_TOL) if held_up else solution, held_up
+
+
+def _finished(problem: Problem, source: Source, census: Census, rough: Solution) -> Solution:
+    """Converge row by row, and let the solver give its own form to the tensor that this completes."""
+    options, kind, fitted = problem.options, problem.model_type.kind, rough
+    if small := has_small_rows(rough.parts):
+        fitted = RowFitter(problem, source, census).fit(rough, _ROW_LENIENCE * options.tol, _LONG_SPAN - 1)
+    guess = term(problem, fitted)
+    # A non-negative Tucker model's rows were fitted without their bounds.
+    if not small or (kind == "tucker" and vars(options)["nonnegative"]):
+        return _fill_and_refit(problem, source, census, guess, options.tol, patient=True)[0]
+    if kind == "cp":
+        start = {"init": [part.array for part in fitted.parts[1:]], "starts": 1}
+        problem = type(problem)(problem.labels, options.model_copy(update=start))
+    source.complete([guess])
+    found, errors = choose_route(problem, source, []).solve(), [*fitted.errors, fitted.errors[-1]]
+    return replace(found, errors=errors, stop_reason=fitted.stop_reason, exact=False)
+
+
+def _parameters(solution: Solution) -> int:
+    return sum(part.array.size for part in solution.parts)
 
 
 def _has_private_directions(solution: Solution) -> bool:
-    """Whether all factors, or all but one, have a direction that is nearly a single row's own."""
-    private = []
+    """Whether some direction of the model is nearly a single fibre's own, or much of it one cell's."""
+    leverages = []
     for part in solution.parts:
         if part.modes:
             matrix = part.array.reshape(math.prod(part.array.shape[: len(part.modes)]), -1)
             vectors, _ = left_singular(double(matrix))
-            private.append(np.max(np.sum(np.abs(vectors) ** 2, axis=1)) > _PRIVATE_LEVERAGE)
-    return sum(private) >= max(1, len(private) - 1)
+            leverages.append(np.max(np.sum(np.abs(vectors) ** 2, axis=1)))
+    private = sum(leverage > _PRIVATE_LEVERAGE for leverage in leverages)
+    return private >= max(1, len(leverages) - 1) or math.prod(leverages) > _CELL_LEVERAGE
 
 
 def fit_observed_at_rank(problem: Problem, source: Source, census: Census) -> Solution:
-    """With rank to spare, a row gets a component of its own, which keeps the first guess in that row's gaps.
+    """A weak or spare component can settle on the first guess, in a block of gaps or in a few of them.
 
     So where that may have happened, the fit is done again from a guess that lower ranks have made.
     """
     tol, start = problem.options.tol, census.guess
-    direct = fit_observed(problem, source, census, start, tol)
-    if not (problem.may_restart and _has_private_directions(direct)):
-        return direct
-    for stage in problem.lower_ranks():
-        start = term(stage, fit_observed(stage, source, census, start, _SEARCH_TOL))
-    if start is census.guess:
-        return direct
-    staged = fit_observed(problem, source, census, start, tol)
-    # The direct fit may be ahead by the noise that its parameters can take up, and by no more.
-    overfit = min(sum(part.array.size for part in direct.parts) / census.observed, 0.05)
-    return staged if staged.errors[-1] <= (1 + overfit) * direct.errors[-1] + source.floor else direct
+    best, by_rows = _fit_observed(problem, source, census, start, tol)
+    if problem.may_restart and (by_rows or not census.scattered or _has_private_directions(best)):
+        for stage in problem.lower_ranks():
+            start = term(stage, _fit_observed(stage, source, census, start, _SEARCH_TOL)[0])
+    if start is not census.guess:
+        staged, staged_by_rows = _fit_observed(problem, source, census, start, tol)
+        # The direct fit may be ahead by the noise that its parameters can take up, and by no more.
+        overfit = min(_parameters(best) / census.observed, 0.05)
+        if staged.errors[-1] <= (1 + overfit) * best.errors[-1] + source.floor:
+            best, by_rows = staged, staged_by_rows
+    return _finished(problem, source, census, best) if by_rows else best
 
 
 def fit_observed_within(problem: Problem, source: Source, census: Census) -> Solution:
@@ -115,13 +168,15 @@ def fit_observed_within(problem: Problem, source: Source, census: Census) -> Sol
     With a step of 1, an error on the completed tensor bounds that on the observed cells.
     """
     assert problem.max_error is not None
-    start, rank = census.guess, 1
+    start, rank, allowed = census.guess, 1, 0.95 * problem.max_error**2 * census.energy
     errors: list[float] = []
     while True:
         staged = problem.with_rank(rank)
-        solution = fit_observed(staged, source, census, start, _SEARCH_TOL)
+        solution, held_up = _fill_and_refit(staged, source, census, start, _SEARCH_TOL, patient=False)
+        if held_up and has_small_rows(solution.parts):
+            solution = RowFitter(staged, source, census).fit(solution, _SEARCH_TOL)
         start, errors = term(staged, solution), [*errors, solution.errors[-1]]
-        if errors[-1] <= 0.95 * problem.max_error**2 * census.energy or not problem.allows_above(rank):
+        if errors[-1] <= allowed or not problem.allows_above(rank):
             break
         rank = next_rank(rank)
     source.complete([start])
@@ -130,4 +185,7 @@ def fit_observed_within(problem: Problem, source: Source, census: Census) -> Sol
     problem.max_error = bound * math.sqrt(census.energy / source.energy) if source.energy else bound
     trimmed = choose_route(problem, source, []).solve()
     problem.max_error = bound
+    if _parameters(trimmed) > _parameters(solution):  # it shared the error evenly among dims or bonds
+        refitted = choose_route(staged, source, []).solve()
+        trimmed = refitted if refitted.errors[-1] <= allowed else trimmed
     return replace(trimmed, errors=[*errors, trimmed.errors[-1]], exact=False)

@@ -15,8 +15,8 @@ from tnd.engine.projection import project_samples
 from tnd.engine.residuals import Residuals, measure_residuals
 from tnd.engine.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Box, Modes, Shape
-from tnd.kernels.linalg import eps
+from tnd.kernels.boxes import Aligned, Box, Modes, Shape, others
+from tnd.kernels.linalg import eps, unfold
 from tnd.kernels.preparation import Adjustment, Expand, restore
 from tnd.models import preprocessing as steps
 from tnd.models.base import FitInfo, Model
@@ -24,6 +24,9 @@ from tnd.models.labels import Labels, take_labels
 from tnd.models.presenting import Presenting
 from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.storage.readable import Readable, lazy_array
+
+#: Matrices that each have a row for every cell of some modes.
+Frames = list[tuple[Modes, np.ndarray]]
 
 
 class Expansion(Readable):
@@ -62,6 +65,16 @@ class Decomposition(Presenting, Model):
     @abstractmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
         """The function that turns parts along these modes into a block."""
+
+    @classmethod
+    def frames(cls, slot: int, parts: Sequence[Aligned]) -> Frames:
+        """The other parts, as matrices whose Kronecker product takes a row of this part to its cells."""
+        rows, arrays = parts[slot].modes, [part.array for part in parts]
+        extra = arrays[slot].shape[len(rows) :]
+        count = math.prod(extra)
+        arrays[slot] = np.eye(count, dtype=arrays[slot].dtype).reshape(count, *[1] * (len(rows) - 1), *extra)
+        patterns = cls.expander([part.modes for part in parts])(*arrays)
+        return [(others(patterns.ndim, rows), unfold(patterns, rows).T)]
 
     @abstractmethod
     def _part_names(self) -> list[tuple[str, Sequence[str]]]:

@@ -13,7 +13,7 @@ from tnd.kernels.canonical import tucker_form
 from tnd.kernels.linalg import double, squared_norm
 from tnd.kernels.preparation import Expand
 from tnd.kernels.tucker import Factors, expand, from_front, project, singular_bases, to_front, trimmed_bases
-from tnd.models.decomposition import Decomposition
+from tnd.models.decomposition import Decomposition, Frames
 from tnd.models.labels import Labels
 
 
@@ -29,6 +29,10 @@ class TuckerModel(Decomposition):
     @classmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
         return partial(_expand, modes[0], tuple(mode for (mode,) in modes[1:]))
+
+    @classmethod
+    def frames(cls, slot: int, parts: Sequence[Aligned]) -> Frames:
+        return super().frames(slot, parts) if slot else [(part.modes, part.array) for part in parts[1:]]
 
     def _compressed_dims(self) -> list[str]:
         return [self.dims[part.modes[0]] for part in self.parts[1:]]
