@@ -43,9 +43,9 @@ def test_the_planted_rank_is_suggested(shape, weights, noise, options):
 
 
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():
-    table = tnd.select_rank(planted((30, 25, 20), 3, 0.2), ranks=[3, 5]).table
-    assert table.core_consistency[3] > 99 > 70 > table.core_consistency[5]
-    assert table.agreement[3] > 0.99 > table.agreement[5]
+    table = tnd.select_rank(planted((30, 25, 20), 3, 0.2), ranks=[3, 6]).table
+    assert table.core_consistency[3] > 99 > 70 > table.core_consistency[6]
+    assert table.agreement[3] > 0.99 > table.agreement[6]
 
 
 def test_held_out_cells_never_enter_a_fit():
@@ -74,7 +74,7 @@ def test_ranks_and_starts_share_their_passes(tmp_path):
     tensor, reads = counted(tmp_path, x, (25, 80, 75))
     with budget(0.9 * x.nbytes):
         assert tnd.select_rank(tensor, ranks=range(1, 8)).suggested == 4
-    assert 1 < max(reads.values()) <= 17
+    assert 1 < max(reads.values()) <= 10
 
 
 def test_diagnostics_against_their_definitions():
@@ -231,3 +231,18 @@ def test_components_that_hold_nothing_score_zero():
 def test_truncating_reads_a_tuple_as_the_fit_does():
     model = tnd.tucker(planted((10, 8, 9), 5), dims=(2, 0), rank=(4, 5))
     assert model.truncate((2, 3)).rank == (3, 8, 2)
+
+
+@pytest.mark.parametrize("gaps", ["block", "none"])
+def test_each_start_reports_its_own_error_and_a_block_of_gaps_does_not_mislead(gaps):
+    x = planted((30, 26, 22) if gaps == "block" else (110, 100, 90), [1, 0.9, 0.5, 0.2], 0.05)
+    if gaps == "block":
+        x[6:24, 5:20, 4:17] = np.nan
+    training = np.where(ScatteredCells(x.shape, 0.1, 0)[whole(x.shape)], x, np.nan)
+    found = tnd.select_rank(x, ranks=range(1, 7), starts=3)
+    assert found.suggested == 4
+    assert found.table.error[4] == pytest.approx(
+        0.05 if gaps == "none" else tnd.cp(x, 4).info.relative_error, rel=0.02
+    )
+    for model in (*found.models[2], *found.models[4]):
+        assert model.info.relative_error == pytest.approx(model.relative_error(training), rel=0.005)

@@ -13,6 +13,8 @@ from tnd.kernels.boxes import Aligned, Modes, cells, others
 from tnd.kernels.linalg import eps
 from tnd.kernels.survey import zero_gaps
 
+_AMPLE = 200
+
 
 @dataclass(frozen=True)
 class Census:
@@ -29,6 +31,10 @@ class Census:
     #: The overall mean plus each index's departure from it.
     guess: Term
     warnings: list[str]
+
+    def is_even_for(self, unknowns: int) -> bool:
+        """Whether the gaps are scattered, and leave each unknown so many cells that all rows fare alike."""
+        return self.scattered and self.observed >= _AMPLE * unknowns
 
     def close_enough(self, source: Source) -> float:
         """On exact data the error falls by a steady factor a pass, and further digits are not worth it."""

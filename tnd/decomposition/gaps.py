@@ -25,14 +25,13 @@ from tnd.decomposition.problem import (
 )
 from tnd.engine.source import Source, Term
 from tnd.errors import MemoryBudgetError
-from tnd.kernels.linalg import double, left_singular
+from tnd.kernels.linalg import double, eps, left_singular
 
 _SEARCH_TOL, _SETTLED, _LONG_SPAN = 1e-2, 6, 4
 _PRIVATE_LEVERAGE, _CELL_LEVERAGE = 0.7, 0.03
 # Sweeps by rows have a long tail, in which the model changes only in the gaps.
 _ROW_LENIENCE = 3
-# With this many observations for each unknown, scattered gaps look alike to all rows.
-_AMPLE = 200
+_SLIVER = 0.04
 
 
 def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
@@ -41,6 +40,10 @@ def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
             "with missing cells, every factor must fit in memory; give more, or lower the rank"
         )
     return weight, problem.model_type.expander([part.modes for part in solution.parts]), solution.parts
+
+
+def _unknowns(solution: Solution) -> int:
+    return max(part.array.size for part in solution.parts)
 
 
 def _fill_and_refit(
@@ -62,7 +65,7 @@ def _fill_and_refit(
     best_guess = guess = [term(problem, latest)]
     errors: list[float] = []
     reason, repeating, held_up = "max_iter", False, not census.scattered
-    uneven = held_up or census.observed < _AMPLE * max(part.array.size for part in latest.parts)
+    uneven = not census.is_even_for(_unknowns(latest))
     patient = patient or not has_small_rows(latest.parts)
     for _ in range(problem.options.sweeps - 1):
         source.complete(guess, step)
@@ -70,8 +73,8 @@ def _fill_and_refit(
         error = source.guess_error + latest.penalty
         enough, judged = negligible(source, error, tol), bool(errors) and not repeating
         # Too long a step can swing between two fits that are equally bad, which looks like convergence.
-        promised = census.rate * (step**2 * source.guess_error - found.errors[-1] - source.floor)
-        swinging = judged and step > 1 and max(errors[-1] - error, enough) < promised / 20
+        promised = census.rate * (step**2 * source.guess_error - found.errors[-1])
+        swinging = judged and step > 1 and max(errors[-1] - error, enough) < (promised - source.floor) / 20
         if swinging or (judged and error > errors[-1]):
             held_up = uneven
             if (not swinging and error - errors[-1] < enough / 10) or (step == 1 and len(guess) == 1):
@@ -84,7 +87,14 @@ def _fill_and_refit(
         errors += [] if repeating else [error]
         report_error(source, error * source.energy / (census.energy or 1))
         best, best_guess, previous, latest = latest, guess, latest, found
-        if error <= reached or (len(errors) > 2 * span and remaining_gain(errors, span) < enough):
+        # A step on scattered gaps gains what it promises. If that is a sliver, no pass needs to show it.
+        coming = abs(promised) + 10 * eps(source.dtype) * census.energy
+        foreseen = census.scattered and found.exact and span == 1 and not held_up and len(errors) > 1
+        if (
+            error <= reached
+            or (foreseen and coming < min(10 * enough, _SLIVER * (errors[-2] - error)))
+            or (len(errors) > 2 * span and remaining_gain(errors, span) < enough)
+        ):
             reason = "converged"
             break
         slow = len(errors) > 3 and errors[-2] - errors[-1] > 0.4 * (errors[-3] - errors[-2])
@@ -131,8 +141,8 @@ def _parameters(solution: Solution) -> int:
     return sum(part.array.size for part in solution.parts)
 
 
-def _has_private_directions(solution: Solution) -> bool:
-    """Whether some direction of the model is nearly a single fibre's own, or much of it one cell's."""
+def _has_private_directions(solution: Solution, census: Census) -> bool:
+    """Whether some direction is nearly one fibre's own or, with few observations, much of it one cell's."""
     leverages = []
     for part in solution.parts:
         if part.modes:
@@ -140,7 +150,8 @@ def _has_private_directions(solution: Solution) -> bool:
             vectors, _ = left_singular(double(matrix))
             leverages.append(np.max(np.sum(np.abs(vectors) ** 2, axis=1)))
     private = sum(leverage > _PRIVATE_LEVERAGE for leverage in leverages)
-    return private >= max(1, len(leverages) - 1) or math.prod(leverages) > _CELL_LEVERAGE
+    spiky = math.prod(leverages) > _CELL_LEVERAGE and not census.is_even_for(_unknowns(solution))
+    return spiky or private >= max(1, len(leverages) - 1)
 
 
 def fit_observed_at_rank(problem: Problem, source: Source, census: Census) -> Solution:
@@ -150,7 +161,7 @@ def fit_observed_at_rank(problem: Problem, source: Source, census: Census) -> So
     """
     tol, start = problem.options.tol, census.guess
     best, by_rows = _fit_observed(problem, source, census, start, tol)
-    if problem.may_restart and (by_rows or not census.scattered or _has_private_directions(best)):
+    if problem.may_restart and (by_rows or not census.scattered or _has_private_directions(best, census)):
         for stage in problem.lower_ranks():
             start = term(stage, _fit_observed(stage, source, census, start, _SEARCH_TOL)[0])
     if start is not census.guess:

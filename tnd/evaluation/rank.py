@@ -1,13 +1,14 @@
 """Chooses a CP rank. All ranks and starts are fitted to one compressed copy of the training cells.
 
-A fit at the highest rank fills the gaps and gives the bases. Then each pass refills the gaps for every
-rank at once, until their errors settle, and a last one measures them all.
+A fit at the highest rank fills the gaps and gives the bases. Unless the gaps are even, each pass then refills
+them for every rank at once, until their errors settle. A last pass measures them all.
 """
 
 import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,11 @@ from tnd.decomposition import compression
 from tnd.decomposition.als import alternate
 from tnd.decomposition.compression import Compression
 from tnd.decomposition.cp import CpProblem
-from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, with_singular_start
+from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, search, with_singular_start
 from tnd.decomposition.gaps import term
 from tnd.decomposition.hosvd import project_source
 from tnd.decomposition.method import Fit, open_source
-from tnd.decomposition.problem import Solution
+from tnd.decomposition.problem import Solution, negligible
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.plan import Plan
 from tnd.engine.projection import project_samples
@@ -31,7 +32,7 @@ from tnd.engine.source import Source
 from tnd.errors import InputError
 from tnd.evaluation.diagnostics import core_consistency, factor_match, suggest
 from tnd.evaluation.holdout import ScatteredCells, kept_slices
-from tnd.kernels.boxes import Aligned
+from tnd.kernels.boxes import Aligned, slab, split, whole
 from tnd.kernels.cp import expand
 from tnd.kernels.linalg import adjoint, double, orthonormal, squared_norm, widen
 from tnd.kernels.preparation import Adjustment, Completion
@@ -44,9 +45,11 @@ from tnd.models.preprocessing import for_new_samples
 from tnd.options.decomposition import CpOptions, DecompositionOptions, SelectRankOptions
 from tnd.storage.tensors import paths_behind
 
-_MOST_REFILLS, _SETTLED = 30, 0.02
+_MOST_REFILLS, _SETTLED, _TIE = 30, 0.01, 1e-5
 # Any step below 2 converges, whatever the pattern of the gaps.
 _LONGEST_STEP = 1.8
+_SAMPLING_ERROR = 0.002
+_CACHED_CELLS = 2**17
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,12 +117,27 @@ def plan(x: Any, options: SelectRankOptions) -> Plan:
     return _prepare(x, options)[0].plan
 
 
-def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+def _is_well_sampled(solution: Solution, rate: float) -> bool:
+    """Whether scattered gaps hide just their share of each component that is large beside the error."""
+    weights, *factors = (part.array for part in solution.parts)
+    concentration = np.prod([np.sum(np.abs(factor) ** 4, axis=0) for factor in factors], axis=0)
+    importance = weights**2 / (weights**2 + solution.errors[-1] + 1e-300)
+    return bool(np.max(importance * np.sqrt(concentration * (1 - rate) / rate)) <= _SAMPLING_ERROR)
+
+
+def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int, np.ndarray], bool]:
+    """The core, its bases, and whether the one filling of the gaps serves every rank."""
     source = fit.source
     fit.adjust()
+    unknowns = vars(fit.problem.options)["rank"] * max(source.shape)
+    is_even = fit.census is None or fit.census.is_even_for(unknowns)
+    fit.problem.may_restart = not is_even  # such gaps need the care that a rough fit leaves out
     solution = fit.solve()
+    serves = True
     if fit.census and fit.census.needs_filling:
-        source.complete([term(fit.problem, solution)])
+        serves = is_even and _is_well_sampled(solution, fit.census.rate)
+        # The longer step makes up for the gaps, so that the core leans towards no model.
+        source.complete([term(fit.problem, solution)], 1 / fit.census.rate if serves else 1.0)
     factors = {mode: part.array for mode, part in enumerate(solution.parts[1:])}
     ranks = dict.fromkeys(factors, len(solution.parts[0].array))
     bases = {mode: orthonormal(factor) for mode, factor in factors.items()}
@@ -131,7 +149,7 @@ def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int,
             m: seen.next_basis(m, [bases[m]], width, rng)
             for m, width in compression.wide(source, ranks).items()
         }
-    return double(project_source(source, bases)), bases
+    return double(project_source(source, bases)), bases, serves
 
 
 def _refilled_kernel(step: float, order: int, block: np.ndarray, *operands: np.ndarray) -> Sums:
@@ -158,14 +176,15 @@ def _refilled(fit: Fit, core: Core, solutions: list[Solution]) -> tuple[list[Cor
 
 
 def _fit_ranks(
-    fit: Fit, problems: dict[int, CpProblem], core: Core, rng: np.random.Generator
+    fit: Fit, problems: dict[int, CpProblem], core: Core, refills: int, rng: np.random.Generator
 ) -> tuple[dict[int, Core], dict[int, list[Solution]]]:
     """For each rank, its core and a solution for each start, best first."""
     cores, starts = dict.fromkeys(problems, core), {}
     for rank, problem in problems.items():
-        starts[rank] = core.sized(
-            with_singular_start(core.reduced(problem.first_starts(fit.source, rng)), core)
-        )
+        first = core.sized(with_singular_start(core.reduced(problem.first_starts(fit.source, rng)), core))
+        # One start is `cp`'s best; the others stay independent, to show whether they agree with it.
+        best = search(core, first, rng).factors if len(first[0]) > 1 else first
+        starts[rank] = [np.concatenate([new[:1], old[:-1]]) for new, old in zip(best, first, strict=True)]
 
     def solve(rank: int, sweeps: int) -> list[Solution]:
         result = alternate(cores[rank].objective, starts[rank], sweeps, SPAN, momentum=True, race=False)
@@ -176,7 +195,7 @@ def _fit_ranks(
         return [replace(each, errors=[error]) for each, error in zip(found, result.final_errors, strict=True)]
 
     before = np.full(len(problems), np.inf)
-    for number in range(_MOST_REFILLS if fit.census and fit.census.needs_filling else 0):
+    for number in range(refills):
         solutions = [solve(rank, CORE_SWEEPS // (10 if number else 3))[0] for rank in problems]
         refilled, errors = _refilled(fit, core, solutions)
         cores = dict(zip(problems, refilled, strict=True))
@@ -187,16 +206,25 @@ def _fit_ranks(
 
 
 def _errors_kernel(order: int, block: np.ndarray, training: np.ndarray, *parts: np.ndarray) -> Sums:
-    """For the data and then for each model's residual: the energy in the training cells, and in all."""
-    energies = []
-    for model in (None, *partition(order + 1, parts)):
-        residual = zero_gaps(block.copy() if model is None else block - expand(*model))
-        energies.append([squared_norm(residual * training), squared_norm(residual * ~training)])
-    return [np.array(energies)]
+    """For the data and then for each model's residual: the energy in the training cells, and in the rest."""
+    models, training = list(partition(order + 1, parts)), np.broadcast_to(training, block.shape)
+    energies = np.zeros((len(models) + 1, 2))
+    # In pieces that stay in the cache while every model visits them.
+    for box in split(whole(block.shape), slab(block.shape, _CACHED_CELLS)):
+        values = np.array(block[box], order="C")
+        seen = ~np.isnan(values)
+        masks = np.array([seen & training[box], seen & ~training[box]], values.real.dtype).reshape(2, -1)
+        energies[0] += masks @ np.abs(zero_gaps(values).ravel()) ** 2
+        for number, (weights, *factors) in enumerate(models, 1):
+            residual = expand(weights, *(factor[side] for factor, side in zip(factors, box, strict=True)))
+            residual -= values
+            residual *= residual.conj()
+            energies[number] += masks @ residual.real.ravel()
+    return [energies]
 
 
 def _measure(
-    source: Source, hiding: Adjustment | None, best: list[Solution]
+    source: Source, hiding: Adjustment | None, solutions: list[Solution]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each solution's squared error on the training cells, and its relative error on the others."""
     source.adjust([step for step in source.adjustments if step is not hiding])
@@ -204,12 +232,32 @@ def _measure(
     training = Aligned(np.array(True))
     if hiding is not None:
         training = hiding.values if len(hiding.values.modes) > 1 else _along(hiding.values, source.order)
-    operands = [training, *(part for solution in best for part in solution.parts)]
-    demand = Demand([Total((), (len(best) + 1, 2))])
+    operands = [training, *(part for solution in solutions for part in solution.parts)]
+    demand = Demand([Total((), (len(solutions) + 1, 2))])
     (energies,) = source.run(Pass(partial(_errors_kernel, source.order), operands, demand))
     return energies[1:, 0], relative_error(energies[1:, 1], energies[0, 1]) * (
         1 if energies[0, 1] or not energies[0, 0] else np.nan
     )
+
+
+def _measured(
+    fit: Fit, hiding: Adjustment | None, solutions: dict[int, list[Solution]], each_start: bool
+) -> tuple[dict[int, list[Solution]], list[float]]:
+    """The solutions, best first, with their errors on the training cells; and each rank's held-out error."""
+    chosen = [each for starts in solutions.values() for each in (starts if each_start else starts[:1])]
+    figures = zip(*_measure(fit.source, hiding, chosen), strict=True)
+    rate = fit.census.rate if fit.census and fit.census.needs_filling else 1.0
+    ranked, held_out = {}, []
+    for rank, starts in solutions.items():
+        errors, held = zip(*islice(figures, len(starts) if each_start else 1), strict=True)
+        if not each_start:  # on even gaps, a start is as far behind as the observed share of the core shows
+            errors = tuple(errors[0] + rate * (each.errors[0] - starts[0].errors[0]) for each in starts)
+        # Among starts that tie, the first, so that rounding does not choose.
+        tied = np.array(errors) <= min(errors) + negligible(fit.source, min(errors), _TIE)
+        order = np.argsort(np.where(tied, -1, errors), kind="stable") if each_start else range(len(starts))
+        ranked[rank] = [replace(starts[number], errors=[max(errors[number], 0.0)]) for number in order]
+        held_out.append(held[order[0]])
+    return ranked, held_out
 
 
 def _along(mask: Aligned, order: int) -> Aligned:
@@ -241,40 +289,31 @@ def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:
     started, ranks, rng = time.perf_counter(), sorted(set(options.ranks)), np.random.default_rng(options.seed)
     fit, hiding = _prepare(x, options)
     source, labels = fit.source, fit.problem.labels
-    tensor, bases = labels.around_gaps(source, partial(_compress, fit, rng))
+    tensor, bases, serves = labels.around_gaps(source, partial(_compress, fit, rng))
     outside, energy = max(source.energy - squared_norm(tensor), 0.0), fit.energy
     problems = {rank: _problem(labels, options, rank) for rank in ranks}
     core = Core(source, tensor, bases, outside, problems[ranks[0]].constraints(source), options.tol / 10)
-    cores, solutions = _fit_ranks(fit, problems, core, rng)
+    cores, solutions = _fit_ranks(fit, problems, core, 0 if serves else _MOST_REFILLS, rng)
     adjustments = source.adjustments
-    errors, held_out = _measure(source, hiding, [found[0] for found in solutions.values()])
+    solutions, held_out = _measured(fit, hiding, solutions, each_start=not serves)
     count = fit.census.observed if fit.census else source.size
 
-    def finish(rank: int, solution: Solution, best_error: float) -> Decomposition:
-        # Only the best start was measured; the others are as far behind it as they were on the core.
-        error = best_error + solution.errors[0] - solutions[rank][0].errors[0]
-        rms = (
-            None
-            if options.scale or options.dim_weights
-            else source.rescale.undo(math.sqrt(max(error, 0) / count))
-        )
-        model = fit.finish(solution, float(relative_error(max(error, 0), energy)), rms, energy, adjustments)
+    def finish(rank: int, solution: Solution) -> Decomposition:
+        (error,) = solution.errors
+        rms = None if options.scale or options.dim_weights else source.rescale.undo(math.sqrt(error / count))
+        model = fit.finish(solution, float(relative_error(error, energy)), rms, energy, adjustments)
         seconds, record = time.perf_counter() - started, problems[rank].options.record()
         model.info = replace(model.info, inputs=paths_behind(x), seconds=seconds, options=record)
         return model
 
-    models = {
-        r: [finish(r, each, error) for each in solutions[r]] for r, error in zip(ranks, errors, strict=True)
-    }
+    models = {rank: [finish(rank, each) for each in starts] for rank, starts in solutions.items()}
     if hiding is not None and options.split_by is not None:
-        held_out = np.array(
-            _slice_errors(x, hiding.values, [starts[0] for starts in models.values()], options.seed)
-        )
+        held_out = _slice_errors(x, hiding.values, [starts[0] for starts in models.values()], options.seed)
     arrays = {
         rank: [[part.array for part in each.parts] for each in found] for rank, found in solutions.items()
     }
     columns = {
-        "error": relative_error(errors, energy),
+        "error": [starts[0].info.relative_error for starts in models.values()],
         "held_out_error": held_out if hiding else np.nan,
         "core_consistency": [
             core_consistency(

@@ -85,7 +85,9 @@ class Decomposition(Presenting, Model):
 
         Both are shares of the data's squared norm.
         """
-        raise InputError(f"a {self.kind} model's best lower-rank fit is no part of it; fit that rank instead")
+        raise InputError(
+            f"the best lower-rank fit is no part of this {self.kind} model; fit that rank instead"
+        )
 
     def _score_parts(self) -> list[Aligned]:
         """The parts against which new samples are scored: the scores take over any weights."""
