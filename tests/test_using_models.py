@@ -43,9 +43,13 @@ def test_the_planted_rank_is_suggested(shape, weights, noise, options):
 
 
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():
-    table = tnd.select_rank(planted((30, 25, 20), 3, 0.2), ranks=[3, 6]).table
-    assert table.core_consistency[3] > 99 > 70 > table.core_consistency[6]
-    assert table.agreement[3] > 0.99 > table.agreement[6]
+    rng = np.random.default_rng(0)
+    x = tl.cp_to_tensor((None, [rng.random((size, 3)) for size in (30, 25, 20)]))
+    # Some of the error is itself structured: components of pure noise need no interactions.
+    x += 0.02 * tl.tucker_to_tensor((rng.normal(size=(3, 3, 3)), [rng.random((n, 3)) for n in x.shape]))
+    table = tnd.select_rank(x + rng.normal(0, 0.01, x.shape), ranks=[3, 7]).table
+    assert table.core_consistency[3] > 95 > 70 > table.core_consistency[7]
+    assert table.agreement[3] > 0.99 > table.agreement[7]
 
 
 def test_held_out_cells_never_enter_a_fit():
@@ -246,3 +250,10 @@ def test_each_start_reports_its_own_error_and_a_block_of_gaps_does_not_mislead(g
     )
     for model in (*found.models[2], *found.models[4]):
         assert model.info.relative_error == pytest.approx(model.relative_error(training), rel=0.005)
+
+
+def test_a_weak_component_is_found_among_many_gaps():
+    x = planted((80, 70, 60), [1, 0.3, 0.09], 0.02, seed=3)
+    x[np.random.default_rng(0).random(x.shape) < 0.5] = np.nan
+    table = tnd.select_rank(x, ranks=[2, 3, 8], starts=2).table
+    assert table.held_out_error[2] > 0.05 > 0.021 > max(table.held_out_error[[3, 8]])

@@ -19,7 +19,7 @@ from tnd.decomposition import compression
 from tnd.decomposition.als import alternate
 from tnd.decomposition.compression import Compression
 from tnd.decomposition.cp import CpProblem
-from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, search, with_singular_start
+from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.gaps import term
 from tnd.decomposition.hosvd import project_source
 from tnd.decomposition.method import Fit, open_source
@@ -125,19 +125,28 @@ def _is_well_sampled(solution: Solution, rate: float) -> bool:
     return bool(np.max(importance * np.sqrt(concentration * (1 - rate) / rate)) <= _SAMPLING_ERROR)
 
 
+def _fill(fit: Fit) -> tuple[Solution, bool]:
+    """Fit the highest rank and fill the gaps from it. Says whether that one filling serves every rank."""
+    source, census, problem = fit.source, fit.census, fit.problem
+    if census is None or not census.needs_filling:
+        return fit.solve(), True
+    if census.is_even_for(vars(problem.options)["rank"] * max(source.shape)):
+        solution = fit.solve()
+        if _is_well_sampled(solution, census.rate):
+            # The longer step makes up for the gaps, so that the core leans towards no model.
+            source.complete([term(problem, solution)], 1 / census.rate)
+            return solution, True
+    problem.may_restart = True  # or else spare components may keep the first guess in the gaps
+    solution = fit.solve()
+    source.complete([term(problem, solution)])
+    return solution, False
+
+
 def _compress(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, dict[int, np.ndarray], bool]:
-    """The core, its bases, and whether the one filling of the gaps serves every rank."""
+    """The core, its bases, and whether its filling serves every rank."""
     source = fit.source
     fit.adjust()
-    unknowns = vars(fit.problem.options)["rank"] * max(source.shape)
-    is_even = fit.census is None or fit.census.is_even_for(unknowns)
-    fit.problem.may_restart = not is_even  # such gaps need the care that a rough fit leaves out
-    solution = fit.solve()
-    serves = True
-    if fit.census and fit.census.needs_filling:
-        serves = is_even and _is_well_sampled(solution, fit.census.rate)
-        # The longer step makes up for the gaps, so that the core leans towards no model.
-        source.complete([term(fit.problem, solution)], 1 / fit.census.rate if serves else 1.0)
+    solution, serves = _fill(fit)
     factors = {mode: part.array for mode, part in enumerate(solution.parts[1:])}
     ranks = dict.fromkeys(factors, len(solution.parts[0].array))
     bases = {mode: orthonormal(factor) for mode, factor in factors.items()}
@@ -181,7 +190,7 @@ def _fit_ranks(
     """For each rank, its core and a solution for each start, best first."""
     cores, starts = dict.fromkeys(problems, core), {}
     for rank, problem in problems.items():
-        first = core.sized(with_singular_start(core.reduced(problem.first_starts(fit.source, rng)), core))
+        first = opening_starts(problem.first_starts(fit.source, rng), core, "svd")
         # One start is `cp`'s best; the others stay independent, to show whether they agree with it.
         best = search(core, first, rng).factors if len(first[0]) > 1 else first
         starts[rank] = [np.concatenate([new[:1], old[:-1]]) for new, old in zip(best, first, strict=True)]
