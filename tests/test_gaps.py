@@ -239,3 +239,22 @@ def test_max_error_takes_no_higher_rank_than_the_search_found_enough():
     model = tnd.tt(x, max_error=0.011)
     assert model.rank == (3, 3, 3)
     assert observed_error(x, model) <= 0.011
+
+
+@each_model
+@pytest.mark.parametrize("kind", ["scattered", "block"])
+def test_the_reported_error_holds_at_a_millionth_and_the_input_is_unchanged(method, kind):
+    x = planted((20, 18, 16), 2, 1e-6, np.float32)
+    x = hidden(x, 0.2) if kind == "scattered" else uneven(x, kind)
+    original = x.copy()
+    model = FITS[method](x, rank=2)
+    assert model.info.relative_error == pytest.approx(observed_error(x, model), rel=0.01)
+    assert model.info.relative_error < 2e-6
+    np.testing.assert_array_equal(x, original)
+
+
+def test_chunks_and_a_cluster_do_not_change_a_fit_by_rows(client, monkeypatch):
+    x = uneven(planted((24, 20, 18), 1, 0.1), "block")
+    expected = tnd.cp(x, 1, max_iter=2)
+    monkeypatch.setattr("tnd.engine.source.Source.keep_if_room", lambda self, demands: None)
+    assert_same_parts(expected, tnd.cp(da.from_array(x, (13, 20, 7)), 1, max_iter=2), 1e-8)

@@ -257,3 +257,23 @@ def test_a_weak_component_is_found_among_many_gaps():
     x[np.random.default_rng(0).random(x.shape) < 0.5] = np.nan
     table = tnd.select_rank(x, ranks=[2, 3, 8], starts=2).table
     assert table.held_out_error[2] > 0.05 > 0.021 > max(table.held_out_error[[3, 8]])
+
+
+@pytest.mark.parametrize("method", ["hooi", "tt", "cp"])
+def test_transform_of_the_training_data_is_its_least_squares_projection(method, series):
+    model = FITS[method](series, rank=2, center="time")
+    rows = (series - series.mean("time")).transpose("time", ...).values.reshape(15, 42)
+    expected = np.linalg.lstsq(patterns_of(model).reshape(-1, 42).T, rows.T)[0].T
+    scores = model.transform(series).transpose("time", ...).values.reshape(15, -1)
+    np.testing.assert_allclose(scores, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("method", ["hooi", "cp", "als"])
+@pytest.mark.parametrize("gaps", [0, 30])
+def test_given_factors_are_left_unchanged(method, gaps):
+    x, rng = planted((12, 10, 8), 2, 0.1), np.random.default_rng(0)
+    x[0].flat[:gaps] = np.nan
+    start = [rng.standard_normal((size, 2)) for size in x.shape]
+    copies = [factor.copy() for factor in start]
+    FITS[method](x, rank=2, init=start)
+    assert all(map(np.array_equal, start, copies))
