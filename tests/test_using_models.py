@@ -277,3 +277,13 @@ def test_given_factors_are_left_unchanged(method, gaps):
     copies = [factor.copy() for factor in start]
     FITS[method](x, rank=2, init=start)
     assert all(map(np.array_equal, start, copies))
+
+
+def test_held_out_cells_fall_evenly_on_a_dim_whose_stride_is_near_the_masks_period():
+    shape = (40, 512, 512)
+    held = ~ScatteredCells(shape, 0.1, 0)[whole(shape)]
+    for modes in ((0, 2), (0, 1), (0,)):
+        counts = held.sum(modes)
+        assert counts.var() < 1.3 * 0.09 * held.size / counts.size
+    box = (slice(7, 9), slice(500, 512), slice(300, 512))
+    np.testing.assert_array_equal(~ScatteredCells(shape, 0.1, 0)[box], held[box])

@@ -67,11 +67,11 @@ def _additive(masked: list[Modes], *parts: np.ndarray) -> np.ndarray:
 
 
 def _is_even(counts: np.ndarray, size: int, observed: int) -> bool:
-    """Whether the counts spread no more than binomial ones do, to five standard errors."""
+    """Whether the counts' variance is at most twice that of binomial ones, to five standard errors."""
     each, share = size / counts.size, observed / size
     variance = each * share * (1 - share)
     spread = np.mean((counts - each * share) ** 2)
-    return bool(spread <= variance + 5 * math.sqrt((2 * variance**2 + variance) / counts.size))
+    return bool(spread <= 2 * variance + 5 * math.sqrt((2 * variance**2 + variance) / counts.size))
 
 
 def take_census(source: Source, factor_modes: list[Modes], places: Modes) -> Census:

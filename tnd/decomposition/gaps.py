@@ -123,7 +123,8 @@ def _fit_observed(
 def _finished(problem: Problem, source: Source, census: Census, rough: Solution) -> Solution:
     """Converge row by row, and let the solver give its own form to the tensor that this completes."""
     options, kind, fitted = problem.options, problem.model_type.kind, rough
-    if small := has_small_rows(rough.parts):
+    small = has_small_rows(rough.parts)
+    if small and options.tol < _SEARCH_TOL:
         fitted = RowFitter(problem, source, census).fit(rough, _ROW_LENIENCE * options.tol, _LONG_SPAN - 1)
     guess = term(problem, fitted)
     # A non-negative Tucker model's rows were fitted without their bounds.

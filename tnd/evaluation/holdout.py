@@ -13,7 +13,7 @@ from tnd.models.labels import Labels
 
 # A prime, so that the repeats line up with no dim.
 _PERIOD = 262_139
-_RUNS = 5
+_TURNS, _RUNS = 65_521, 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class ScatteredCells:
         starts = np.zeros(1, np.int64)
         for side, size in zip((*box[:-1], slice(box[-1].start, box[-1].start + 1)), self.shape, strict=True):
             starts = (starts[:, None] * size + np.arange(side.start, side.stop)).ravel()
+        # Each repeat is turned at random, or else some dim's stride would keep meeting the same cells.
+        repeats = (starts - box[-1].start) // _PERIOD
+        starts += _turns(self.seed)[repeats % _TURNS] * (repeats > 0)
         width = extent(box)[-1]
         pattern = np.resize(_pattern(self.seed, self.share) ^ self.flipped, _PERIOD + width)
         return sliding_window_view(pattern, width)[starts % _PERIOD].reshape(extent(box))
@@ -46,6 +49,11 @@ class ScatteredCells:
 @lru_cache(maxsize=4)
 def _pattern(seed: int, share: float) -> np.ndarray:
     return np.random.default_rng([seed, 2]).random(_PERIOD) >= share
+
+
+@lru_cache(maxsize=4)
+def _turns(seed: int) -> np.ndarray:
+    return np.random.default_rng([seed, 3]).integers(_PERIOD, size=_TURNS)
 
 
 def kept_slices(labels: Labels, split_by: str, share: float, seed: int) -> Aligned:
