@@ -92,7 +92,7 @@ def _fill_and_refit(
         foreseen = census.scattered and found.exact and span == 1 and not held_up and len(errors) > 1
         if (
             error <= reached
-            or (foreseen and coming < min(10 * enough, _SLIVER * (errors[-2] - error)))
+            or (foreseen and coming < 5 * enough and abs(promised) < _SLIVER * (errors[-2] - error))
             or (len(errors) > 2 * span and remaining_gain(errors, span) < enough)
         ):
             reason = "converged"
