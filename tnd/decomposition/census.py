@@ -32,9 +32,12 @@ class Census:
     guess: Term
     warnings: list[str]
 
+    def is_ample_for(self, unknowns: int) -> bool:
+        return self.observed >= _AMPLE * unknowns
+
     def is_even_for(self, unknowns: int) -> bool:
         """Whether the gaps are scattered, and leave each unknown so many cells that all rows fare alike."""
-        return self.scattered and self.observed >= _AMPLE * unknowns
+        return self.scattered and self.is_ample_for(unknowns)
 
     def close_enough(self, source: Source) -> float:
         """On exact data the error falls by a steady factor a pass, and further digits are not worth it."""

@@ -26,6 +26,8 @@ _MOST_UNKNOWNS = 512
 _LEAST_DAMPING, _BOUNDED_CYCLES = 1e-12, 5
 # The parts as they were, are, will be with momentum, and are after a step.
 _PART_COPIES = 4
+# However slowly the error falls, no more than this many times its last fall is still to come.
+_MOST_TO_COME = 200
 _SLAB_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -110,6 +112,8 @@ def _imputing_steps(grams: list[np.ndarray], gradient: np.ndarray) -> tuple[np.n
 class RowFitter:
     def __init__(self, problem: Problem, source: Source, census: Census) -> None:
         self.problem, self.source, self.census = problem, source, census
+        #: The least share of a component's energy that the last sweep found in the observed cells.
+        self.least_seen = 1.0
 
     def _regions(self, demand: Demand, rows: Modes) -> list[Box] | None:
         """The fewest slabs of whole rows for each of which the demand fits."""
@@ -142,7 +146,7 @@ class RowFitter:
         work, regions = self._work(parts, slot, widths)
         is_bounded = bool(set(part.modes) & set(getattr(self.problem, "nonnegative", ())))
         sizes = np.mean(np.abs(part.array.reshape(-1, count)) ** 2, axis=0)
-        refitted, error = part.array.copy(), 0.0
+        refitted, error, seen = part.array.copy(), 0.0, np.zeros(count)
         for region in regions:
             before, gradient, *rest = source.run(work, region if len(regions) > 1 else None)
             rows, gradient = part.take(region).reshape(-1, count), gradient.reshape(-1, count)
@@ -151,6 +155,7 @@ class RowFitter:
             lengths = reduce(np.kron, [np.diagonal(gram).real for gram in grams])
             if is_bounded or len(rest) > len(frames):
                 normals = _as_matrices(rest[-1], widths) if len(rest) > len(frames) else grams[0][None]
+                seen += np.sum(np.abs(rows) ** 2 * np.einsum("rkk->rk", normals).real, axis=0)
                 # What the noise leaves undecided in a row stays near where it is.
                 damping = lengths * (variance / (variance + sizes * lengths + 1e-300) + _LEAST_DAMPING)
                 steps, gain = _solved_steps(normals, damping, gradient, rows if is_bounded else None)
@@ -158,10 +163,13 @@ class RowFitter:
                 steps, gain = _imputing_steps(grams, gradient)
             refitted[pick(region, part.modes)] += steps.reshape(part.take(region).shape)
             error += max(float(before) - gain, 0.0)
+        if len(frames) == 1:
+            full = sizes * lengths * cells(source.shape, part.modes)
+            self.least_seen = min(self.least_seen, float(np.min(seen / (full + 1e-300))))
         return Aligned(refitted, part.modes), error
 
     def _sweep(self, parts: list[Aligned], error: float) -> tuple[list[Aligned], float]:
-        parts = list(parts)
+        parts, self.least_seen = list(parts), 1.0
         for slot in range(self.problem.model_type.has_weights, len(parts)):
             parts[slot], error = self._refit(parts, slot, error / self.census.observed)
         return parts, error
@@ -186,9 +194,11 @@ class RowFitter:
             previous, parts, streak = parts, proposed, streak + (len(errors) > 1)
             errors.append(error)
             report_error(source, error)
-            judged = len(errors) > max(3, 2 * span)
-            if error <= self.census.close_enough(source) or (
-                judged and remaining_gain(errors, span) < negligible(source, error, tol)
+            judged, enough = len(errors) > max(3, 2 * span), negligible(source, error, tol)
+            if (
+                error <= self.census.close_enough(source)
+                or (len(errors) > 2 and _MOST_TO_COME * abs(errors[-3] - error) < enough)
+                or (judged and remaining_gain(errors, span) < enough)
             ):
                 reason = "converged"
                 break

@@ -9,6 +9,7 @@ others these rounds only give a start, from which each row is fitted to its own 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _PRIVATE_LEVERAGE, _CELL_LEVERAGE = 0.7, 0.03
 # Sweeps by rows have a long tail, in which the model changes only in the gaps.
 _ROW_LENIENCE = 3
 _SLIVER = 0.04
+# A component that is observed far less than the cells are may be fitting the first guess.
+_SEEN_ENOUGH = 0.6
 
 
 def term(problem: Problem, solution: Solution, weight: float = 1.0) -> Term:
@@ -111,13 +114,23 @@ def _fill_and_refit(
     return replace(latest, errors=errors, stop_reason=reason, exact=False), held_up
 
 
-def _fit_observed(
-    problem: Problem, source: Source, census: Census, start: Term, tol: float
-) -> tuple[Solution, bool]:
-    """The solution, and whether it was fitted by rows: then it is only rough, and in no canonical form."""
+class _Attempt(NamedTuple):
+    solution: Solution
+    #: If so, it is only rough, and in no canonical form.
+    by_rows: bool
+    #: Whether another start might end elsewhere.
+    doubtful: bool
+
+
+def _fit_observed(problem: Problem, source: Source, census: Census, start: Term, tol: float) -> _Attempt:
     tol = tol if census.scattered or problem.penalised else max(tol, _SEARCH_TOL)
     solution, held_up = _fill_and_refit(problem, source, census, start, tol, problem.penalised)
-    return RowFitter(problem, source, census).fit(solution, _SEARCH_TOL) if held_up else solution, held_up
+    if not held_up:
+        return _Attempt(solution, False, not census.scattered)
+    fitter = RowFitter(problem, source, census)
+    solution = fitter.fit(solution, _SEARCH_TOL)
+    hidden = fitter.least_seen < _SEEN_ENOUGH * census.observed / source.size
+    return _Attempt(solution, True, hidden or not census.is_ample_for(_unknowns(solution)))
 
 
 def _finished(problem: Problem, source: Source, census: Census, rough: Solution) -> Solution:
@@ -151,7 +164,7 @@ def _has_private_directions(solution: Solution, census: Census) -> bool:
             vectors, _ = left_singular(double(matrix))
             leverages.append(np.max(np.sum(np.abs(vectors) ** 2, axis=1)))
     private = sum(leverage > _PRIVATE_LEVERAGE for leverage in leverages)
-    spiky = math.prod(leverages) > _CELL_LEVERAGE and not census.is_even_for(_unknowns(solution))
+    spiky = math.prod(leverages) > _CELL_LEVERAGE and not census.is_ample_for(_unknowns(solution))
     return spiky or private >= max(1, len(leverages) - 1)
 
 
@@ -161,12 +174,12 @@ def fit_observed_at_rank(problem: Problem, source: Source, census: Census) -> So
     So where that may have happened, the fit is done again from a guess that lower ranks have made.
     """
     tol, start = problem.options.tol, census.guess
-    best, by_rows = _fit_observed(problem, source, census, start, tol)
-    if problem.may_restart and (by_rows or not census.scattered or _has_private_directions(best, census)):
+    best, by_rows, doubtful = _fit_observed(problem, source, census, start, tol)
+    if problem.may_restart and (doubtful or _has_private_directions(best, census)):
         for stage in problem.lower_ranks():
-            start = term(stage, _fit_observed(stage, source, census, start, _SEARCH_TOL)[0])
+            start = term(stage, _fit_observed(stage, source, census, start, _SEARCH_TOL).solution)
     if start is not census.guess:
-        staged, staged_by_rows = _fit_observed(problem, source, census, start, tol)
+        staged, staged_by_rows, _ = _fit_observed(problem, source, census, start, tol)
         # The direct fit may be ahead by the noise that its parameters can take up, and by no more.
         overfit = min(_parameters(best) / census.observed, 0.05)
         if staged.errors[-1] <= (1 + overfit) * best.errors[-1] + source.floor:
