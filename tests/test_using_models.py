@@ -43,9 +43,13 @@ def test_the_planted_rank_is_suggested(shape, weights, noise, options):
 
 
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():
-    table = tnd.select_rank(planted((30, 25, 20), 3, 0.2), ranks=[3, 5]).table
-    assert table.core_consistency[3] > 99 > 70 > table.core_consistency[5]
-    assert table.agreement[3] > 0.99 > table.agreement[5]
+    rng = np.random.default_rng(0)
+    x = tl.cp_to_tensor((None, [rng.random((size, 3)) for size in (30, 25, 20)]))
+    # Some of the error is itself structured: components of pure noise need no interactions.
+    x += 0.02 * tl.tucker_to_tensor((rng.normal(size=(3, 3, 3)), [rng.random((n, 3)) for n in x.shape]))
+    table = tnd.select_rank(x + rng.normal(0, 0.01, x.shape), ranks=[3, 7]).table
+    assert table.core_consistency[3] > 95 > 70 > table.core_consistency[7]
+    assert table.agreement[3] > 0.99 > table.agreement[7]
 
 
 def test_held_out_cells_never_enter_a_fit():
@@ -74,7 +78,7 @@ def test_ranks_and_starts_share_their_passes(tmp_path):
     tensor, reads = counted(tmp_path, x, (25, 80, 75))
     with budget(0.9 * x.nbytes):
         assert tnd.select_rank(tensor, ranks=range(1, 8)).suggested == 4
-    assert 1 < max(reads.values()) <= 17
+    assert 1 < max(reads.values()) <= 10
 
 
 def test_diagnostics_against_their_definitions():
@@ -231,3 +235,55 @@ def test_components_that_hold_nothing_score_zero():
 def test_truncating_reads_a_tuple_as_the_fit_does():
     model = tnd.tucker(planted((10, 8, 9), 5), dims=(2, 0), rank=(4, 5))
     assert model.truncate((2, 3)).rank == (3, 8, 2)
+
+
+@pytest.mark.parametrize("gaps", ["block", "none"])
+def test_each_start_reports_its_own_error_and_a_block_of_gaps_does_not_mislead(gaps):
+    x = planted((30, 26, 22) if gaps == "block" else (110, 100, 90), [1, 0.9, 0.5, 0.2], 0.05)
+    if gaps == "block":
+        x[6:24, 5:20, 4:17] = np.nan
+    training = np.where(ScatteredCells(x.shape, 0.1, 0)[whole(x.shape)], x, np.nan)
+    found = tnd.select_rank(x, ranks=range(1, 7), starts=3)
+    assert found.suggested == 4
+    assert found.table.error[4] == pytest.approx(
+        0.05 if gaps == "none" else tnd.cp(x, 4).info.relative_error, rel=0.02
+    )
+    for model in (*found.models[2], *found.models[4]):
+        assert model.info.relative_error == pytest.approx(model.relative_error(training), rel=0.005)
+
+
+def test_a_weak_component_is_found_among_many_gaps():
+    x = planted((80, 70, 60), [1, 0.3, 0.09], 0.02, seed=3)
+    x[np.random.default_rng(0).random(x.shape) < 0.5] = np.nan
+    table = tnd.select_rank(x, ranks=[2, 3, 8], starts=2).table
+    assert table.held_out_error[2] > 0.05 > 0.021 > max(table.held_out_error[[3, 8]])
+
+
+@pytest.mark.parametrize("method", ["hooi", "tt", "cp"])
+def test_transform_of_the_training_data_is_its_least_squares_projection(method, series):
+    model = FITS[method](series, rank=2, center="time")
+    rows = (series - series.mean("time")).transpose("time", ...).values.reshape(15, 42)
+    expected = np.linalg.lstsq(patterns_of(model).reshape(-1, 42).T, rows.T)[0].T
+    scores = model.transform(series).transpose("time", ...).values.reshape(15, -1)
+    np.testing.assert_allclose(scores, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("method", ["hooi", "cp", "als"])
+@pytest.mark.parametrize("gaps", [0, 30])
+def test_given_factors_are_left_unchanged(method, gaps):
+    x, rng = planted((12, 10, 8), 2, 0.1), np.random.default_rng(0)
+    x[0].flat[:gaps] = np.nan
+    start = [rng.standard_normal((size, 2)) for size in x.shape]
+    copies = [factor.copy() for factor in start]
+    FITS[method](x, rank=2, init=start)
+    assert all(map(np.array_equal, start, copies))
+
+
+def test_held_out_cells_fall_evenly_on_a_dim_whose_stride_is_near_the_masks_period():
+    shape = (40, 512, 512)
+    held = ~ScatteredCells(shape, 0.1, 0)[whole(shape)]
+    for modes in ((0, 2), (0, 1), (0,)):
+        counts = held.sum(modes)
+        assert counts.var() < 1.3 * 0.09 * held.size / counts.size
+    box = (slice(7, 9), slice(500, 512), slice(300, 512))
+    np.testing.assert_array_equal(~ScatteredCells(shape, 0.1, 0)[box], held[box])
