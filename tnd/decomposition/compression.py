@@ -13,8 +13,8 @@ import numpy as np
 from tnd.decomposition.hooi_sweeps import random_factors
 from tnd.engine.passes import Demand, Pass, Sums, Total
 from tnd.engine.source import Source
-from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.linalg import adjoint, leading_subspace, orthonormal, squared_norm, unfold
+from tnd.kernels.boxes import Aligned, Modes, Shape, others
+from tnd.kernels.linalg import adjoint, leading_subspace, left_singular, orthonormal, squared_norm, unfold
 from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one, to_front
 
 Widths = Mapping[int, int]
@@ -41,6 +41,12 @@ def gap(energies: np.ndarray, rank: int, size: int) -> float:
     if rank >= size:
         return 0.0
     return float(energies[rank] / energies[rank - 1]) if rank < len(energies) and energies[rank - 1] else 1.0
+
+
+def has_clean_gaps(core: np.ndarray, ranks: Widths, shape: Shape) -> bool:
+    """At a high order a sketch blurs the gaps, which a core then shows."""
+    spectra = {mode: left_singular(unfold(core, (mode,)))[1] for mode in ranks}
+    return all(gap(spectra[mode], rank, shape[mode]) <= CLEAN_GAP for mode, rank in ranks.items())
 
 
 def random_bases(source: Source, widths: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:

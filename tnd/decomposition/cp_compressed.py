@@ -61,6 +61,23 @@ def _doubt(
     return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
 
 
+def _first_compression(
+    source: Source, ranks: dict[int, int], searching: bool, rng: np.random.Generator, options: CpOptions
+) -> Compression:
+    bases, is_clean = Compression.sketch(source, compression.narrow(source, ranks), rng).first_bases(
+        ranks, rng
+    )
+    compressed, widest = Compression.take(source, bases), compression.wide(source, ranks)
+    # Bases this narrow have no room for the components that a sketch has passed over.
+    cramped = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
+    in_doubt = cramped and not is_clean and searching and source.resume is None
+    if in_doubt and not compression.has_clean_gaps(compressed.core, ranks, source.shape):
+        clipped = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
+        if strongest := strongest_bases(source, clipped, widest, options):
+            return Compression.take(source, strongest)
+    return compressed
+
+
 def cp_rounds(
     source: Source,
     starts: Starts,
@@ -71,24 +88,18 @@ def cp_rounds(
 ) -> Iterator[Result]:
     """The fit after each pass. `init` is "svd", "random", or "given" to keep the first start as it is."""
     ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
-    narrow, searching, tol = compression.narrow(source, ranks), len(starts[0]) > 1, options.tol
+    searching, tol = len(starts[0]) > 1, options.tol
     if init == "given":
         widths = compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
+        compressed = Compression.take(source, bases)
     else:
-        bases, is_clean = Compression.sketch(source, narrow, rng).first_bases(ranks, rng)
-        widths = {mode: basis.shape[1] for mode, basis in bases.items()}
-        # Bases this narrow have no room for the components that a sketch has passed over.
-        widest = compression.wide(source, ranks)
-        cramped = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
-        if cramped and not is_clean and searching and source.resume is None:
-            clipped = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
-            bases = strongest_bases(source, clipped, widths, options) or bases
+        compressed = _first_compression(source, ranks, searching, rng, options)
+        widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
     errors: list[float] = []
     while True:
-        compressed = Compression.take(source, bases)
         outside = compressed.outside()
-        core = Core(source, compressed.core, bases, outside, constraints, tol / 10)
+        core = Core(source, compressed.core, compressed.bases, outside, constraints, tol / 10)
         small = core.reduced(starts) if errors else opening_starts(starts, core, init)
         sweeps = (
             _LATE_SWEEPS if source.resume is not None and len(errors) >= _THOROUGH_ROUNDS else CORE_SWEEPS
@@ -124,3 +135,4 @@ def cp_rounds(
         bases = {
             m: compressed.next_basis(m, [new.T, old.T], widths[m], rng) for m, (new, old) in enumerate(wanted)
         }
+        compressed = Compression.take(source, bases)

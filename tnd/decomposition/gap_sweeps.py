@@ -18,7 +18,7 @@ from tnd.decomposition.problem import negligible, report_error
 from tnd.engine.passes import Demand
 from tnd.engine.source import Source
 from tnd.kernels.boxes import Modes
-from tnd.kernels.linalg import double, leading_subspace, left_singular, squared_norm, unfold
+from tnd.kernels.linalg import double, leading_subspace, squared_norm
 from tnd.kernels.tucker import project_all_but_one, without
 
 # A window's projection goes to the driver, so it must be far smaller than the data, and quick to send.
@@ -101,14 +101,10 @@ class GapSweeps:
         self.core = self._update(partial, widths)[0] if len(widths) > 1 else core
 
     def finds_clean_gaps(self) -> bool:
-        """End the first sweep. At a high order a sketch blurs the gaps, which the core then shows."""
+        """End the first sweep, and look at its core."""
         while self._unseen:
             self._first_visit(self._project(self._unseen[0]))
-        return self.is_clean or all(
-            compression.gap(left_singular(unfold(self.core, (mode,)))[1], rank, self.source.shape[mode])
-            <= CLEAN_GAP
-            for mode, rank in self.ranks.items()
-        )
+        return self.is_clean or compression.has_clean_gaps(self.core, self.ranks, self.source.shape)
 
     def rounds(self, tol: float) -> Iterator[Tucker]:
         """Where the gaps are clean: the fit after the first sweep, and after each further window."""
