@@ -151,7 +151,7 @@ def round_trip(x, path, method="hooi", **options):
 
 @each_model
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_a_saved_model_loads_whole_and_opens_in_plain_xarray(method, dtype, field, tmp_path):
     model, loaded = round_trip(field.astype(dtype), tmp_path / "m.zarr", method, center="time", seed=5)
     assert (type(loaded), loaded.info, loaded.rank) == (type(model), model.info, model.rank)

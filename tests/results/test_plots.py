@@ -52,7 +52,8 @@ def test_degenerate_models_are_drawn_without_warnings(shape, value, recwarn):
         figure = model.plot()
         figure.draw_without_rendering()
         assert len(figure.axes) >= 3
-    assert not recwarn.list
+    # A ResourceWarning comes whenever the collector finds what an earlier test left open.
+    assert not [each for each in recwarn if each.category is not ResourceWarning]
 
 
 def test_a_pattern_over_two_dims_is_a_map_with_longitude_across(x):
