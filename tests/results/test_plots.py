@@ -1,3 +1,4 @@
+import gc
 import io
 import subprocess
 import sys
@@ -47,6 +48,8 @@ def test_a_dollar_in_a_label_is_no_formula(fit, x):
 @pytest.mark.parametrize("shape", [(1, 1), (5, 1, 4), (3, 2, 3, 2, 3)])
 @pytest.mark.parametrize("value", [0, 1, 1j])
 def test_degenerate_models_are_drawn_without_warnings(shape, value, recwarn):
+    gc.collect()
+    recwarn.clear()
     data = value * np.random.default_rng(0).random(shape)
     for model in (tnd.svd(data, 1, rows=0), tnd.tt(data, 2)):
         figure = model.plot()
