@@ -20,11 +20,12 @@ from distributed import Client, LocalCluster
 
 import tnd
 from tnd.api.catalog import OPERATIONS
-from tnd.cluster.resources import Resources
-from tnd.engine import execution
-from tnd.engine.passes import Demand, Pass, Total
-from tnd.engine.source import Source
+from tnd.budget import Resources
+from tnd.engine.passes import Pass, PassSpec, Total
+from tnd.engine.tensors import execution
+from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import extent, pick
+from tnd.storage.arrays.opened import OpenArray
 
 HUGE, HUGE_CHUNKS = (163840, 4096, 4096), (128, 256, 256)
 CLUSTER = Resources(workers=256, threads_each=1, worker_memory=4 * 2**30, driver_memory=8 * 2**30, client="…")
@@ -81,11 +82,11 @@ def print_projection(name, x):
         figures.append(graph_figures(data, work, schedule))
         if len(figures) == PASSES:
             raise EnoughPasses
-        shapes = (extent(pick(schedule.region, total.modes)) + total.extra for total in work.demand.totals)
+        shapes = (extent(pick(schedule.region, total.modes)) + total.extra for total in work.spec.totals)
         return [rng.random(shape, np.float32) for shape in shapes]
 
     with (
-        mock.patch("tnd.engine.source.current_resources", return_value=CLUSTER),
+        mock.patch("tnd.engine.tensors.source.current_resources", return_value=CLUSTER),
         mock.patch.object(execution, "execute", pretend),
         suppress(EnoughPasses),
     ):
@@ -113,8 +114,8 @@ def scheduler_seconds(dask_scheduler):
 
 
 def sum_along_first(x):
-    source = Source(x.data)
-    source.run(Pass(lambda block: [block.sum((1, 2))], [], Demand([Total((0,))])))
+    source = Source(OpenArray.of(x))
+    source.run(Pass(lambda block: [block.sum((1, 2))], [], PassSpec([Total((0,))])))
     return source.passes
 
 
@@ -137,7 +138,7 @@ def real_passes(x):
 
         tnd.cp(x[:256, :512], 16)  # the workers import tnd
         report("CP", lambda: tnd.cp(x, 16).info.passes)
-        with mock.patch.multiple("tnd.engine.schedule", _RUNS_PER_THREAD=512, BLOCK_BYTES=2**21):
+        with mock.patch.multiple("tnd.engine.tensors.schedule", _RUNS_PER_THREAD=512, BLOCK_BYTES=2**21):
             report("A sum, cut as for 256 workers", lambda: sum_along_first(x))
 
 

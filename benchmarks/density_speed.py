@@ -60,10 +60,10 @@ def torch_gradient(model: str, rank: int) -> Callable[[np.ndarray], object]:
 
 
 def tnd_gradient(model: str, rank: int) -> Callable[[np.ndarray], object]:
-    from tnd.cluster.resources import thread_resources
+    from tnd.budget import thread_resources
     from tnd.density.cores import Likelihood
     from tnd.density.plans import form_of
-    from tnd.engine.training_rows import Rows
+    from tnd.engine.training.shards import Rows
     from tnd.options.density import DensityOptions
 
     form = form_of(DensityOptions(model=model, rank=rank), [CATEGORIES] * COLUMNS, thread_resources())

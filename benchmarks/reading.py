@@ -25,11 +25,12 @@ import xarray as xr
 import zarr
 
 import tnd
-from tnd.cluster.resources import thread_resources
-from tnd.engine.execution import execute
-from tnd.engine.passes import Demand, Pass, Total
-from tnd.engine.residence import direct, layout_of
-from tnd.engine.schedule import schedule_pass
+from tnd.budget import thread_resources
+from tnd.engine.passes import Pass, PassSpec, Total
+from tnd.engine.tensors.cache import layout_of
+from tnd.engine.tensors.execution import execute
+from tnd.engine.tensors.schedule import schedule_pass
+from tnd.storage.arrays.opened import OpenArray
 
 PACKED = {"dtype": "int16", "scale_factor": np.float32(1e-3), "_FillValue": -32768}
 STEPS = {"chunksizes": (4, 512, 512)}
@@ -98,9 +99,9 @@ def by_library(path):
 
 def by_tnd(path):
     """Open it, and stream every block as a pass does."""
-    data, demand = direct(tnd.open_tensor(path).data), Demand([Total()])
-    schedule = schedule_pass(layout_of(data), demand, data.dtype, thread_resources())
-    execute(data, Pass(lambda block: [np.array(block.size)], [], demand), schedule)
+    data, spec = OpenArray.of(tnd.open_tensor(path)).data, PassSpec([Total()])
+    schedule = schedule_pass(layout_of(data), spec, data.dtype, thread_resources())
+    execute(data, Pass(lambda block: [np.array(block.size)], [], spec), schedule)
 
 
 def delaying_proxy(listener, server, seconds):

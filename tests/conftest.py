@@ -5,9 +5,12 @@ from pathlib import Path
 import dask
 import pytest
 from hypothesis import HealthCheck, settings
+from matplotlib import pyplot
 
 from tnd.cli import main
 from tnd.cluster.local import local_client
+
+pytest_plugins = [f"tests.support.{name}" for name in ("density", "embedding", "results", "services")]
 
 settings.register_profile(
     "tnd",
@@ -18,6 +21,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tnd")
+
+
+@pytest.fixture(autouse=True)
+def _in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture(autouse=True)

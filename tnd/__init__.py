@@ -27,13 +27,13 @@ if TYPE_CHECKING:
     from tnd.api.tensors import tucker as tucker
     from tnd.engine.progress import show_progress as show_progress
     from tnd.evaluation.rank import RankSelection as RankSelection
-    from tnd.models.conversion import from_tensorly as from_tensorly
-    from tnd.models.cp import CpModel as CpModel
-    from tnd.models.density import DensityModel as DensityModel
-    from tnd.models.embedding import EmbeddingModel as EmbeddingModel
-    from tnd.models.svd import SvdModel as SvdModel
-    from tnd.models.tt import TtModel as TtModel
-    from tnd.models.tucker import TuckerModel as TuckerModel
+    from tnd.models.decompositions.conversion import from_tensorly as from_tensorly
+    from tnd.models.decompositions.cp import CpModel as CpModel
+    from tnd.models.decompositions.svd import SvdModel as SvdModel
+    from tnd.models.decompositions.tt import TtModel as TtModel
+    from tnd.models.decompositions.tucker import TuckerModel as TuckerModel
+    from tnd.models.density.model import DensityModel as DensityModel
+    from tnd.models.embedding.model import EmbeddingModel as EmbeddingModel
     from tnd.pipeline.jobs.job import Job as Job
     from tnd.pipeline.jobs.job import list_jobs as list_jobs
     from tnd.pipeline.jobs.submit import submit as submit
@@ -52,13 +52,13 @@ _EXPORTS = {
     "api.tensors": ["cp", "evaluate", "generate", "select_rank", "svd", "tt", "tucker"],
     "engine.progress": ["show_progress"],
     "evaluation.rank": ["RankSelection"],
-    "models.conversion": ["from_tensorly"],
-    "models.cp": ["CpModel"],
-    "models.density": ["DensityModel"],
-    "models.embedding": ["EmbeddingModel"],
-    "models.svd": ["SvdModel"],
-    "models.tt": ["TtModel"],
-    "models.tucker": ["TuckerModel"],
+    "models.decompositions.conversion": ["from_tensorly"],
+    "models.decompositions.cp": ["CpModel"],
+    "models.density.model": ["DensityModel"],
+    "models.embedding.model": ["EmbeddingModel"],
+    "models.decompositions.svd": ["SvdModel"],
+    "models.decompositions.tt": ["TtModel"],
+    "models.decompositions.tucker": ["TuckerModel"],
     "pipeline.jobs.job": ["Job", "list_jobs"],
     "pipeline.jobs.submit": ["submit"],
     "pipeline.runner": ["run"],

@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 
 import tnd
-
-from .oracles import cells, survey
+from tests.support.density import cells, survey
 
 ROOT = Path(__file__).parents[2]
 

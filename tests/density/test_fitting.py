@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 import tnd
-
-from .oracles import MODELS, dense_joint, markov_nll, markov_rows, survey
+from tests.support.density import MODELS, dense_joint, markov_nll, markov_rows, survey
 
 
 @pytest.mark.parametrize("kind", MODELS)

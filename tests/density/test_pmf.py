@@ -9,9 +9,8 @@ import xarray as xr
 from scipy.special import rel_entr
 
 import tnd
+from tests.support.density import MODELS, dense_joint
 from tnd.density import pmf
-
-from .oracles import MODELS, dense_joint
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -58,7 +57,7 @@ def test_blocks_on_workers_give_the_fit_in_one_piece(client, monkeypatch):
     x = np.random.default_rng(0).random((6, 8, 4))
     whole = tnd.fit_pmf(x, model="lps", rank=2, max_iter=12)
     monkeypatch.setattr(pmf, "_IN_ONE_PIECE", 0)
-    monkeypatch.setattr("tnd.engine.residence._GATHER_BYTES", 0)
+    monkeypatch.setattr("tnd.engine.tensors.cache._GATHER_BYTES", 0)
     client.run(lambda name: os.environ.pop(name, None), PREALLOCATE)
     blocked = tnd.fit_pmf(da.from_array(x, (3, 4, 4)), model="lps", rank=2, max_iter=12)
     np.testing.assert_allclose(blocked.info.history, whole.info.history, rtol=1e-7)

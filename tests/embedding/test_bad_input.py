@@ -9,8 +9,7 @@ import pytest
 from PIL import Image
 
 import tnd
-
-from .conftest import QUICK, field, gappy, long_form
+from tests.support.embedding import QUICK, field, gappy, long_form
 
 TABLE = long_form(field())
 PIXELS = np.arange(72, dtype=np.uint8).reshape(4, 6, 3) * 3

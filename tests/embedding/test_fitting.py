@@ -9,12 +9,11 @@ import xarray as xr
 from sklearn.metrics import adjusted_rand_score
 
 import tnd
+from tests.support.embedding import QUICK, field, gappy, long_form, rms
 from tnd.embedding.sources import take_survey, training_sources
-from tnd.models.observations import observe
+from tnd.labels.observations import observe
 from tnd.options.embedding import EmbeddingOptions
-from tnd.storage.sorted_cells import SortedCells
-
-from .conftest import QUICK, field, gappy, long_form, rms
+from tnd.storage.cells.sorted_cells import SortedCells
 
 BRIEF = QUICK | {"epochs": 20}
 
@@ -134,8 +133,8 @@ def test_a_long_tables_dims_are_told_from_its_other_columns_across_parts():
 
 def test_a_large_lazy_tensor_is_read_in_parts(monkeypatch):
     expected = tnd.fit_embedding(gappy(), **BRIEF)
-    monkeypatch.setattr("tnd.storage.cells._GATHERED_VALUES", 0)
-    monkeypatch.setattr("tnd.storage.cells._PART_VALUES", 100)
+    monkeypatch.setattr("tnd.storage.cells.observed._GATHERED_VALUES", 0)
+    monkeypatch.setattr("tnd.storage.cells.observed._PART_VALUES", 100)
     model = tnd.fit_embedding(gappy().chunk(day=(7, 23), site=(10, 3, 11)), **BRIEF)
     xr.testing.assert_allclose(model.reconstruct(), expected.reconstruct(), atol=1e-3)
 

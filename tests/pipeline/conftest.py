@@ -1,6 +1,6 @@
 import pytest
 
-from tests.jobs.support import write_tensor, write_yaml
+from tests.support.processes import write_tensor, write_yaml
 
 
 @pytest.fixture

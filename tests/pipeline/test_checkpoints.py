@@ -6,8 +6,8 @@ import pytest
 import zarr
 
 import tnd
-from tests.jobs.support import LONG, checkpoints, write_tensor, write_yaml
-from tnd.engine import execution
+from tests.support.processes import LONG, checkpoints, write_tensor, write_yaml
+from tnd.engine.tensors import execution
 
 
 class Passes:

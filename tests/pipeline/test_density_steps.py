@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import tnd
-from tests.jobs.support import ROOT
-from tnd.engine.training_team import Team
+from tests.support.processes import ROOT
+from tnd.engine.training.pools import Team
 
 FIT = {"do": "density", "input": "survey.csv", "exclude": "id", "rank": 2}
 

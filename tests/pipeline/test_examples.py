@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import tnd
-from tests.jobs.support import ROOT, command
+from tests.support.processes import ROOT, command
 
 
 def example(name, tmp_path, **settings):

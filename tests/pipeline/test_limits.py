@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.jobs.support import PATIENCE
+from tests.support.processes import PATIENCE
 
 FIT = "{do: cp, input: x.zarr, rank: 2}"
 ALIASES = "".join(f"  a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(30))

@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 import tnd
-from tests.jobs.support import assert_same_fit
+from tests.support.processes import assert_same_fit
 from tnd.evaluation.measures import evaluate
 
 STEPS = {
@@ -107,8 +107,8 @@ def test_init_names_a_step_or_a_path_beside_the_file(pipeline, tmp_path):
 def test_a_dry_run_tells_plans_and_states_and_writes_nothing(pipeline, tmp_path, cli, monkeypatch):
     path = pipeline(STEPS)
     with monkeypatch.context() as patch:
-        patch.delattr("tnd.engine.execution.execute")
-        patch.delattr("tnd.engine.execution.load")
+        patch.delattr("tnd.engine.tensors.execution.execute")
+        patch.delattr("tnd.engine.tensors.execution.load")
         report = cli("run", path, "--dry-run")
     assert {step["state"] for step in report.values()} == {"to do"}
     assert (report["fit"]["shape"], report["fit"]["expected_passes"]) == ([40, 6, 5], 1)

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import tnd
-from tests.jobs.support import assert_same_fit
+from tests.support.processes import assert_same_fit
 
 FIT = {"do": "cp", "input": "x.zarr", "sweep": {"rank": [1, 3], "seed": [0, 1]}}
 

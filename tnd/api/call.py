@@ -6,8 +6,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from tnd.api.operation import Operation, is_path, is_path_list
-from tnd.storage.destination import Destination
-from tnd.storage.tensors import paths_behind
+from tnd.storage.arrays.opened import paths_behind
+from tnd.storage.output.destination import Destination
 
 
 class Call:

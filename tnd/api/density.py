@@ -9,7 +9,7 @@ from tnd.options.density import DensityOptions, ImputeOptions, PmfOptions, Sampl
 from tnd.options.tables import TableOptions
 
 if TYPE_CHECKING:
-    from tnd.models.density import DensityModel
+    from tnd.models.density.model import DensityModel
 
 _STEPS = "tnd.api.density_steps"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from tnd.api.loading import with_init_loaded
 from tnd.density import plans
-from tnd.engine.plan import Plan
-from tnd.engine.table_results import RowResult
-from tnd.models.density import DensityModel, as_density
+from tnd.engine.tables.results import RowResult
+from tnd.engine.tensors.plan import Plan
+from tnd.models.density.model import DensityModel, as_density
 from tnd.options.base import Options
 from tnd.options.density import (
     DensityOptions,
@@ -16,7 +16,7 @@ from tnd.options.density import (
     SampleOptions,
     ScoreOptions,
 )
-from tnd.storage.destination import Destination
+from tnd.storage.output.destination import Destination
 from tnd.storage.tables.base import Table
 
 

@@ -8,7 +8,7 @@ from tnd.api.operation import MODEL, MODEL_OUTPUT, Kind, Operation
 from tnd.options.embedding import EmbeddingOptions, PredictOptions
 
 if TYPE_CHECKING:
-    from tnd.models.embedding import EmbeddingModel
+    from tnd.models.embedding.model import EmbeddingModel
 
 _STEPS = "tnd.api.embedding_steps"
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from tnd.api.loading import with_init_loaded
-from tnd.engine.table_results import RowResult
-from tnd.models.embedding import EmbeddingModel, as_embedding
-from tnd.models.embedding_cells import predicting
-from tnd.models.observations import outline
+from tnd.engine.tables.results import RowResult
+from tnd.labels.observations import outline
+from tnd.models.embedding.cells import predicting
+from tnd.models.embedding.model import EmbeddingModel, as_embedding
 from tnd.options.embedding import EmbeddingOptions, PredictOptions
 from tnd.storage.tables.opening import open_table
 from tnd.storage.tensor_files import files_of

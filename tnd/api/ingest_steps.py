@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from tnd.api.results import write_tensor
-from tnd.engine.table_ingest import ingest_table
+from tnd.engine.tables.ingest import ingest_table
 from tnd.errors import InputError
 from tnd.options.tables import IngestOptions
-from tnd.storage.destination import Destination, is_own_output
-from tnd.storage.locations import Location
+from tnd.storage.files.locations import Location
+from tnd.storage.output.destination import Destination, is_own_output
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.frames import is_frame
 from tnd.storage.tables.opening import open_table

@@ -7,19 +7,19 @@ from typing import Any
 from tnd.api.operation import is_path
 from tnd.errors import InputError
 from tnd.options.data import OpenOptions
-from tnd.storage import saved
-from tnd.storage.locations import Location, locate
+from tnd.storage.files.locations import Location, locate
+from tnd.storage.output import saved
 from tnd.storage.tables.formats import holds_table
 from tnd.storage.tensor_files import arrays_in
 from tnd.storage.tensors import open_tensor
 
 _MODEL_TYPES = {
-    "svd": "tnd.models.svd:SvdModel",
-    "tucker": "tnd.models.tucker:TuckerModel",
-    "tt": "tnd.models.tt:TtModel",
-    "cp": "tnd.models.cp:CpModel",
-    "density": "tnd.models.density:DensityModel",
-    "embedding": "tnd.models.embedding:EmbeddingModel",
+    "svd": "tnd.models.decompositions.svd:SvdModel",
+    "tucker": "tnd.models.decompositions.tucker:TuckerModel",
+    "tt": "tnd.models.decompositions.tt:TtModel",
+    "cp": "tnd.models.decompositions.cp:CpModel",
+    "density": "tnd.models.density.model:DensityModel",
+    "embedding": "tnd.models.embedding.model:EmbeddingModel",
 }
 
 

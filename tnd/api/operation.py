@@ -50,7 +50,7 @@ class Output:
     #: Whether the command needs `-o`.
     required: bool = True
     #: `(path, kind) -> bool`: whether overwriting may replace what is at the path.
-    replaceable: str = "tnd.storage.destination:is_own_output"
+    replaceable: str = "tnd.storage.output.destination:is_own_output"
     #: A step's suffix for each value of the option `format`, where it is not `suffix`.
     formats: Mapping[str | None, str] = field(default_factory=dict, hash=False)
 

@@ -19,7 +19,7 @@ EXPORT = Operation(
         "folder of factors",
         ".factors",
         "tnd.api.results:write_factors",
-        replaceable="tnd.storage.csv_folder:is_own_folder",
+        replaceable="tnd.storage.tables.csv_folder:is_own_folder",
     ),
     heavy=False,
 )
@@ -33,7 +33,7 @@ REPORT = Operation(
         "report",
         ".html",
         "tnd.api.report_steps:write_page",
-        replaceable="tnd.evaluation.report.page:is_own_page",
+        replaceable="tnd.plots.report.page:is_own_page",
     ),
     heavy=False,
 )

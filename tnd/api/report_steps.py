@@ -12,16 +12,16 @@ import xarray as xr
 from tnd.api.loading import load_model, model_kind, open_anything
 from tnd.api.results import summarize
 from tnd.errors import InputError
-from tnd.evaluation.report import sections
-from tnd.evaluation.report.page import Page
-from tnd.evaluation.report.sections import Section
 from tnd.models.base import Model
 from tnd.options.base import Options
 from tnd.options.presenting import ReportOptions
-from tnd.storage import runs, saved
-from tnd.storage.destination import Destination, is_own_output
-from tnd.storage.encoding import from_json
-from tnd.storage.locations import Location, locate, read_json
+from tnd.plots.report import sections
+from tnd.plots.report.page import Page
+from tnd.plots.report.sections import Section
+from tnd.storage.files.locations import Location, locate, read_json
+from tnd.storage.output import runs, saved
+from tnd.storage.output.destination import Destination, is_own_output
+from tnd.storage.output.encoding import from_json
 
 _MODELS_OF_A_SWEEP = 3
 

@@ -7,18 +7,20 @@ from typing import Any
 import xarray as xr
 
 from tnd.api.selection import by_labels
-from tnd.engine import netcdf_writing, writing
-from tnd.models import exports
+from tnd.engine.tensors import netcdf_writing, writing
 from tnd.models.base import Model
-from tnd.models.decomposition import as_decomposition
-from tnd.models.labels import as_labelled
+from tnd.models.decompositions.base import as_decomposition
+from tnd.models.tensor import exports
 from tnd.options.base import Options
 from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.options.presenting import ReconstructOptions
-from tnd.storage import netcdf_output, saved
-from tnd.storage.destination import Destination
-from tnd.storage.encoding import to_json
-from tnd.storage.readable import readables_behind
+from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.readable import Readable
+from tnd.storage.formats import netcdf_output
+from tnd.storage.objects import as_labelled
+from tnd.storage.output import saved
+from tnd.storage.output.destination import Destination
+from tnd.storage.output.encoding import to_json
 from tnd.storage.tensors import open_tensor
 
 
@@ -87,7 +89,7 @@ def summarize(value: Any) -> dict[str, Any]:
 
 def _summarize_tensor(x: xr.DataArray) -> dict[str, Any]:
     summary = {"variable": x.name, "dims": dict(x.sizes), "dtype": str(x.dtype), "bytes": x.nbytes}
-    if x.chunks and (stored := readables_behind(x.data).get(x.data.name)):
+    if x.chunks and isinstance(stored := OpenArray.of(x).data, Readable):
         summary |= stored.storage()
     summary["coordinates"] = [str(name) for name in x.coords] or None
     return {name: value for name, value in summary.items() if value is not None}

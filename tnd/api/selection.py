@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError, unknown_name
-from tnd.models.labels import as_labelled
 from tnd.options.selection import SelectOptions
+from tnd.storage.objects import as_labelled
 
 
 def select(x: Any, options: SelectOptions) -> xr.DataArray:

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from tnd.evaluation.rank import RankSelection
-    from tnd.models.cp import CpModel
-    from tnd.models.svd import SvdModel
-    from tnd.models.tt import TtModel
-    from tnd.models.tucker import TuckerModel
+    from tnd.models.decompositions.cp import CpModel
+    from tnd.models.decompositions.svd import SvdModel
+    from tnd.models.decompositions.tt import TtModel
+    from tnd.models.decompositions.tucker import TuckerModel
 
 
 def _decomposition(name: str, description: str, options: type[Options]) -> Operation:
@@ -56,7 +56,7 @@ RECONSTRUCT = Operation(
         "tensor",
         ".zarr",
         "tnd.api.results:write_reconstruction",
-        replaceable="tnd.storage.netcdf_output:is_own_tensor",
+        replaceable="tnd.storage.formats.netcdf_output:is_own_tensor",
         formats={"netcdf": ".nc"},
     ),
 )

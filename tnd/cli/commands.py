@@ -40,10 +40,10 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
         raise click.UsageError("say where the result goes with -o")
 
     from tnd.api.call import Call
-    from tnd.api.reach import check_reach
     from tnd.api.results import summarize
+    from tnd.api.shared_storage import check_shared_storage
     from tnd.cluster.connect import connect
-    from tnd.storage.locations import locate
+    from tnd.storage.files.locations import locate
 
     call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
     paths = {name: typed[name][0] if len(typed[name]) == 1 else typed[name] for name in operation.inputs}
@@ -54,7 +54,7 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
         if destination and not dry_run:
             shared.append(stack.enter_context(destination.claimed()).parent)
         if cluster:
-            check_reach(stack.enter_context(connect(cluster)), shared)
+            check_shared_storage(stack.enter_context(connect(cluster)), shared)
         summary = summarize(call.plan(inputs) if dry_run else call.compute(inputs, destination))
     printing.show(summary, typed["as_json"])
 

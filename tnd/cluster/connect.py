@@ -6,10 +6,11 @@ from typing import Any
 
 import dask
 
+from tnd.budget import parse_memory
 from tnd.cluster.checks import check_installation, wait_for_workers
 from tnd.cluster.local import local_client
 from tnd.cluster.managed import managed_client
-from tnd.cluster.resources import active_client, parse_memory
+from tnd.cluster.resources import active_client
 from tnd.cluster.watch import patience, watching
 from tnd.errors import ClusterError, InputError
 from tnd.options.cluster import ClusterOptions

@@ -13,7 +13,7 @@ import dask
 from dask.system import cpu_count
 from dask.utils import format_bytes
 
-from tnd.cluster.resources import memory_budget
+from tnd.budget import memory_budget
 from tnd.errors import InputError
 from tnd.options.cluster import Adapt
 

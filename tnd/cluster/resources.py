@@ -1,65 +1,17 @@
-"""How many threads and how much memory a fit may use."""
+"""The threads and memory that the active cluster offers."""
 
 import sys
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import dask
-import psutil
-from dask.system import cpu_count
-from dask.utils import parse_bytes
 
+from tnd.budget import Resources, memory_budget, task_memory, thread_resources
 from tnd.cluster.checks import wait_for_workers
 from tnd.cluster.watch import patience
-from tnd.errors import InputError
 
 # dask starts to spill at 70% of a worker's limit, and the libraries themselves take about this much.
 _WORKER_SHARE = 0.7
 _WORKER_BASELINE = 160 * 2**20
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Memory counts arrays, not the interpreter. Without a client, the one worker is the driver itself."""
-
-    workers: int
-    threads_each: int
-    worker_memory: int
-    driver_memory: int
-    client: Any = None
-
-    @property
-    def threads(self) -> int:
-        return self.workers * self.threads_each
-
-
-#: The memory of a whole fit that runs as one task on a worker. It has one thread, and no client.
-task_memory: ContextVar[int | None] = ContextVar("task_memory", default=None)
-
-
-def parse_memory(size: int | str) -> int:
-    try:
-        parsed = parse_bytes(size)
-    except (ValueError, OverflowError):
-        parsed = 0
-    if parsed <= 0:
-        raise InputError(f"memory cannot be {size!r}: give a size such as 2GiB")
-    return parsed
-
-
-def memory_budget() -> int:
-    """dask's config key `tnd.memory`, or half of what is available under any cgroup limit."""
-    if (configured := task_memory.get() or dask.config.get("tnd.memory", None)) is not None:
-        return parse_memory(configured)
-    available = psutil.virtual_memory().available
-    return min(available, _memory_limit()) // 2
-
-
-def _memory_limit() -> int:
-    from distributed.system import MEMORY_LIMIT
-
-    return MEMORY_LIMIT
 
 
 def active_client() -> Any:
@@ -77,12 +29,6 @@ def active_client() -> Any:
         return default_client()
     except ValueError:
         return None
-
-
-def thread_resources() -> Resources:
-    memory = memory_budget()
-    threads = 1 if task_memory.get() else dask.config.get("num_workers", None) or cpu_count()
-    return Resources(1, threads, memory, memory)
 
 
 def current_resources() -> Resources:

@@ -10,24 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from tnd.decomposition.census import Census, take_census
-from tnd.decomposition.gaps import fit_observed_at_rank, fit_observed_within
+from tnd.decomposition.missing.filling import fit_observed_at_rank, fit_observed_within
+from tnd.decomposition.missing.pattern import MissingPattern, find_missing
 from tnd.decomposition.preprocessing import Preprocessor
 from tnd.decomposition.problem import Problem, Solution, choose_route
 from tnd.engine.blas import single_threaded_blas
-from tnd.engine.plan import Plan
-from tnd.engine.residuals import measure_residuals, relative_error
-from tnd.engine.source import Source
+from tnd.engine.tensors.plan import Plan
+from tnd.engine.tensors.residuals import measure_residuals, relative_error
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned
 from tnd.kernels.linalg import cancellation_floor, eps
 from tnd.kernels.preparation import Adjustment
+from tnd.labels.tensor import Labels, take_labels
 from tnd.models.base import FitInfo
-from tnd.models.decomposition import Decomposition
-from tnd.models.labels import Labels, take_labels
+from tnd.models.decompositions.base import Decomposition
 from tnd.options.decomposition import DecompositionOptions
-from tnd.storage.readable import readables_behind
-from tnd.storage.tensors import paths_behind
 
 _ATTEMPTS = 3
 _LIGHT_BYTES = 32 * 2**20
@@ -54,10 +52,12 @@ class Method:
         fit = self._prepare(x, options)
         # After each call, BLAS's threads spin for a while on the cores that the next pass needs.
         with single_threaded_blas if fit.is_light else nullcontext():
-            model = fit.problem.labels.around_gaps(fit.source, fit.run)
-        if absent := sum(store.absent_chunks() for store in readables_behind(x).values()):
+            model = fit.problem.labels.allowing_missing(fit.source, fit.run)
+        if absent := sum(store.absent_chunks() for store in fit.source.origin.stores.values()):
             model.info.details["absent_chunks"] = absent
-        model.info = replace(model.info, seconds=time.perf_counter() - started, inputs=paths_behind(x))
+        model.info = replace(
+            model.info, seconds=time.perf_counter() - started, inputs=fit.source.origin.paths
+        )
         for warning in model.info.details.get("warnings", ()):
             log.warning("%s", warning)
         return model
@@ -78,31 +78,31 @@ class Fit:
                 f"{11 * eps(source.result_dtype):.1e} or more, or use a wider type"
             )
         self.preprocessor = Preprocessor(problem.labels, problem.options, problem.centred())
-        learning = self.preprocessor.demands()
+        learning = self.preprocessor.specs()
         self.route = choose_route(problem, source, learning)
-        demands = [*self.route.demands(), *learning]
-        self.plan = Plan.make(source, self.route.name, demands, self.route.passes + len(learning))
+        specs = [*self.route.specs(), *learning]
+        self.plan = Plan.make(source, self.route.name, specs, self.route.passes + len(learning))
         #: Whether the driver's own algebra is too small to gain from threads.
-        self.is_light = max(demand.nbytes(source.shape, source.dtype) for demand in demands) <= _LIGHT_BYTES
-        self.census: Census | None = None
+        self.is_light = max(spec.nbytes(source.shape, source.dtype) for spec in specs) <= _LIGHT_BYTES
+        self.missing: MissingPattern | None = None
 
     def adjust(self) -> None:
         """Learn the preprocessing, and count the gaps if the source shows any."""
         source, problem = self.source, self.problem
         source.adjust(self._hiding)
         self.preprocessor.learn(source)
-        if source.has_gaps:
-            self.census = take_census(source, problem.factor_modes(), problem.places())
+        if source.has_missing:
+            self.missing = find_missing(source, problem.factor_modes(), problem.places())
 
     def solve(self) -> Solution:
-        problem, source, census = self.problem, self.source, self.census
-        if census is None or not census.needs_filling:
-            if census is not None:
+        problem, source, missing = self.problem, self.source, self.missing
+        if missing is None or not missing.needs_filling:
+            if missing is not None:
                 source.complete([])
             return self.route.solve()
         if problem.max_error is not None:
-            return fit_observed_within(problem, source, census)
-        return fit_observed_at_rank(problem, source, census)
+            return fit_observed_within(problem, source, missing)
+        return fit_observed_at_rank(problem, source, missing)
 
     def run(self) -> Decomposition:
         self.adjust()
@@ -122,7 +122,7 @@ class Fit:
     @property
     def energy(self) -> float:
         """Of the observed cells."""
-        return self.census.energy if self.census and self.census.needs_filling else self.source.energy
+        return self.missing.energy if self.missing and self.missing.needs_filling else self.source.energy
 
     def _errors(self, solution: Solution, max_error: float | None) -> tuple[float, float]:
         """The relative error, and the RMS error in the data's units."""
@@ -130,10 +130,10 @@ class Fit:
         error = float(relative_error(max(solution.errors[-1], 0), self.energy))
         other_units = any(step.kind in ("scale", "weights") for step in source.adjustments)
         if solution.exact and not other_units and not _may_have_cancelled(error, max_error, source):
-            count = self.census.observed if self.census else source.size
+            count = self.missing.observed if self.missing else source.size
             return error, source.rescale.undo(error * math.sqrt(self.energy / count))
-        if source.has_gaps:
-            source.show_gaps()
+        if source.has_missing:
+            source.show_missing()
         parts = self.as_result(solution.parts)
         measured = measure_residuals(
             source, self.problem.model_type.expander([p.modes for p in parts]), parts
@@ -166,16 +166,16 @@ class Fit:
         energy: float,
         adjustments: Sequence[Adjustment],
     ) -> Decomposition:
-        problem, source, census = self.problem, self.source, self.census
+        problem, source, missing = self.problem, self.source, self.missing
         details: dict[str, Any] = {"rms_error": rms, "norm": source.rescale.undo(math.sqrt(energy))}
-        if census:
-            details["missing_cells"] = source.size - census.observed
-        if census and census.needs_filling:
+        if missing:
+            details["missing_cells"] = source.size - missing.observed
+        if missing and missing.needs_filling:
             details["filled"] = True
         stopped = ["the fit stopped at max_iter before it had converged"] * (
             solution.stop_reason == "max_iter"
         )
-        if warnings := [*stopped, *solution.warnings, *(census.warnings if census else ())]:
+        if warnings := [*stopped, *solution.warnings, *(missing.warnings if missing else ())]:
             details["warnings"] = warnings
         info = FitInfo(
             method=self.route.name,
@@ -187,7 +187,7 @@ class Fit:
             details=details,
             options=problem.options.record(),
         )
-        masks = [Adjustment("observed", mask) for mask in (census.masks if census else ())]
+        masks = [Adjustment("observed", mask) for mask in (missing.masks if missing else ())]
         preprocessing = (*adjustments[len(self._hiding) :], *masks)
         return problem.model_type(problem.labels, self.as_result(solution.parts), preprocessing, info)
 

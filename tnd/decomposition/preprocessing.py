@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tnd.engine.passes import Demand, Pass, Sums, Total
-from tnd.engine.source import Source
+from tnd.engine.passes import Pass, PassSpec, Sums, Total
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
+from tnd.kernels.block_statistics import zero_missing
 from tnd.kernels.boxes import Aligned, Modes, cells, others
 from tnd.kernels.linalg import double, eps, unfold
 from tnd.kernels.preparation import Adjustment, Grouped
-from tnd.kernels.survey import zero_gaps
-from tnd.models.labels import Labels
+from tnd.labels.tensor import Labels
 from tnd.options.decomposition import DecompositionOptions
 
 _LATITUDES = ("lat", "latitude", "lats", "nav_lat")
@@ -39,10 +39,10 @@ class Preprocessor:
         self.scaled = labels.modes(options.scale or (), "scale")
         self.weights = _weights(labels, options.dim_weights)
 
-    def demands(self) -> list[Demand]:
+    def specs(self) -> list[PassSpec]:
         """One for each pass that learning takes."""
-        centring = [self._mean_demand()] if self.averaged or self.grouping else []
-        return centring + ([_average_demand(len(self.labels.dims), self.scaled)] if self.scaled else [])
+        centring = [self._mean_spec()] if self.averaged or self.grouping else []
+        return centring + ([_average_spec(len(self.labels.dims), self.scaled)] if self.scaled else [])
 
     def varies_along(self, mode: int) -> bool:
         """Whether each position along the mode gets values of its own."""
@@ -54,19 +54,19 @@ class Preprocessor:
             or any(mode in w.modes for w in self.weights)
         )
 
-    def _mean_demand(self) -> Demand:
+    def _mean_spec(self) -> PassSpec:
         if self.grouping is None:
-            return _average_demand(len(self.labels.dims), self.averaged)
+            return _average_spec(len(self.labels.dims), self.averaged)
         kept = others(len(self.labels.dims), (*self.averaged, self.grouping.mode))
-        return Demand([Total(kept, (len(self.grouping.groups),))] * 2, scratch=2)
+        return PassSpec([Total(kept, (len(self.grouping.groups),))] * 2, scratch=2)
 
     def learn(self, source: Source) -> None:
         """Add the adjustments to the source, each learned from the cells that those before it leave."""
         if self.averaged or self.grouping:
             source.adjust([*source.adjustments, Adjustment("mean", self._mean(source))])
         if self.scaled:
-            kernel = partial(_sums, self.scaled, source.has_gaps, True)
-            sums, counts = source.run(Pass(kernel, [], _average_demand(source.order, self.scaled)))
+            kernel = partial(_sums, self.scaled, source.has_missing, True)
+            sums, counts = source.run(Pass(kernel, [], _average_spec(source.order, self.scaled)))
             rms = source.rescale.undo(np.sqrt(sums / np.maximum(counts, 1)))
             # What is constant stays zero after centring, and its rounding must not be blown up.
             real = np.finfo(source.result_dtype)
@@ -97,10 +97,10 @@ class Preprocessor:
     def _mean(self, source: Source) -> Aligned:
         kept = others(source.order, self.averaged)
         if self.grouping is None:
-            work = Pass(partial(_sums, self.averaged, source.has_gaps, False), [], self._mean_demand())
+            work = Pass(partial(_sums, self.averaged, source.has_missing, False), [], self._mean_spec())
         else:
             kernel = partial(_group_sums, self.averaged, self.grouping.mode, len(self.grouping.groups))
-            work = Pass(kernel, [Aligned(self.grouping.codes, (self.grouping.mode,))], self._mean_demand())
+            work = Pass(kernel, [Aligned(self.grouping.codes, (self.grouping.mode,))], self._mean_spec())
         sums, counts = source.run(work)
         with np.errstate(invalid="ignore"):
             mean = np.asarray(source.rescale.undo(sums / counts), source.result_dtype)
@@ -119,14 +119,14 @@ class Preprocessor:
         )
 
 
-def _average_demand(order: int, modes: Modes) -> Demand:
-    return Demand([Total(others(order, modes))] * 2, scratch=2)
+def _average_spec(order: int, modes: Modes) -> PassSpec:
+    return PassSpec([Total(others(order, modes))] * 2, scratch=2)
 
 
 def _sums(modes: Modes, gaps: bool, squared: bool, block: np.ndarray) -> Sums:
     counts = np.full([block.shape[mode] for mode in others(block.ndim, modes)], cells(block.shape, modes))
     if gaps:
-        counts, block = counts - np.count_nonzero(np.isnan(block), axis=modes), zero_gaps(block.copy())
+        counts, block = counts - np.count_nonzero(np.isnan(block), axis=modes), zero_missing(block.copy())
     values = np.square(np.abs(block), dtype=np.float64) if squared else block
     return [
         np.asarray(values.sum(axis=modes, dtype=np.promote_types(values.dtype, np.float64))),
@@ -138,7 +138,7 @@ def _group_sums(modes: Modes, mode: int, groups: int, block: np.ndarray, codes: 
     order = np.argsort(codes, kind="stable")
     present, starts = np.unique(codes[order], return_index=True)
     sums = []
-    for values in (double(zero_gaps(block.copy())), ~np.isnan(block)):
+    for values in (double(zero_missing(block.copy())), ~np.isnan(block)):
         rows = unfold(values.sum(modes, keepdims=True), (mode,))[order]
         totals = np.zeros((groups, rows.shape[1]), rows.dtype)
         totals[present] = np.add.reduceat(rows, starts)

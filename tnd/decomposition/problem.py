@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import numpy as np
 
 from tnd.engine import progress
-from tnd.engine.passes import Demand
-from tnd.engine.residuals import relative_error
-from tnd.engine.source import Source
+from tnd.engine.passes import PassSpec
+from tnd.engine.tensors.residuals import relative_error
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, others
 from tnd.kernels.linalg import eps
-from tnd.models.decomposition import Decomposition
-from tnd.models.labels import Labels
+from tnd.labels.tensor import Labels
+from tnd.models.decompositions.base import Decomposition
 from tnd.options.decomposition import DecompositionOptions
 
 
@@ -41,7 +41,7 @@ class Route:
 
     name: str
     #: Its largest passes. They can depend on whether the data is kept, so they are asked for anew.
-    demands: Callable[[], Sequence[Demand]]
+    specs: Callable[[], Sequence[PassSpec]]
     #: The reads to expect when the data is streamed.
     passes: int
     solve: Callable[[], Solution]
@@ -144,11 +144,11 @@ def next_rank(rank: int) -> int:
     return math.ceil(1.3 * rank)
 
 
-def choose_route(problem: Problem, source: Source, besides: Sequence[Demand]) -> Route:
+def choose_route(problem: Problem, source: Source, besides: Sequence[PassSpec]) -> Route:
     """The first route that fits, with the data kept if there is room; failing that, the most frugal."""
     for route in problem.routes(source):
-        source.keep_if_room(lambda route=route: [*route.demands(), *besides])  # type: ignore[misc]
-        if all(map(source.fits, route.demands())):
+        source.keep_if_room(lambda route=route: [*route.specs(), *besides])  # type: ignore[misc]
+        if all(map(source.fits, route.specs())):
             break
     return route
 

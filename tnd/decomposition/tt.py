@@ -9,25 +9,25 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.hosvd import worst
-from tnd.decomposition.krylov import (
+from tnd.decomposition.method import Method
+from tnd.decomposition.problem import Problem, Route, Solution
+from tnd.decomposition.svd.krylov import (
     TYPICAL_RANK,
     Goal,
     error_after_projection,
     from_the_short_side,
     leading_subspaces,
 )
-from tnd.decomposition.long_mode import long_mode_routes
-from tnd.decomposition.method import Method
-from tnd.decomposition.problem import Problem, Route, Solution
-from tnd.decomposition.unfolding import Unfolding, gram_demands, gram_passes
-from tnd.engine.passes import Demand
-from tnd.engine.source import Source
+from tnd.decomposition.svd.long_mode import long_mode_routes
+from tnd.decomposition.svd.unfolding import Unfolding, gram_passes, gram_specs
+from tnd.decomposition.tucker.hosvd import worst
+from tnd.engine.passes import PassSpec
+from tnd.engine.tensors.source import Source
 from tnd.kernels.canonical import train_form
 from tnd.kernels.linalg import double
 from tnd.kernels.train import chain
-from tnd.models.labels import Labels
-from tnd.models.tt import TtModel, train_parts, train_ranks
+from tnd.labels.tensor import Labels
+from tnd.models.decompositions.tt import TtModel, train_parts, train_ranks
 from tnd.options.decomposition import TtOptions
 
 
@@ -59,16 +59,16 @@ class _Train:
         frugal = min(range(1, most + 1), key=load)
         return [1, frugal] if frugal > 1 and (source.is_small or load(1) <= source.size / 2) else [frugal]
 
-    def demands(self, source: Source, count: int) -> list[Demand]:
+    def specs(self, source: Source, count: int) -> list[PassSpec]:
         unfolding, goal = Unfolding(source.shape, tuple(range(count))), self.goal(count, 0)
         rank = goal.rank or min(TYPICAL_RANK, unfolding.largest_rank)
-        return [*gram_demands(source, unfolding, goal.width(unfolding)), unfolding.right_demand(rank)]
+        return [*gram_specs(source, unfolding, goal.width(unfolding)), unfolding.right_spec(rank)]
 
     def split(self, source: Source, spent: float) -> np.ndarray:
         """Split off a core for each mode but the last, and return what remains: (rank, last mode)."""
         while True:
             *preferred, frugal = self.counts(source, source.order - 1)
-            fitting = [count for count in preferred if all(map(source.fits, self.demands(source, count)))]
+            fitting = [count for count in preferred if all(map(source.fits, self.specs(source, count)))]
             for count in [*fitting, frugal]:
                 if (rest := self._split_off(source, count, spent, must=count == frugal)) is not None:
                     break
@@ -86,7 +86,7 @@ class _Train:
         else:
             (found,) = leading_subspaces(source, [(unfolding, goal)], self.options)
         if count == 1:
-            if not (must or source.fits(unfolding.right_demand(found.rank))):
+            if not (must or source.fits(unfolding.right_spec(found.rank))):
                 return None  # the error bound chose a higher rank than was planned for
             left = self.cores[-1].shape[2] if self.cores else 1
             self.cores.append(found.basis.reshape(left, -1, found.rank))
@@ -122,7 +122,7 @@ class TtProblem(Problem):
         for count in train.counts(source, source.order - 1):
             unfolding = Unfolding(source.shape, tuple(range(count)))
             passes = 2 + gram_passes(source, unfolding, train.goal(count, 0).width(unfolding))
-            yield Route("tt-svd", partial(train.demands, source, count), passes, partial(self._solve, source))
+            yield Route("tt-svd", partial(train.specs, source, count), passes, partial(self._solve, source))
 
     def _solve(self, source: Source) -> Solution:
         train = _Train(self.ranks, partial(self.allowed, source), self.options)

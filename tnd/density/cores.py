@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from tnd.engine.training_rows import Params, Rows
+from tnd.engine.training.shards import Params, Rows
 from tnd.kernels.chain import walk
 from tnd.kernels.chain.batches import Arranger, Form, Pieces, Route
 from tnd.kernels.chain.exact import Chain

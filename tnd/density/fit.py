@@ -13,14 +13,14 @@ from tnd.density.cores import Likelihood
 from tnd.density.hmm import Markov
 from tnd.density.plans import form_of, starting_model
 from tnd.density.sources import held_out_table, training_sources
-from tnd.engine.table_census import take_census
-from tnd.engine.training import Schedule, State, first_state, train
-from tnd.engine.training_checkpoints import last_state
-from tnd.engine.training_setup import Staged, Workload, staged
+from tnd.engine.tables.categories import find_categories
+from tnd.engine.training.checkpoints import last_state
+from tnd.engine.training.loop import Schedule, State, first_state, train
+from tnd.engine.training.setup import Staged, Workload, staged
 from tnd.errors import InputError
 from tnd.kernels.chain.order import dependence_order
 from tnd.models.base import FitInfo
-from tnd.models.density import DensityModel
+from tnd.models.density.model import DensityModel
 from tnd.options.density import DensityOptions
 from tnd.storage.tables.encoder import code_type
 from tnd.storage.tables.opening import open_table
@@ -99,8 +99,10 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
     started = time.perf_counter()
     table, init, resources = open_table(source), starting_model(options), current_resources()
     held = held_out_table(table, options)
-    census = take_census(table, options, [options.split_by] if options.split_by else [], options.min_count)
-    names, categories = tuple(column.column for column in census.categories), census.categories
+    counted = find_categories(
+        table, options, [options.split_by] if options.split_by else [], options.min_count
+    )
+    names, categories = tuple(column.column for column in counted.categories), counted.categories
     if init is not None:
         if set(names) != set(init.columns):
             raise InputError("init has other columns than the table; choose its columns")
@@ -108,9 +110,9 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
     sizes = np.array([len(column) for column in categories])
     form = form_of(options, sizes.tolist(), resources)
     row_work = len(sizes) * max(64, form.width(form.states(gaps=False)) ** 2)
-    work = Workload(sum(census.lengths), len(sizes), len(sizes) * code_type(categories).itemsize, row_work)
+    work = Workload(sum(counted.lengths), len(sizes), len(sizes) * code_type(categories).itemsize, row_work)
 
-    sources = training_sources(table, held, categories, census.counts, options)
+    sources = training_sources(table, held, categories, counted.counts, options)
     with staged(sources, work, options, options.seed, resources) as stage:
         codes, weights = np.ascontiguousarray(stage.sample.cells.T), stage.sample.weights
         assert weights is not None
@@ -129,7 +131,7 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         "validation_nll": state.best_loss if stage.held_out_weight else None,
         "rows": round(stage.weight),
         "held_out_rows": round(stage.held_out_weight),
-        "empty_columns": list(census.empty) or None,
+        "empty_columns": list(counted.empty) or None,
         "check_labels_of": [column.column for column in categories if column.is_doubtful] or None,
         "steps": state.step,
         "epochs": state.step / stage.batching.steps,
@@ -139,7 +141,7 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
     info = FitInfo(
         method="baum-welch" if options.model == "hmm" else options.optimizer,
         loss=float(-weights @ chain.log_prob(codes) / weights.sum()),
-        passes=census.passes + 1,
+        passes=counted.passes + 1,
         seconds=time.perf_counter() - started,
         stop_reason=str(state.stop_reason),
         history=state.history,
@@ -154,6 +156,6 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         chain_categories=tuple(categories[column] for column in order),
         columns=names,
         missing=table.missing,
-        counts=census.counts,
+        counts=counted.counts,
         info=info,
     )

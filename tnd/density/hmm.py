@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from tnd.density.cores import Batch, Likelihood, closed, opened
-from tnd.engine.training_rows import Params
+from tnd.engine.training.shards import Params
 from tnd.kernels.chain import walk
 from tnd.kernels.chain.batches import Form, Pieces, Route
 from tnd.kernels.chain.exact import Chain

@@ -6,17 +6,18 @@ from typing import Any
 
 from dask.utils import format_bytes
 
-from tnd.cluster.resources import Resources, current_resources
+from tnd.budget import Resources
+from tnd.cluster.resources import current_resources
 from tnd.density.sources import held_out_table
-from tnd.engine.passes import Demand, Total
-from tnd.engine.plan import Plan
-from tnd.engine.source import Source
-from tnd.engine.table_census import chosen_columns, is_counted
+from tnd.engine.passes import PassSpec, Total
+from tnd.engine.tables.categories import chosen_columns, is_counted
+from tnd.engine.tensors.plan import Plan
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.chain.batches import Form
-from tnd.models.density import DensityModel, as_density
-from tnd.models.density_tensor import dim_categories
-from tnd.models.labels import take_labels
+from tnd.labels.tensor import take_labels
+from tnd.models.density.model import DensityModel, as_density
+from tnd.models.density.pmf import dim_categories
 from tnd.options.density import ChainOptions, DensityOptions, PmfOptions
 from tnd.storage.tables.labels import Categories
 from tnd.storage.tables.opening import open_table
@@ -107,16 +108,16 @@ class TensorFit:
         if self.init is not None and _labels(self.init.chain_categories) != _labels(self.categories):
             raise InputError("init has other dims or labels than the tensor, or has them in another order")
         self.form = form_of(options, self.source.shape, self.source.resources)
-        self.source.keep_if_room(lambda: [gradient_demand(self.form)])
+        self.source.keep_if_room(lambda: [gradient_spec(self.form)])
         # A streamed tensor is read again at every iteration.
         passes = 1 + options.starts * options.max_iter
-        self.plan = Plan.make(self.source, "l-bfgs", [gradient_demand(self.form)], passes)
+        self.plan = Plan.make(self.source, "l-bfgs", [gradient_spec(self.form)], passes)
 
 
 def _labels(categories: Sequence[Categories]) -> list[tuple[str, tuple[str, ...]]]:
     return [(column.column, column.labels) for column in categories]
 
 
-def gradient_demand(form: Form) -> Demand:
+def gradient_spec(form: Form) -> PassSpec:
     core = (form.purification, form.real_rank, form.real_rank)
-    return Demand([Total(), *(Total((mode,), core) for mode in range(len(form.sizes)))])
+    return PassSpec([Total(), *(Total((mode,), core) for mode in range(len(form.sizes)))])

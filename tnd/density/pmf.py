@@ -13,20 +13,19 @@ from jax import Array
 from scipy.optimize import OptimizeResult, minimize
 
 from tnd.density.cores import Likelihood, operators
-from tnd.density.plans import TensorFit, gradient_demand
+from tnd.density.plans import TensorFit, gradient_spec
 from tnd.engine import progress
 from tnd.engine.blas import single_threaded_blas
-from tnd.engine.jax_on_workers import share_the_machine
+from tnd.engine.dask_settings import share_the_machine
 from tnd.engine.passes import Pass, Sums
-from tnd.engine.source import Source
+from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Aligned
 from tnd.kernels.chain import dense, walk
 from tnd.kernels.chain.batches import Form
 from tnd.models.base import FitInfo
-from tnd.models.density import DensityModel
-from tnd.models.density_tensor import Totals, measure
+from tnd.models.density.model import DensityModel
+from tnd.models.density.pmf import Totals, measure
 from tnd.options.density import PmfOptions
-from tnd.storage.tensors import paths_behind
 
 _IN_ONE_PIECE = 2**18
 _EXACT = 1e-13  # below this, KL is rounding
@@ -81,7 +80,7 @@ def _divergence(source: Source, totals: Totals, objective: Likelihood) -> Loss:
         operands = [Aligned(core, (mode,)) for mode, core in enumerate(cores)]
         kernel = partial(_block_kernel, form, source.resources.client is not None)
         with progress.reporting_to(progress.Progress()):
-            log_mass, *slopes = source.run(Pass(kernel, operands, gradient_demand(form)))
+            log_mass, *slopes = source.run(Pass(kernel, operands, gradient_spec(form)))
         value, gradient = _normaliser(params, scales, form, np.concatenate(slopes) / totals.total)
         return float(value) - float(log_mass) / totals.total - totals.entropy, np.asarray(gradient)
 
@@ -151,7 +150,7 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
         history=tuple(history),
         details=details,
         options=options.record(),
-        inputs=paths_behind(x),
+        inputs=source.origin.paths,
     )
     chain = objective.chain(best.x.reshape(starts[0].shape))
     return DensityModel(

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tnd.engine.training_rows import Rows, Source
+from tnd.engine.training.shards import Rows, Source
 from tnd.errors import InputError
 from tnd.options.density import DensityOptions
-from tnd.storage.locations import locate
+from tnd.storage.files.locations import locate
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.encoder import Encoder
 from tnd.storage.tables.formats import TEXT_SUFFIXES, text_suffix

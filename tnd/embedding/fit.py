@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from tnd.cluster.resources import Resources, current_resources
+from tnd.budget import Resources
+from tnd.cluster.resources import current_resources
 from tnd.embedding.objective import Regression
 from tnd.embedding.sources import Survey, held_out_cells, take_survey, training_sources
-from tnd.engine.training import Schedule, State, train
-from tnd.engine.training_checkpoints import last_state
-from tnd.engine.training_rows import Rows, join
-from tnd.engine.training_setup import Staged, Workload, staged
-from tnd.engine.training_sparse import Pace, SparseLearner, Tabled, first_sparse_state
+from tnd.engine.training.checkpoints import last_state
+from tnd.engine.training.loop import Schedule, State, train
+from tnd.engine.training.setup import Staged, Workload, staged
+from tnd.engine.training.shards import Rows, join
+from tnd.engine.training.sparse import Pace, SparseLearner, Tabled, first_sparse_state
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.network import at_cells, input_width
+from tnd.labels.lookup import index_of
+from tnd.labels.observations import Observations, observe
 from tnd.models.base import FitInfo
-from tnd.models.embedding import EmbeddingModel, as_embedding
-from tnd.models.label_lookup import index_of
-from tnd.models.observations import Observations, observe
+from tnd.models.embedding.model import EmbeddingModel, as_embedding
 from tnd.options.embedding import EmbeddingOptions
 
 _WIDEST_INPUT = 4096

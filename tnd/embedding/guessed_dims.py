@@ -10,8 +10,8 @@ import numpy as np
 
 from tnd.errors import InputError
 from tnd.kernels.hashing import scrambled
-from tnd.models.label_lookup import index_of
-from tnd.models.observations import Observations
+from tnd.labels.lookup import index_of
+from tnd.labels.observations import Observations
 
 #: Counts are exact up to this many, and within about 1% beyond.
 _KEPT = 2**14

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tnd.engine.training_rows import Rows
-from tnd.engine.training_sparse import Sent, Tabled
+from tnd.engine.training.shards import Rows
+from tnd.engine.training.sparse import Sent, Tabled
 from tnd.kernels.network import Layers, features, input_width, paired
 from tnd.options.embedding import Combine
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tnd.embedding import guessed_dims
-from tnd.engine.training_rows import Rows, Source
+from tnd.engine.training.shards import Rows, Source
 from tnd.errors import InputError
 from tnd.kernels.hashing import scrambled
 from tnd.kernels.moments import Moments, merged, moments_of
-from tnd.models.observations import Observations, is_table, observe_like
+from tnd.labels.observations import Observations, is_table, observe_like
 from tnd.options.embedding import EmbeddingOptions
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.cells import CellReader, Cells
+from tnd.storage.cells.observed import CellReader, Cells
 
 _RUNS = 5
 _MOST_SPREADS = 10**6

@@ -1,1 +1,1 @@
-"""Passes over the data, their plans and the memory budget."""
+"""Runs work over tensors and tables, on threads or on a cluster."""

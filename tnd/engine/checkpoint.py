@@ -21,10 +21,10 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from tnd.engine.passes import Pass, Sums
-from tnd.engine.schedule import Schedule
+from tnd.engine.tensors.schedule import Schedule
 from tnd.errors import TndError
-from tnd.storage.locations import Location, children, remove, write_whole
-from tnd.storage.urls import Url
+from tnd.storage.files.locations import Location, children, remove, write_whole
+from tnd.storage.files.urls import Url
 
 #: Work is saved only where saving is expected to take under this share of its time.
 _OVERHEAD = 0.05
@@ -72,10 +72,10 @@ class Journal(Checkpoints):
 
     def totals(self, array: str | None, work: Pass, schedule: Schedule, compute: Callable[[], Sums]) -> Sums:
         # What a solver derived from the input could differ from run to run.
-        if array not in self._arrays or not work.demand.totals:
+        if array not in self._arrays or not work.spec.totals:
             return compute()
         self._passes += 1
-        asked = (work.kernel, list(work.operands), list(work.demand.totals), work.demand.spanning)
+        asked = (work.kernel, list(work.operands), list(work.spec.totals), work.spec.spanning)
         name = partial(self._name, self._passes, array, schedule.region, asked)
         if self._passes in self._stored_passes:
             if (sums := self.load(name())) is not None:

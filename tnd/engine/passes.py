@@ -32,7 +32,7 @@ class Total:
 
 
 @dataclass(frozen=True)
-class Demand:
+class PassSpec:
     """What a pass needs, from shapes alone."""
 
     totals: Sequence[Total] = ()
@@ -57,14 +57,16 @@ class Demand:
         return sum(total.nbytes(shape, dtype) for total in self.totals)
 
     @staticmethod
-    def join(demands: Sequence["Demand"]) -> "Demand":
-        totals = [total for demand in demands for total in demand.totals]
-        spanning = {mode for demand in demands for mode in demand.spanning}
-        preferred = {mode for demand in demands for mode in demand.preferred}
-        held, scratch = sum(each.held for each in demands), max(each.scratch for each in demands)
-        sent = [operand for demand in demands for operand in demand.sent]
-        interim = next((demand.interim for demand in demands if demand.interim), None)
-        return Demand(totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent, interim)
+    def join(specs: Sequence["PassSpec"]) -> "PassSpec":
+        totals = [total for spec in specs for total in spec.totals]
+        spanning = {mode for spec in specs for mode in spec.spanning}
+        preferred = {mode for spec in specs for mode in spec.preferred}
+        held, scratch = sum(each.held for each in specs), max(each.scratch for each in specs)
+        sent = [operand for spec in specs for operand in spec.sent]
+        interim = next((spec.interim for spec in specs if spec.interim), None)
+        return PassSpec(
+            totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent, interim
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Pass:
     #: and does not keep it.
     kernel: Callable[..., Sequence[np.ndarray]]
     operands: Sequence[Aligned]
-    demand: Demand
+    spec: PassSpec
     #: A kernel that goes over each strip first. Its total stays in the task, as `kernel`'s last operand.
     prelude: Callable[..., Sequence[np.ndarray]] | None = None
 
@@ -82,12 +84,12 @@ class Pass:
         """One pass that does the work of several; its totals are theirs, in order."""
         kernel = partial(_run_each, [(each.kernel, len(each.operands)) for each in passes])
         operands = [operand for each in passes for operand in each.operands]
-        return Pass(kernel, operands, Demand.join([each.demand for each in passes]))
+        return Pass(kernel, operands, PassSpec.join([each.spec for each in passes]))
 
-    def demand_on_cluster(self) -> Demand:
+    def spec_on_cluster(self) -> PassSpec:
         arrays = (each for each in self.operands if isinstance(each.array, np.ndarray))
         sent = [Total(each.modes, each.array.shape[len(each.modes) :], wide=False) for each in arrays]
-        return replace(self.demand, sent=sent)
+        return replace(self.spec, sent=sent)
 
     def with_operands(self, operands: Sequence[Aligned]) -> "Pass":
         return replace(self, operands=operands)
@@ -143,13 +145,13 @@ def run_blocks(work: Pass, blocks: Grid, read: Callable[[Box], np.ndarray], tile
             del block  # before the next one is read
 
     def by_strips(prelude: Pass) -> Iterable[tuple[Box, Sums]]:
-        (interim,) = prelude.demand.totals
+        (interim,) = prelude.spec.totals
         for strip in blocks.strips(interim.modes):
             (found,) = run_blocks(prelude, strip, read, tile)
             operands = [*work.operands, Aligned(found, interim.modes, pick(strip.box, interim.modes))]
-            yield strip.box, run_blocks(Pass(work.kernel, operands, work.demand), strip, read, tile)
+            yield strip.box, run_blocks(Pass(work.kernel, operands, work.spec), strip, read, tile)
 
-    if work.prelude and work.demand.interim:
-        results = by_strips(Pass(work.prelude, work.operands, Demand([work.demand.interim])))
-        return accumulate(work.demand.totals, blocks.box, results)
-    return accumulate(work.demand.totals, blocks.box, by_tiles())
+    if work.prelude and work.spec.interim:
+        results = by_strips(Pass(work.prelude, work.operands, PassSpec([work.spec.interim])))
+        return accumulate(work.spec.totals, blocks.box, results)
+    return accumulate(work.spec.totals, blocks.box, by_tiles())

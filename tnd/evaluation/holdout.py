@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Box, Shape, extent
 from tnd.kernels.preparation import Adjustment
-from tnd.models.labels import Labels
+from tnd.labels.tensor import Labels
 
 # A prime, so that the repeats line up with no dim.
 _PERIOD = 262_139

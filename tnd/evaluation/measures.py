@@ -5,8 +5,8 @@ from typing import Any
 
 import xarray as xr
 
-from tnd.engine.residuals import Residuals
-from tnd.models.decomposition import as_decomposition
+from tnd.engine.tensors.residuals import Residuals
+from tnd.models.decompositions.base import as_decomposition
 from tnd.options.data import EvaluateOptions
 
 

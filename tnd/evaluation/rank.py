@@ -15,35 +15,35 @@ import numpy as np
 import pandas as pd
 from toolz import partition
 
-from tnd.decomposition import compression
-from tnd.decomposition.als import alternate
-from tnd.decomposition.compression import Compression
-from tnd.decomposition.cp import CpProblem
-from tnd.decomposition.cp_core import CORE_SWEEPS, SPAN, Core, opening_starts, search
-from tnd.decomposition.gaps import term
-from tnd.decomposition.hosvd import project_source
+from tnd.decomposition.cp.als import alternate
+from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
+from tnd.decomposition.cp.problem import CpProblem
 from tnd.decomposition.method import Fit, open_source
+from tnd.decomposition.missing.filling import term
 from tnd.decomposition.problem import Solution, negligible
-from tnd.engine.passes import Demand, Pass, Sums, Total
-from tnd.engine.plan import Plan
-from tnd.engine.projection import project_samples
-from tnd.engine.residuals import measure_residuals, relative_error
-from tnd.engine.source import Source
+from tnd.decomposition.tucker import compression
+from tnd.decomposition.tucker.compression import Compression
+from tnd.decomposition.tucker.hosvd import project_source
+from tnd.engine.passes import Pass, PassSpec, Sums, Total
+from tnd.engine.tensors.plan import Plan
+from tnd.engine.tensors.projection import project_samples
+from tnd.engine.tensors.residuals import measure_residuals, relative_error
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.evaluation.diagnostics import core_consistency, factor_match, suggest
 from tnd.evaluation.holdout import ScatteredCells, kept_slices
+from tnd.kernels.block_statistics import zero_missing
 from tnd.kernels.boxes import Aligned, slab, split, whole
 from tnd.kernels.cp import expand
 from tnd.kernels.linalg import adjoint, double, orthonormal, squared_norm, widen
 from tnd.kernels.preparation import Adjustment, Completion
-from tnd.kernels.survey import zero_gaps
 from tnd.kernels.tucker import project
-from tnd.models.decomposition import Decomposition
-from tnd.models.labels import Labels, take_labels
-from tnd.models.markup import notebook_view
-from tnd.models.preprocessing import for_new_samples
+from tnd.labels.tensor import Labels
+from tnd.models.decompositions.base import Decomposition
+from tnd.models.tensor.preprocessing import for_new_samples
 from tnd.options.decomposition import CpOptions, DecompositionOptions, SelectRankOptions
-from tnd.storage.tensors import paths_behind
+from tnd.plots.markup import notebook_view
+from tnd.storage.arrays.opened import OpenArray
 
 _MOST_REFILLS, _SETTLED, _TIE = 30, 0.01, 1e-5
 # Any step below 2 converges, whatever the pattern of the gaps.
@@ -72,7 +72,7 @@ class RankSelection:
 
     def plot(self) -> Any:
         """A figure of the errors, the core consistency and the agreement against rank."""
-        from tnd.models.plots.figures import rank_choice
+        from tnd.plots.figures import rank_choice
 
         return rank_choice(self.summary()).figure()
 
@@ -97,7 +97,7 @@ def _prepare(x: Any, options: SelectRankOptions) -> tuple[Fit, Adjustment | None
                 "observed", kept_slices(labels, options.split_by, options.validation, options.seed)
             )
         source.adjust([hiding])
-        source.show_gaps()
+        source.show_missing()
     # This fit only has to span the data and fill its gaps, so it can be rough.
     rough = {"starts": 2, "tol": max(options.tol, 1e-2), "max_iter": options.max_iter or 12}
     fit = Fit(_problem(labels, options, max(options.ranks), **rough), source)
@@ -127,14 +127,14 @@ def _is_well_sampled(solution: Solution, rate: float) -> bool:
 
 def _fill(fit: Fit) -> tuple[Solution, bool]:
     """Fit the highest rank and fill the gaps from it. Says whether that one filling serves every rank."""
-    source, census, problem = fit.source, fit.census, fit.problem
-    if census is None or not census.needs_filling:
+    source, missing, problem = fit.source, fit.missing, fit.problem
+    if missing is None or not missing.needs_filling:
         return fit.solve(), True
-    if census.is_even_for(vars(problem.options)["rank"] * max(source.shape)):
+    if missing.is_even_for(vars(problem.options)["rank"] * max(source.shape)):
         solution = fit.solve()
-        if _is_well_sampled(solution, census.rate):
+        if _is_well_sampled(solution, missing.rate):
             # The longer step makes up for the gaps, so that the core leans towards no model.
-            source.complete([term(problem, solution)], 1 / census.rate)
+            source.complete([term(problem, solution)], 1 / missing.rate)
             return solution, True
     problem.may_restart = True  # or else spare components may keep the first guess in the gaps
     solution = fit.solve()
@@ -173,14 +173,14 @@ def _refilled_kernel(step: float, order: int, block: np.ndarray, *operands: np.n
 
 def _refilled(fit: Fit, core: Core, solutions: list[Solution]) -> tuple[list[Core], np.ndarray]:
     """One pass gives each solution a core whose gaps it has filled, and its error on the observed cells."""
-    assert fit.census is not None
+    assert fit.missing is not None
     source = fit.source
-    source.show_gaps()
+    source.show_missing()
     operands = [Aligned(basis, (mode,)) for mode, basis in core.bases.items()]
     operands += [part for solution in solutions for part in solution.parts]
-    demand = Demand([*[Total((), core.tensor.shape)] * len(solutions), Total((), (len(solutions),))])
-    kernel = partial(_refilled_kernel, min(1 / fit.census.rate, _LONGEST_STEP), source.order)
-    *tensors, errors = source.run(Pass(kernel, operands, demand))
+    spec = PassSpec([*[Total((), core.tensor.shape)] * len(solutions), Total((), (len(solutions),))])
+    kernel = partial(_refilled_kernel, min(1 / fit.missing.rate, _LONGEST_STEP), source.order)
+    *tensors, errors = source.run(Pass(kernel, operands, spec))
     return [replace(core, tensor=tensor) for tensor in tensors], errors
 
 
@@ -223,7 +223,7 @@ def _errors_kernel(order: int, block: np.ndarray, training: np.ndarray, *parts: 
         values = np.array(block[box], order="C")
         seen = ~np.isnan(values)
         masks = np.array([seen & training[box], seen & ~training[box]], values.real.dtype).reshape(2, -1)
-        energies[0] += masks @ np.abs(zero_gaps(values).ravel()) ** 2
+        energies[0] += masks @ np.abs(zero_missing(values).ravel()) ** 2
         for number, (weights, *factors) in enumerate(models, 1):
             residual = expand(weights, *(factor[side] for factor, side in zip(factors, box, strict=True)))
             residual -= values
@@ -237,13 +237,13 @@ def _measure(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each solution's squared error on the training cells, and its relative error on the others."""
     source.adjust([step for step in source.adjustments if step is not hiding])
-    source.show_gaps()
+    source.show_missing()
     training = Aligned(np.array(True))
     if hiding is not None:
         training = hiding.values if len(hiding.values.modes) > 1 else _along(hiding.values, source.order)
     operands = [training, *(part for solution in solutions for part in solution.parts)]
-    demand = Demand([Total((), (len(solutions) + 1, 2))])
-    (energies,) = source.run(Pass(partial(_errors_kernel, source.order), operands, demand))
+    spec = PassSpec([Total((), (len(solutions) + 1, 2))])
+    (energies,) = source.run(Pass(partial(_errors_kernel, source.order), operands, spec))
     return energies[1:, 0], relative_error(energies[1:, 1], energies[0, 1]) * (
         1 if energies[0, 1] or not energies[0, 0] else np.nan
     )
@@ -255,7 +255,7 @@ def _measured(
     """The solutions, best first, with their errors on the training cells; and each rank's held-out error."""
     chosen = [each for starts in solutions.values() for each in (starts if each_start else starts[:1])]
     figures = zip(*_measure(fit.source, hiding, chosen), strict=True)
-    rate = fit.census.rate if fit.census and fit.census.needs_filling else 1.0
+    rate = fit.missing.rate if fit.missing and fit.missing.needs_filling else 1.0
     ranked, held_out = {}, []
     for rank, starts in solutions.items():
         errors, held = zip(*islice(figures, len(starts) if each_start else 1), strict=True)
@@ -277,11 +277,12 @@ def _along(mask: Aligned, order: int) -> Aligned:
 def _slice_errors(x: Any, kept: Aligned, models: list[Decomposition], seed: int) -> list[float]:
     """Held-out slices get their scores from half of their cells, and are judged on the other half."""
     labels, (mode,) = models[0].labels, kept.modes
-    data, held = take_labels(labels.aligned(x).isel({labels.dims[mode]: np.flatnonzero(~kept.array)}))
-    source, halves = Source(data), ScatteredCells(held.shape, 0.5, seed)
+    slices = labels.aligned(x).isel({labels.dims[mode]: np.flatnonzero(~kept.array)})
+    held = Labels.of(slices)
+    source, halves = Source(OpenArray.of(slices)), ScatteredCells(held.shape, 0.5, seed)
     steps = for_new_samples(models[0].preprocessing, held, (mode,))
-    source.show_gaps()
-    source.keep_if_room(lambda: [Demand([Total((mode,), (len(models[-1].parts[0].array) ** 2,))])])
+    source.show_missing()
+    source.keep_if_room(lambda: [PassSpec([Total((mode,), (len(models[-1].parts[0].array) ** 2,))])])
     errors = []
     for model in models:
         parts = list(model.parts)
@@ -298,21 +299,21 @@ def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:
     started, ranks, rng = time.perf_counter(), sorted(set(options.ranks)), np.random.default_rng(options.seed)
     fit, hiding = _prepare(x, options)
     source, labels = fit.source, fit.problem.labels
-    tensor, bases, serves = labels.around_gaps(source, partial(_compress, fit, rng))
+    tensor, bases, serves = labels.allowing_missing(source, partial(_compress, fit, rng))
     outside, energy = max(source.energy - squared_norm(tensor), 0.0), fit.energy
     problems = {rank: _problem(labels, options, rank) for rank in ranks}
     core = Core(source, tensor, bases, outside, problems[ranks[0]].constraints(source), options.tol / 10)
     cores, solutions = _fit_ranks(fit, problems, core, 0 if serves else _MOST_REFILLS, rng)
     adjustments = source.adjustments
     solutions, held_out = _measured(fit, hiding, solutions, each_start=not serves)
-    count = fit.census.observed if fit.census else source.size
+    count = fit.missing.observed if fit.missing else source.size
 
     def finish(rank: int, solution: Solution) -> Decomposition:
         (error,) = solution.errors
         rms = None if options.scale or options.dim_weights else source.rescale.undo(math.sqrt(error / count))
         model = fit.finish(solution, float(relative_error(error, energy)), rms, energy, adjustments)
         seconds, record = time.perf_counter() - started, problems[rank].options.record()
-        model.info = replace(model.info, inputs=paths_behind(x), seconds=seconds, options=record)
+        model.info = replace(model.info, inputs=source.origin.paths, seconds=seconds, options=record)
         return model
 
     models = {rank: [finish(rank, each) for each in starts] for rank, starts in solutions.items()}

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tnd.errors import InputError
+from tnd.kernels.block_statistics import block_statistics, zero_missing
 from tnd.kernels.boxes import Aligned, Box, Modes, others
 from tnd.kernels.linalg import squared_norm
-from tnd.kernels.survey import survey, zero_gaps
 
 Expand = Callable[..., np.ndarray]
 #: Subtract, divide, multiply by the square root, and treat as missing where false.
@@ -110,7 +110,7 @@ class Completion:
             term = expand(*(next(operands) for _ in range(count)))
             term = term if weight == 1 else weight * term
             guess = term if guess is None else guess + term
-        residual = zero_gaps(block.copy() if guess is None else block - guess)
+        residual = zero_missing(block.copy() if guess is None else block - guess)
         error = squared_norm(residual)
         if self.step != 1:
             residual *= self.step
@@ -145,6 +145,6 @@ class Preparation:
             block, error = self.apply(raw, remaining)
             if not surveying:
                 return list(kernel(block, *remaining))
-            numbers = zero_gaps(block.copy()) if self.gaps and not self.completion else block
-            found = survey(numbers, raw, box, self.gaps)
+            numbers = zero_missing(block.copy()) if self.gaps and not self.completion else block
+            found = block_statistics(numbers, raw, box, self.gaps)
             return [*kernel(block, *remaining), *found, np.array(error)]

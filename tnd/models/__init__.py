@@ -1,1 +1,1 @@
-"""Result types. Labels come off and go back on here."""
+"""Result types."""

@@ -8,12 +8,13 @@ from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import xarray as xr
-from dask.utils import format_bytes
 
 from tnd.errors import InputError
-from tnd.storage import saved
-from tnd.storage.destination import Destination
-from tnd.storage.locations import locate
+from tnd.plots.markup import notebook_view
+from tnd.plots.text import format_summary
+from tnd.storage.files.locations import locate
+from tnd.storage.output import saved
+from tnd.storage.output.destination import Destination
 
 
 @cache
@@ -58,27 +59,6 @@ class FitInfo:
         }
 
 
-def format_summary(summary: dict[str, Any], indent: str = "") -> str:
-    """A summary as aligned lines of text."""
-    width = max(map(len, summary), default=0)
-    return "\n".join(
-        f"{indent}{name.replace('_', ' '):<{width}}  "
-        + (format_bytes(value) if name.endswith("bytes") else format_value(value))
-        for name, value in summary.items()
-    )
-
-
-def format_value(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.7g}"
-    if isinstance(value, dict):
-        return ", ".join(f"{key}: {format_value(item)}" for key, item in value.items())
-    if isinstance(value, list | tuple):
-        shown = [format_value(item) for item in value]
-        return ", ".join(shown if len(shown) <= 24 else [*shown[:12], "…", *shown[-3:]])
-    return str(value)
-
-
 class Model(ABC):
     #: The name under which this type is saved, and which `load_model` knows.
     kind: ClassVar[str]
@@ -115,6 +95,4 @@ class Model(ABC):
         return f"<tnd.{type(self).__name__}>\n{format_summary(self.summary(), '  ')}"
 
     def _repr_html_(self) -> str:
-        from tnd.models.markup import notebook_view
-
         return notebook_view(f"tnd.{type(self).__name__}", self.summary())

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 from tnd.api.call import Call
-from tnd.api.reach import check_reach
 from tnd.api.results import summarize
+from tnd.api.shared_storage import check_shared_storage
 from tnd.cluster.connect import connect
 from tnd.cluster.resources import active_client, current_resources
 from tnd.engine import checkpoint, progress
@@ -19,9 +19,9 @@ from tnd.pipeline.ledger import STATE, Ledger
 from tnd.pipeline.table import TABLES, sweep_rows, write_table
 from tnd.pipeline.tasks import Task, in_step
 from tnd.pipeline.values import Results, Values
-from tnd.storage import claims
-from tnd.storage.destination import Destination, require_writable
-from tnd.storage.locations import overlap
+from tnd.storage.files.locations import overlap
+from tnd.storage.output import leases
+from tnd.storage.output.destination import Destination, require_writable
 
 log = logging.getLogger("tnd")
 
@@ -99,7 +99,7 @@ class Execution:
 
     def run(self) -> Results:
         output = self._pipeline.output
-        with claims.claim(output / STATE / "claims", output) as claim, ExitStack() as stack:
+        with leases.claim(output / STATE / "claims", output) as claim, ExitStack() as stack:
             for task in self._pipeline.tasks:
                 self._ledger.tidy(task)
             pending = self._pending()
@@ -107,7 +107,7 @@ class Execution:
                 if self._pipeline.cluster.profile():
                     self._plans_elsewhere(pending)  # before a wait for workers
                 self._client = stack.enter_context(connect(self._pipeline.cluster))
-                check_reach(self._client, [*self._pipeline.sources, claim.parent])
+                check_shared_storage(self._client, [*self._pipeline.sources, claim.parent])
             self._plans(pending)
             for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
                 self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
@@ -140,7 +140,7 @@ class Execution:
             return self._values.call(task)
         if self._client is not None and self._client.status != "running":
             raise ClusterError("the cluster is gone")  # dask would go on with this machine's threads
-        claims.confirm()
+        leases.confirm()
         seed, call = self._ledger.begin(task), self._values.call(task)
         return self._values.call(task, seed=seed) if getattr(call.options, "seed", 0) is None else call
 

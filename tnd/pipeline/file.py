@@ -15,8 +15,8 @@ from tnd.options.cluster import ClusterOptions
 from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline.parameters import Settings, apply_settings, parse_settings
 from tnd.pipeline.tasks import Step, Task, expand, in_step, places
-from tnd.storage.locations import Location, locate
-from tnd.storage.patterns import is_pattern, is_present
+from tnd.storage.files.locations import Location, locate
+from tnd.storage.files.patterns import is_pattern, is_present
 
 MOST_STEPS = 1000
 MOST_TASKS = 10_000

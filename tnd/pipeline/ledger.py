@@ -8,10 +8,10 @@ from typing import Any
 
 from tnd.pipeline.file import Pipeline
 from tnd.pipeline.tasks import Task, columns, places
-from tnd.storage import replacement
-from tnd.storage.encoding import from_json, to_json
-from tnd.storage.locations import Location, children, read_json, remove, stamp, write_json
-from tnd.storage.runs import STATE
+from tnd.storage.files.locations import Location, children, read_json, remove, stamp, write_json
+from tnd.storage.output import replacement
+from tnd.storage.output.encoding import from_json, to_json
+from tnd.storage.output.runs import STATE
 
 
 def _digest(value: Any) -> str:
@@ -112,7 +112,7 @@ class Ledger:
         return seed
 
     def _about(self, task: Task) -> dict[str, Any]:
-        """What a report needs to know of the pipeline; `tnd.storage.runs` reads it."""
+        """What a report needs to know of the pipeline; `tnd.storage.output.runs` reads it."""
         earlier = [source for source in task.references.values() if isinstance(source, Task)]
         headings = columns(self._pipeline.steps[task.step]) if task.choices else {}
         return {

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from tnd.api.call import Call
-from tnd.cluster.resources import Resources, task_memory
+from tnd.budget import Resources, task_memory
 from tnd.engine.blas import single_threaded_blas
 from tnd.pipeline.tasks import Task
-from tnd.storage.locations import locate, stamp
+from tnd.storage.files.locations import locate, stamp
 
 _LARGEST_INPUT = 2**27
 _COPIES = 4

@@ -8,7 +8,7 @@ from typing import Any
 
 from tnd.pipeline.figures import strict
 from tnd.pipeline.tasks import Task, columns
-from tnd.storage.locations import Location, write_whole
+from tnd.storage.files.locations import Location, write_whole
 
 TABLES = ("table.csv", "table.json")
 

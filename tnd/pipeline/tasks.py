@@ -16,7 +16,7 @@ from tnd.api.density import DENSITY, PMF
 from tnd.api.loading import is_decomposition
 from tnd.api.operation import Operation, is_path_list
 from tnd.errors import InputError, TndError
-from tnd.storage.locations import Location, locate
+from tnd.storage.files.locations import Location, locate
 
 LARGEST_SWEEP = 1000
 #: Options that may name a step or a path: what they take, and the words that they take instead.

@@ -10,7 +10,7 @@ from typing import Any
 from tnd.api.call import Call
 from tnd.api.catalog import OPERATIONS
 from tnd.pipeline.tasks import Task
-from tnd.storage.locations import Location
+from tnd.storage.files.locations import Location
 
 
 class Values:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError
-from tnd.storage import images
-from tnd.storage.formats import hdf5
-from tnd.storage.locations import Location, children, locate, resolved
-from tnd.storage.patterns import matches, natural
-from tnd.storage.replacement import whole
+from tnd.storage.files.locations import Location, children, locate, resolved
+from tnd.storage.files.patterns import matches, natural
+from tnd.storage.formats import hdf5, images
+from tnd.storage.output.replacement import whole
 from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
 
 _SUFFIXES = {

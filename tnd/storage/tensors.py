@@ -11,19 +11,19 @@ from zarr.abc.store import Store
 from tnd.errors import InputError
 from tnd.options.data import RangeReading
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.file_arrays import NpyArray
+from tnd.storage.arrays.file_arrays import NpyArray
+from tnd.storage.arrays.joined import Piece, join
+from tnd.storage.arrays.labelled import default_dims, labelled
+from tnd.storage.arrays.readable import Recipe, readable_of
+from tnd.storage.files.locations import Location, stamp
+from tnd.storage.files.urls import remembering
 from tnd.storage.formats import hdf5
+from tnd.storage.formats.images import open_image
 from tnd.storage.formats.netcdf import open_netcdf
 from tnd.storage.formats.npz import open_npz
 from tnd.storage.formats.tiff import open_tiff
-from tnd.storage.images import open_image
-from tnd.storage.joined import Piece, join
-from tnd.storage.labelled import default_dims, labelled
-from tnd.storage.locations import Location, stamp
-from tnd.storage.readable import Recipe, readable_of, readables_behind
+from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.tensor_files import files_of, format_of
-from tnd.storage.urls import remembering
-from tnd.storage.zarr_tensor import open_zarr_tensor
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
 
@@ -57,16 +57,9 @@ def open_tensor(
     return x
 
 
-def paths_behind(x: Any) -> tuple[str, ...]:
-    """The files and stores that a tensor is read from, as far as they are known."""
-    paths: list[Any] = [path for readable in readables_behind(x).values() for path in readable.paths]
-    paths.append(getattr(x, "encoding", {}).get("source"))
-    return tuple(dict.fromkeys(str(path) for path in paths if path))
-
-
 def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
     if format_of(files[0]) == "table":
-        from tnd.storage.long_table import open_long_table
+        from tnd.storage.cells.long_table import open_long_table
 
         return open_long_table(files, options)
     if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:

@@ -18,8 +18,8 @@ from tnd.pipeline import runner
 from tnd.pipeline.figures import strict
 from tnd.pipeline.interrupts import keeping_interrupts
 from tnd.pipeline.jobs.job import CANCEL, LOG, RESULTS, SOURCE, STATUS, Job, local_log, timestamp
-from tnd.storage.locations import locate, write_json, write_whole
-from tnd.storage.presence import heartbeat, presence
+from tnd.storage.files.heartbeat import heartbeat, presence
+from tnd.storage.files.locations import locate, write_json, write_whole
 
 _BEAT_SECONDS, _BEAT_SECONDS_REMOTE = 1.0, 3.0
 _STOP_SECONDS = 60

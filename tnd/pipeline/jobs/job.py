@@ -14,8 +14,8 @@ from typing import Any
 from tnd.cluster import slurm
 from tnd.cluster.folders import private_folder
 from tnd.errors import ClusterError, InputError, JobTimeoutError, TndError, unknown_name
-from tnd.storage.locations import Location, children, locate, read_json, write_whole
-from tnd.storage.presence import is_alive, lease_seconds
+from tnd.storage.files.heartbeat import is_alive, lease_seconds
+from tnd.storage.files.locations import Location, children, locate, read_json, write_whole
 
 #: The submitter writes the first three, the job's own process the next three, and anyone the last.
 REQUEST, SOURCE, LAUNCH = "request.json", "pipeline", "launch.json"

@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tnd.budget import parse_memory
 from tnd.cluster import jobqueue, slurm
 from tnd.cluster.checks import check_installation, wait_for_workers
-from tnd.cluster.resources import parse_memory
 from tnd.options.cluster import ClusterOptions, Profile
 from tnd.pipeline.jobs.job import ENDED, REQUEST, Job, local_log
-from tnd.storage.locations import Location
-from tnd.storage.presence import presence
+from tnd.storage.files.heartbeat import presence
+from tnd.storage.files.locations import Location
 
 # -P keeps a stray module in the working directory from being imported.
 _DRIVER = ["-P", "-m", "tnd.pipeline.jobs.driver"]
@@ -64,13 +64,13 @@ def _spawn_beside_worker(folder: Location, dask_worker: Any) -> dict[str, Any]:
 
 def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
     """Not as a task, which the scheduler may forget or run twice, and which dies with its worker."""
-    from tnd.api.reach import check_reach
+    from tnd.api.shared_storage import check_shared_storage
     from tnd.cluster.connect import join
 
     with join(address, set_as_default=False) as client:
         wait_for_workers(client, _WORKER_SECONDS)
         check_installation(client)
-        check_reach(
+        check_shared_storage(
             client, [job.folder / REQUEST], "set TND_JOBS to a folder or a URL that all machines share"
         )
         worker = min(client.nthreads())

@@ -19,8 +19,8 @@ from tnd.pipeline.file import Pipeline
 from tnd.pipeline.jobs import launch
 from tnd.pipeline.jobs.job import ENDED, LAUNCH, REQUEST, SOURCE, Job, jobs_folder, timestamp
 from tnd.pipeline.parameters import Settings
-from tnd.storage.locations import remove, write_json, write_whole
-from tnd.storage.presence import presence
+from tnd.storage.files.heartbeat import presence
+from tnd.storage.files.locations import remove, write_json, write_whole
 
 
 def submit(

@@ -12,12 +12,12 @@ import xarray as xr
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, extent
 from tnd.options.data import RangeReading
-from tnd.storage.extras import library
+from tnd.storage.arrays.labelled import default_dims, labelled, only_array
+from tnd.storage.arrays.readable import Readable, contiguous_unit, native
+from tnd.storage.files.extras import library
+from tnd.storage.files.locations import Location
+from tnd.storage.formats.cf.packing import marks_missing, unpack
 from tnd.storage.formats.hdf5_file import filters_of, opened, quickest, unwritten_chunks
-from tnd.storage.labelled import default_dims, labelled, only_array
-from tnd.storage.locations import Location
-from tnd.storage.packing import marks_missing, unpack
-from tnd.storage.readable import Readable, contiguous_unit, native
 
 _LZF = 32000  # the one further filter that h5py brings along
 _BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS"}

@@ -12,14 +12,14 @@ from zarr.storage import LocalStore
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape
-from tnd.storage.chunks.array import ChunkedArray, chunk_grid
-from tnd.storage.chunks.decoding import Coding
-from tnd.storage.chunks.fetching import Place
-from tnd.storage.extras import library
-from tnd.storage.file_arrays import NpyHeader, RawArray
-from tnd.storage.locations import Location
-from tnd.storage.readable import Readable
-from tnd.storage.url_store import UrlStore
+from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid
+from tnd.storage.arrays.chunks.decoding import Coding
+from tnd.storage.arrays.chunks.fetching import Place
+from tnd.storage.arrays.file_arrays import NpyHeader, RawArray
+from tnd.storage.arrays.readable import Readable
+from tnd.storage.files.extras import library
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_store import UrlStore
 
 _DEFLATE, _SHUFFLE = 1, 2
 

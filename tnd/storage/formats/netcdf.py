@@ -11,14 +11,14 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
 from tnd.options.data import RangeReading
-from tnd.storage.extras import library
-from tnd.storage.file_arrays import VariableArray
+from tnd.storage.arrays.file_arrays import VariableArray
+from tnd.storage.arrays.labelled import labelled, only_variable
+from tnd.storage.arrays.readable import Readable
+from tnd.storage.files.extras import library
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_files import netcdf_at
+from tnd.storage.formats.cf.packing import unpack
 from tnd.storage.formats.hdf5_file import is_partly_written, opened, quickest
-from tnd.storage.labelled import labelled, only_variable
-from tnd.storage.locations import Location
-from tnd.storage.packing import unpack
-from tnd.storage.readable import Readable
-from tnd.storage.url_files import netcdf_at
 
 
 class NetcdfArray(Readable):
@@ -62,7 +62,7 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
         name = only_variable(raw, name or None, path)
         stored = raw.variables[name]
         attrs = dict(stored.attrs)
-        may_have_gaps = stored.dtype.kind == "f"
+        may_have_missing = stored.dtype.kind == "f"
         values: Readable
         inside = f"{group}/{name}" if group else name
         if isinstance(path, Path):
@@ -74,8 +74,8 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
             with opened(path) as file:
                 values = quickest(path, file, inside, values)
                 # Among integers the default can be a reading, so it counts only where cells surely hold it.
-                may_have_gaps = may_have_gaps or is_partly_written(file, inside, stored.shape)
-        if may_have_gaps and stored.dtype.kind in "iuf":
+                may_have_missing = may_have_missing or is_partly_written(file, inside, stored.shape)
+        if may_have_missing and stored.dtype.kind in "iuf":
             # Cells that were never written hold the library's default, which no attribute announces.
             attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
         return labelled(unpack(values, attrs, reading), stored.dims, name, attrs, raw)

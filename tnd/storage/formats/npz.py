@@ -14,11 +14,11 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
-from tnd.storage.file_arrays import NpyArray, NpyHeader, read_npy_header
-from tnd.storage.labelled import check_values, default_dims, labelled, only_array
-from tnd.storage.locations import Location
-from tnd.storage.readable import Readable, native
-from tnd.storage.scratch import Scratch
+from tnd.storage.arrays.file_arrays import NpyArray, NpyHeader, read_npy_header
+from tnd.storage.arrays.labelled import check_values, default_dims, labelled, only_array
+from tnd.storage.arrays.readable import Readable, native
+from tnd.storage.files.locations import Location
+from tnd.storage.files.scratch import Scratch
 
 #: A compressed array can only be read from its start. Up to this size, it is one chunk.
 _LARGEST_WHOLE = 16 * 2**20

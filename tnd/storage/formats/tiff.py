@@ -15,11 +15,11 @@ import xarray as xr
 
 from tnd.errors import InputError, install_command
 from tnd.kernels.boxes import Box, Shape, extent, split, within
-from tnd.storage.extras import library
-from tnd.storage.labelled import labelled, only_array
-from tnd.storage.locations import Location
-from tnd.storage.packing import unpack
-from tnd.storage.readable import Readable, contiguous_unit, native
+from tnd.storage.arrays.labelled import labelled, only_array
+from tnd.storage.arrays.readable import Readable, contiguous_unit, native
+from tnd.storage.files.extras import library
+from tnd.storage.files.locations import Location
+from tnd.storage.formats.cf.packing import unpack
 
 _AXES = {"S": "sample", "I": "page", "Q": "page"}
 

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import zarr
 
-from tnd.storage import saved
-from tnd.storage.locations import Location
+from tnd.storage.arrays.zarr_array import ZarrArray
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_store import zarr_store
+from tnd.storage.output import saved
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.labels import Categories, from_text
-from tnd.storage.url_store import zarr_store
-from tnd.storage.zarr_array import ZarrArray
 
 
 def categories_record(categories: Sequence[Categories]) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from tnd.errors import InputError
-from tnd.storage.locations import Location
-from tnd.storage.scratch import Scratch
+from tnd.storage.files.locations import Location
+from tnd.storage.files.scratch import Scratch
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:

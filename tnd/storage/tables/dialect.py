@@ -16,8 +16,8 @@ import pyarrow.csv
 
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
-from tnd.storage.locations import Location
-from tnd.storage.scratch import Scratch
+from tnd.storage.files.locations import Location
+from tnd.storage.files.scratch import Scratch
 from tnd.storage.tables.compressed import text_file, unpack
 from tnd.storage.tables.formats import text_suffix
 

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import PurePath
 
-from tnd.storage import saved
-from tnd.storage.locations import Location, files_under, locate
-from tnd.storage.patterns import natural
+from tnd.storage.files.locations import Location, files_under, locate
+from tnd.storage.files.patterns import natural
+from tnd.storage.output import saved
 
 DELIMITED = (".csv", ".tsv")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")

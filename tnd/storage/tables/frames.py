@@ -11,8 +11,8 @@ import pyarrow as pa
 import xarray as xr
 
 from tnd.errors import InputError
+from tnd.storage.arrays.opened import paths_behind
 from tnd.storage.tables.base import Part, Table, rows_per_part
-from tnd.storage.tensors import paths_behind
 
 
 @dataclass(eq=False)

@@ -6,9 +6,10 @@ from typing import Any
 
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
-from tnd.storage import saved
-from tnd.storage.locations import Location, locate
-from tnd.storage.replacement import whole
+from tnd.storage.files.locations import Location, locate
+from tnd.storage.files.urls import Url
+from tnd.storage.output import saved
+from tnd.storage.output.replacement import whole
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
@@ -16,7 +17,6 @@ from tnd.storage.tables.dialect import sniff
 from tnd.storage.tables.formats import DELIMITED, files_in, is_parquet, is_zarr, text_suffix
 from tnd.storage.tables.frames import frame_table
 from tnd.storage.tensors import open_tensor
-from tnd.storage.urls import Url
 
 
 def open_table(source: Any, **options: Any) -> Table:

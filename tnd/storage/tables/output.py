@@ -10,11 +10,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from tnd.errors import InputError
-from tnd.storage import saved
-from tnd.storage.locations import Location, children, remove, stamp, write_whole
+from tnd.storage.files.locations import Location, children, remove, stamp, write_whole
+from tnd.storage.files.urls import Url
+from tnd.storage.output import saved
 from tnd.storage.tables.dialect import FORMULA
 from tnd.storage.tables.encoder import plain
-from tnd.storage.urls import Url
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MARK = {saved.MARKER.encode(): b"rows"}

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from toolz import partition_all
 
 from tnd.errors import InputError
-from tnd.storage.locations import Location
+from tnd.storage.files.locations import Location
+from tnd.storage.files.urls import Url
 from tnd.storage.tables.base import Part, rows_per_part
 from tnd.storage.tables.url_arrow import url_filesystem
-from tnd.storage.urls import Url
 
 _COLUMNS_A_READ, _BATCH_ROWS = 8, 2**17
 _BUFFER_BYTES = 2**18

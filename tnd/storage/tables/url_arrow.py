@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from tnd.storage.urls import Url
+from tnd.storage.files.urls import Url
 
 
 class _Handler(fs.FSSpecHandler):

@@ -1,0 +1,187 @@
+import tracemalloc
+from pathlib import Path
+
+import dask
+import dask.array as da
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import tnd
+from tests.support.results import SITES
+from tnd.kernels.boxes import Aligned
+from tnd.storage.tables import csv_folder
+
+LABELS = {
+    "zoned": pd.date_range("2020-03-01", periods=12, tz="Europe/Paris"),
+    "noleap": xr.date_range("2020-03-01", periods=12, calendar="noleap", use_cftime=True),
+    "durations": pd.to_timedelta(np.arange(12), "h"),
+    "intervals": pd.interval_range(0, 12),
+    "categories": pd.CategoricalIndex(list("abcdefghijkl")),
+    "periods": pd.period_range("2020-01", periods=12, freq="M"),
+}
+
+
+def test_netcdf_holds_the_reconstruction(fit, x):
+    x[:, 2, 3] = np.nan
+    model = fit(x, center="time", scale="time")
+    model.to_netcdf("r.nc")
+    with xr.open_dataarray("r.nc") as written:
+        xr.testing.assert_identical(written, model.reconstruct().compute())
+
+
+def test_netcdf_is_written_in_bounded_memory():
+    model = tnd.cp(tnd.generate(shape=(200, 150, 100), rank=2), 2)
+    tnd.cp(np.ones((2, 2)), 1).to_netcdf("imports.nc")
+    tracemalloc.start()
+    with dask.config.set({"tnd.memory": "2MiB"}):
+        model.to_netcdf("r.nc")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 2**20 < Path("r.nc").stat().st_size / 5
+    with xr.open_dataarray("r.nc") as written:
+        np.testing.assert_allclose(written, model.reconstruct(), atol=1e-5)
+
+
+def test_attributes_of_the_input_neither_mask_nor_break_netcdf(x):
+    x.attrs |= {"valid_range": [0, 1], "checked": True, "history": {"by": None}, "levels": np.arange(2)}
+    model = tnd.cp(x, 2)
+    model.to_netcdf("r.nc", chunks={"time": 5})
+    with netCDF4.Dataset("r.nc") as file:
+        assert np.ma.count_masked(file["heat"][:]) == 0
+        assert (file["heat"].checked, file["heat"].levels.tolist()) == ("true", [0, 1])
+        assert file["heat"].chunking() == [5, 6, 8]
+        np.testing.assert_allclose(file["heat"][:], model.reconstruct())
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_any_labels_are_exported_and_drawn(kind, x):
+    labels = LABELS[kind]
+    model = tnd.cp(x.assign_coords(time=labels), 2)
+    model.to_netcdf("r.nc")
+    model.to_csv("factors")
+    assert pd.read_csv("factors/factor_time.csv")["time"].tolist() == [str(label) for label in labels]
+    with xr.open_dataarray("r.nc", decode_timedelta=True) as written:
+        first = written.time.to_index()[0]
+    expected = {"zoned": "2020-02-29 23:00:00", "periods": "2020-01-01 00:00:00"}
+    assert str(first) == expected.get(kind, str(labels[0]))
+    assert (np.diff(model.plot().axes[0].lines[0].get_xydata()[:, 0]) > 0).all()
+
+
+def test_stacked_labels_become_columns_and_coordinates(x):
+    model = tnd.svd(x.stack(place=("site", "depth")), 2, rows="time")
+    model.to_csv("factors")
+    model.to_netcdf("r.nc")
+    assert set(pd.read_csv("factors/vh.csv")) == {"site", "depth", "height", "component_0", "component_1"}
+    with xr.open_dataarray("r.nc") as written:
+        assert written.depth.values.tolist() == 6 * x.depth.values.tolist()
+    assert model.plot().axes
+
+
+def test_netcdf_replaces_only_its_own_unchanged_file(x, cli, refused):
+    x.to_netcdf("x.nc")
+    cli("cp", "x.nc", "--rank", 2, "-o", "m.zarr")
+    assert cli("reconstruct", "m.zarr", "-o", "r.nc")["dims"] == dict(x.sizes)
+    assert "overwrite" in refused("reconstruct", "m.zarr", "-o", "r.nc")
+    cli("reconstruct", "m.zarr", "-o", "r.nc", "--overwrite")
+    assert "never replaced" in refused("reconstruct", "m.zarr", "-o", "x.nc", "--overwrite")
+    cli("cp", "r.nc", "--rank", 1, "-o", "again.zarr")
+    assert "overlaps the input" in refused("reconstruct", "again.zarr", "-o", "r.nc", "--overwrite")
+    tnd.load_model("m.zarr").to_netcdf("added.nc")
+    x.rename("mine").to_netcdf("added.nc", mode="a")
+    assert "never replaced" in refused("reconstruct", "m.zarr", "-o", "added.nc", "--overwrite")
+
+
+def test_what_netcdf_cannot_hold_leaves_nothing_behind(x):
+    with pytest.raises(tnd.InputError, match="no complex numbers"):
+        tnd.cp(x * 1j, 1).to_netcdf("r.nc")
+    with pytest.raises(tnd.InputError, match=r"cannot write r\.nc as NetCDF"):
+        tnd.cp(x.rename(depth="-depth"), 1).to_netcdf("r.nc")
+    assert not list(Path().iterdir())
+
+
+def test_csv_files_rebuild_a_centred_svd(x):
+    model = tnd.svd(x, 3, rows="time", center=True)
+    model.to_csv("out")
+    scores, patterns = (pd.read_csv(f"out/{name}.csv").filter(like="component_") for name in ("scores", "vh"))
+    rebuilt = scores.to_numpy() @ patterns.to_numpy().T + pd.read_csv("out/mean.csv")["mean"].to_numpy()
+    np.testing.assert_allclose(rebuilt.reshape(x.shape), model.reconstruct())
+    assert pd.to_datetime(pd.read_csv("out/u.csv")["time"]).tolist() == x.indexes["time"].tolist()
+    assert pd.read_csv("out/vh.csv")["depth"].tolist() == 6 * x.depth.values.tolist()
+    assert pd.read_csv("out/vh.csv")["height"].tolist() == np.repeat(x.height.values, 8).tolist()
+
+
+def test_a_climatology_and_a_mask_are_exported_with_their_labels(x):
+    x[:, 2, 3] = np.nan
+    tnd.svd(x, 2, rows="time", center="time.season").to_csv("out")
+    mean = pd.read_csv("out/mean.csv").query("site == '007' and depth == 1").set_index("season")["mean"]
+    expected = x.groupby("time.season").mean().sel(site="007", depth=1).to_series()
+    np.testing.assert_allclose(mean[expected.index], expected)
+    assert np.flatnonzero(pd.read_csv("out/vh.csv")["component_0"].isna()).tolist() == [2 * 8 + 3]
+
+
+def test_cores_have_a_row_for_each_cell(x):
+    for model, name, core in [
+        (tucker := tnd.tucker(x, rank=(3, 2, 4)), "core", tucker.core),
+        (train := tnd.tt(x.transpose("site", "depth", "time"), 3), "core_depth", train.cores[1]),
+    ]:
+        model.to_csv(name)
+        cells = pd.read_csv(f"{name}/{name}.csv").set_index(list(core.dims))[name].to_xarray()
+        np.testing.assert_array_equal(cells, core)
+
+
+def test_no_label_is_a_formula_in_a_spreadsheet(x):
+    tnd.cp(x.rename(site="+site") * 1j, 1).to_csv("out")
+    table = pd.read_csv("out/factor_+site.csv", dtype=str)
+    assert list(table) == ["'+site", "height", "component_0_real", "component_0_imag"]
+    assert table["'+site"].tolist() == [f"'{site}" if site[0] in "=@" else site for site in SITES]
+
+
+def test_a_lazy_factor_is_streamed_and_each_chunk_computed_once(monkeypatch):
+    monkeypatch.setattr(csv_folder, "_PART_CELLS", 64)
+    model, computed = tnd.cp(tnd.generate(shape=(500, 4, 3), rank=2), 2), []
+    values = np.array(model.parts[1].array)
+    values[7] = np.nan
+
+    def noted(block):
+        computed.append(len(block))
+        return block
+
+    model.parts[1] = Aligned(da.from_array(values, (200, 2)).map_blocks(noted, meta=values[:0]), (0,))
+    model.to_csv("out")
+    table = pd.read_csv("out/factor_dim_0.csv")
+    assert sorted(computed) == [100, 200, 200]
+    assert table.pop("dim_0").tolist() == list(range(500))
+    np.testing.assert_array_equal(table.astype(values.dtype), values)
+
+
+def test_a_folder_that_was_edited_or_added_to_is_kept(x, cli, refused):
+    tnd.cp(x, 2).save("m.zarr")
+    files = cli("export", "m.zarr", "-o", "out")["files"]
+    assert sorted(files) == sorted(file.name for file in Path("out").glob("*.csv"))
+    assert "overwrite" in refused("export", "m.zarr", "-o", "out")
+    cli("export", "m.zarr", "-o", "out", "--overwrite")
+    Path("out/notes.txt").write_text("mine")
+    assert "never replaced" in refused("export", "m.zarr", "-o", "out", "--overwrite")
+    Path("out/notes.txt").replace("out/weights.csv")
+    assert "never replaced" in refused("export", "m.zarr", "-o", "out", "--overwrite")
+
+
+def test_exports_are_pipeline_steps(x):
+    x.to_netcdf("x.nc")
+    Path("p.yaml").write_text(
+        "steps:\n"
+        "  fit: {do: cp, input: x.nc, rank: 2}\n"
+        "  smooth: {do: reconstruct, model: fit, format: netcdf}\n"
+        "  tables: {do: export, model: fit}\n"
+    )
+    results = tnd.run("p.yaml")
+    with xr.open_dataarray("runs/p/smooth.nc") as written:
+        xr.testing.assert_allclose(written, results["fit"].reconstruct())
+    np.testing.assert_allclose(
+        pd.read_csv("runs/p/tables.factors/weights.csv").weights, results["fit"].weights
+    )
+    assert tnd.run("p.yaml").ran == []
+    assert len(tnd.run("p.yaml", set={"fit.rank": 1}).ran) == 3

@@ -1,0 +1,3 @@
+"""CP decomposition."""
+
+from tnd.decomposition.cp.problem import METHOD as METHOD

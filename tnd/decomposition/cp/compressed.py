@@ -1,0 +1,146 @@
+"""CP in few passes: run ALS on a small core in memory, and read the data only to improve its bases.
+
+Each new basis holds the factor and its exact full-size MTTKRP, so a fixed point is a stationary point of
+the full problem.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tnd.decomposition.cp.als import (
+    Constraints,
+    Result,
+    Starts,
+    alternate,
+    normal_matrix,
+    row_gram,
+    unit_rows,
+)
+from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
+from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.tucker import compression
+from tnd.decomposition.tucker.compression import Compression
+from tnd.decomposition.tucker.hosvd import strongest_bases
+from tnd.engine.tensors.source import Source
+from tnd.kernels.cp import contract_outside
+from tnd.kernels.linalg import orthonormal, widen
+from tnd.options.decomposition import CpOptions
+
+# The bases follow the best start, so few others can catch up.
+_FINALISTS = 3
+_SEARCHED_ROUNDS = 3
+# By then the data changes more between rounds, as gaps are filled, than further sweeps would gain.
+_THOROUGH_ROUNDS, _LATE_SWEEPS = 10, 30
+
+
+def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndarray]:
+    """At full size; exact for factors that lie within the bases."""
+    small = [factor @ compressed.bases[mode].conj() for mode, factor in enumerate(factors)]
+    return [
+        contract_outside(projection, (mode,), small[:mode] + small[mode + 1 :])
+        for mode, projection in compressed.projections.items()
+    ]
+
+
+def _updates(
+    factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints, error: float
+) -> tuple[list[np.ndarray], list[float]]:
+    """For each mode on its own, the next full-size factor and what it gains."""
+    grams, updates, gains = [row_gram(factor) for factor in factors], [], []
+    for mode, (factor, mttkrp) in enumerate(zip(factors, mttkrps, strict=True)):
+        normal = constraints.penalised(normal_matrix(grams, mode))
+        updates.append(constraints.update(mode, normal, mttkrp, factor))
+        step = updates[-1] - factor
+        gains.append(float(np.vdot(step, 2 * (mttkrp - normal @ factor) - normal @ step).real))
+        if gains[-1] > 2 * error:  # only rounding, blown up by components that duplicate each other
+            updates[-1], gains[-1] = factor, 0.0
+    return updates, gains
+
+
+def _doubt(
+    compressed: Compression, factors: list[np.ndarray], update: np.ndarray, mode: int, outside: float
+) -> float:
+    """A bound on the model's overlap with the data beyond two or more bases, which no pass has seen."""
+    weights, units = unit_rows([*factors[:mode], update, *factors[mode + 1 :]])
+    strays = np.array([np.linalg.norm(compressed.beyond(m, unit.T), axis=0) for m, unit in enumerate(units)])
+    pairs = np.prod(1 + strays, axis=0) - 1 - strays.sum(axis=0)
+    return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
+
+
+def _first_compression(
+    source: Source, ranks: dict[int, int], searching: bool, rng: np.random.Generator, options: CpOptions
+) -> Compression:
+    bases, is_clean = Compression.sketch(source, compression.narrow(source, ranks), rng).first_bases(
+        ranks, rng
+    )
+    compressed, widest = Compression.take(source, bases), compression.wide(source, ranks)
+    # Bases this narrow have no room for the components that a sketch has passed over.
+    cramped = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
+    in_doubt = cramped and not is_clean and searching and source.resume is None
+    if in_doubt and not compression.has_clean_gaps(compressed.core, ranks, source.shape):
+        clipped = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
+        if strongest := strongest_bases(source, clipped, widest, options):
+            return Compression.take(source, strongest)
+    return compressed
+
+
+def cp_rounds(
+    source: Source,
+    starts: Starts,
+    init: str,
+    constraints: Constraints,
+    rng: np.random.Generator,
+    options: CpOptions,
+) -> Iterator[Result]:
+    """The fit after each pass. `init` is "svd", "random", or "given" to keep the first start as it is."""
+    ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
+    searching, tol = len(starts[0]) > 1, options.tol
+    if init == "given":
+        widths = compression.wide(source, ranks)
+        bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
+        compressed = Compression.take(source, bases)
+    else:
+        compressed = _first_compression(source, ranks, searching, rng, options)
+        widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
+    errors: list[float] = []
+    while True:
+        outside = compressed.outside()
+        core = Core(source, compressed.core, compressed.bases, outside, constraints, tol / 10)
+        small = core.reduced(starts) if errors else opening_starts(starts, core, init)
+        sweeps = (
+            _LATE_SWEEPS if source.resume is not None and len(errors) >= _THOROUGH_ROUNDS else CORE_SWEEPS
+        )
+        if searching and len(errors) < _SEARCHED_ROUNDS:
+            fit = search(core, small, rng)
+        else:
+            fit = alternate(core.objective, small, sweeps, SPAN, momentum=True)
+        starts = core.full(
+            [factor[: _FINALISTS if len(errors) < _THOROUGH_ROUNDS else 1] for factor in fit.factors]
+        )
+        factors = [factor[0] for factor in starts]
+        mttkrps = _mttkrps(compressed, factors)
+        # A non-negative factor may have left its basis, where the core saw no data.
+        unseen = sum(
+            2 * np.vdot(factors[m], compressed.beyond(m, mttkrps[m].T).T).real
+            for m in constraints.nonnegative
+        )
+        updates, gains = _updates(factors, mttkrps, constraints, abs(outside + fit.errors[-1] - unseen))
+        best = int(np.argmax(gains))
+        errors.append(outside + fit.errors[-1] - unseen - gains[best])
+        report_error(source, errors[-1])
+        stalled = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
+        converged = (fit.converged or stalled) and sum(gains) <= negligible(source, errors[-1], tol / 4)
+        improved = [factor[None] for factor in (*factors[:best], updates[best], *factors[best + 1 :])]
+        doubt = _doubt(compressed, factors, updates[best], best, outside) if constraints.nonnegative else 0.0
+        yield replace(fit, factors=improved, errors=list(errors), converged=converged, doubt=doubt)
+        source.promote_if_close(errors[-1])
+        widths = (
+            widths if len(errors) == 1 and not constraints.nonnegative else compression.wide(source, ranks)
+        )
+        wanted = zip(unit_rows(mttkrps)[1], unit_rows(factors)[1], strict=True)
+        bases = {
+            m: compressed.next_basis(m, [new.T, old.T], widths[m], rng) for m, (new, old) in enumerate(wanted)
+        }
+        compressed = Compression.take(source, bases)

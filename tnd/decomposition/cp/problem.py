@@ -1,0 +1,201 @@
+"""CP decomposition: the starts, the choice of algorithm, and one form for the result."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tnd.decomposition.cp.als import Constraints, Result, Starts, unit_rows
+from tnd.decomposition.cp.compressed import cp_rounds
+from tnd.decomposition.cp.core import (
+    Core,
+    led_by,
+    most_cancelling,
+    opening_starts,
+    random_starts,
+    search,
+    with_singular_start,
+)
+from tnd.decomposition.cp.sweeps import cp_sweeps, window_spec
+from tnd.decomposition.method import Method
+from tnd.decomposition.problem import (
+    Problem,
+    Route,
+    Solution,
+    in_type_of,
+    is_named_start,
+    iterate,
+    require_real,
+)
+from tnd.decomposition.svd.long_mode import long_mode_routes
+from tnd.decomposition.tucker import compression
+from tnd.decomposition.tucker.hosvd import project_source, strongest_bases
+from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
+from tnd.decomposition.tucker.sweeps import window_choices
+from tnd.engine.passes import PassSpec
+from tnd.engine.tensors.source import Source
+from tnd.errors import InputError
+from tnd.kernels.boxes import Aligned, Modes, Shape, cells
+from tnd.kernels.linalg import double, peak_phases, squared_norm
+from tnd.labels.tensor import Labels
+from tnd.models.decompositions.cp import CpModel
+from tnd.options.decomposition import CpOptions
+
+_MOST_STARTS, _FEWEST_STARTS = 8, 2
+# All starts together get about this many multiplications for each product with the core.
+_STARTS_WORK = 4e8
+# ALS holds each start's factors as they are, were, will be, and ended.
+_FACTOR_COPIES = 6
+_DOUBT_SHARE = 1e-3
+# For each cell of a core: it and its working copies, in double precision.
+_CORE_BYTES = 48
+# Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
+_DEGENERATE = -0.85
+
+
+def _affordable_starts(shape: Shape, rank: int) -> int:
+    work = rank * math.prod(min(size, 2 * rank) for size in shape)
+    return int(np.clip(_STARTS_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
+
+
+def _core_fits(source: Source, widths: dict[int, int]) -> bool:
+    return source.fits(PassSpec(held=_CORE_BYTES * math.prod(widths.values())))
+
+
+class CpProblem(Problem):
+    model_type = CpModel
+    options: CpOptions
+
+    def __init__(self, labels: Labels, options: CpOptions) -> None:
+        super().__init__(labels, options)
+        modes = tuple(range(len(labels.dims)))
+        named = is_named_start(options.init)
+        self.init = options.init if named else "given"
+        self.given = None if named else self.given_factors(options.init, modes, [options.rank] * len(modes))
+        self.starts = options.starts or (
+            _affordable_starts(labels.shape, options.rank) if named and options.method == "auto" else 1
+        )
+        chosen = options.nonnegative
+        self.nonnegative = frozenset(modes if chosen is True else labels.modes(chosen or (), "nonnegative"))
+        self.penalised = options.ridge > 0
+        if self.given and any(np.any(self.given[mode].real < 0) for mode in self.nonnegative):
+            raise InputError("init has negative entries in a factor that is to be non-negative")
+
+    def can_shorten(self, length: int) -> bool:
+        return self.may_shorten and self.given is None and self.longest not in self.nonnegative
+
+    def routes(self, source: Source) -> Iterator[Route]:
+        if self.nonnegative:
+            require_real(source)
+        return long_mode_routes(self, source, self._routes)
+
+    def _routes(self, source: Source) -> Iterator[Route]:
+        options, modes = self.options, tuple(range(source.order))
+        components = self.starts * options.rank
+        held = PassSpec(
+            held=_FACTOR_COPIES * 8 * components * (sum(source.shape) + source.order * options.rank)
+        )
+        narrow = compression.narrow(source, dict.fromkeys(modes, options.rank))
+        if options.method == "auto" and compression.is_cheap(source, narrow):
+            spec = PassSpec.join([compression.spec(source.order, narrow), held])
+            yield Route("compressed-als", partial(list, [spec]), 3, partial(self._compressed, source))
+        for windows in window_choices(modes, partial(cells, source.shape)):
+            specs = [PassSpec.join([window_spec(components, window), held]) for window in windows]
+            passes = len(windows) * min(options.sweeps, 20)
+            yield Route("als", partial(list, specs), passes, partial(self._sweeps, source, windows))
+
+    def constraints(self, source: Source) -> Constraints:
+        return Constraints(
+            self.nonnegative, self.options.ridge, lambda: source.rescale.exponent, source.order
+        )
+
+    def first_starts(self, source: Source, rng: np.random.Generator) -> Starts:
+        shapes = [(self.starts, self.options.rank, size) for size in source.shape]
+        starts = random_starts(rng, shapes, source.dtype, self.constraints(source))
+        for start, factor in zip(starts, in_type_of(source, self.given or []), strict=False):
+            start[0] = unit_rows([factor.T])[1][0]
+        return starts
+
+    def _compressed(self, source: Source) -> Solution:
+        def rounds() -> Iterator[Result]:
+            rng = np.random.default_rng(self.options.seed)
+            starts = self.first_starts(source, rng)
+            return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
+
+        return self.canonical(source, iterate(source, rounds, self.options.rounds))
+
+    def _searched_start(self, source: Source, rng: np.random.Generator) -> tuple[Starts, int]:
+        """The best start in a Tucker core, and the number of sweeps by which to judge its progress."""
+        ranks = {mode: min(self.options.rank, size) for mode, size in enumerate(source.shape)}
+        narrow, starts = compression.narrow(source, ranks), self.first_starts(source, rng)
+        widths = narrow if _core_fits(source, narrow) else ranks
+        opening = SketchedSweeps.if_room(source, ranks, rng) if widths is narrow else None
+        if opening and opening.finds_clean_gaps():
+            bases, tensor, span = opening.factors, opening.core, 1
+        elif (strongest := strongest_bases(source, ranks, widths, self.options)) is None:
+            return self.constraints(source).sized(starts, source.energy), 2
+        elif _core_fits(source, widths):
+            bases, tensor, span = strongest, double(project_source(source, strongest)), 2
+        else:
+            return self.constraints(source).sized(
+                led_by(starts, strongest, self.nonnegative), source.energy
+            ), 2
+        outside = max(source.energy - squared_norm(tensor), 0.0)
+        core = Core(source, tensor, bases, outside, self.constraints(source), self.options.tol / 10)
+        fit = search(core, opening_starts(starts, core, self.init), rng)
+        return core.full([factor[:1] for factor in fit.factors]), span
+
+    def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
+        options, constraints, resume = self.options, self.constraints(source), source.resume
+        rng, span = np.random.default_rng(options.seed), 2
+        if resume:
+            starts = resume["starts"]
+        elif options.method == "auto" and self.given is None and resume is None:
+            starts, span = self._searched_start(source, rng)
+        else:
+            starts = self.first_starts(source, rng)
+            if self.init == "svd" and source.is_small:
+                starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
+            if self.nonnegative or self.penalised:
+                starts = constraints.sized(starts, source.energy)
+        sweeps = options.sweeps if resume is None else 1
+        momentum = options.method == "auto"
+        result = cp_sweeps(source, starts, windows, constraints, sweeps, span, options.tol, momentum)
+        if resume is not None:
+            resume["starts"] = result.factors
+        return self.canonical(source, result)
+
+    def canonical(self, source: Source, result: Result, start: int = 0) -> Solution:
+        """Unit columns in falling order of weight, with signs fixed."""
+        fitted = [factor[start] for factor in result.factors]
+        weights, rows = unit_rows(fitted)
+        order = np.argsort(-weights, kind="stable")
+        factors = [factor[order].T for factor in rows]
+        free = sorted(
+            set(range(source.order)) - self.nonnegative, key=lambda mode: (-self.labels.shape[mode], mode)
+        )
+        for mode in free[1:]:
+            phases = peak_phases(factors[mode])
+            factors[mode], factors[free[0]] = factors[mode] / phases, factors[free[0]] * phases
+        return Solution(
+            [Aligned(weights[order]), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))],
+            result.errors,
+            "converged" if result.converged else "max_iter",
+            exact=not self.penalised and result.doubt <= _DOUBT_SHARE * abs(result.errors[-1]),
+            penalty=self.constraints(source).weight * sum(map(squared_norm, fitted)),
+            warnings=_degeneracy(factors),
+        )
+
+
+def _degeneracy(factors: list[np.ndarray]) -> list[str]:
+    (first, second), congruence = most_cancelling([factor.T for factor in factors])
+    if len(factors) < 3 or congruence > _DEGENERATE:
+        return []
+    return [
+        f"components {first} and {second} are degenerate: they mostly cancel (congruence "
+        f"{congruence:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
+    ]
+
+
+METHOD = Method(CpProblem)

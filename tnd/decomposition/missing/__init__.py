@@ -1,0 +1,1 @@
+"""Fits a tensor with missing cells, with any solver."""

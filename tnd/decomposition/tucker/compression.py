@@ -1,0 +1,138 @@
+"""The pass that HOOI and CP share: the tensor projected on a basis for every mode but one.
+
+It gives a small core to fit a model to, and for that model the exact update of each full-size factor.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from tnd.decomposition.tucker.sweeps import random_factors
+from tnd.engine.passes import Pass, PassSpec, Sums, Total
+from tnd.engine.tensors.source import Source
+from tnd.kernels.boxes import Aligned, Modes, Shape, others
+from tnd.kernels.linalg import adjoint, leading_subspace, left_singular, orthonormal, squared_norm, unfold
+from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one, to_front
+
+Widths = Mapping[int, int]
+# With a drop this steep after the rank, iteration converges at once and needs few spare columns.
+CLEAN_GAP = 0.03
+
+
+def spec(order: int, widths: Widths) -> PassSpec:
+    whole, modes = others(order, list(widths)), sorted(widths)
+    return PassSpec([Total((mode, *whole), tuple(widths[m] for m in modes if m != mode)) for mode in modes])
+
+
+def _kernel(modes: Modes, block: np.ndarray, *bases: np.ndarray) -> Sums:
+    projections = project_all_but_one(block, dict(zip(modes, bases, strict=True)))
+    return [to_front(projections[mode], (mode, *others(block.ndim, modes))) for mode in modes]
+
+
+def narrow(source: Source, ranks: Widths) -> dict[int, int]:
+    return {mode: min(rank + max(4, rank // 4), source.shape[mode]) for mode, rank in ranks.items()}
+
+
+def gap(energies: np.ndarray, rank: int, size: int) -> float:
+    """The first energy beyond the rank, as a share of the last within it; 1 where that cannot be told."""
+    if rank >= size:
+        return 0.0
+    return float(energies[rank] / energies[rank - 1]) if rank < len(energies) and energies[rank - 1] else 1.0
+
+
+def has_clean_gaps(core: np.ndarray, ranks: Widths, shape: Shape) -> bool:
+    """At a high order a sketch blurs the gaps, which a core then shows."""
+    spectra = {mode: left_singular(unfold(core, (mode,)))[1] for mode in ranks}
+    return all(gap(spectra[mode], rank, shape[mode]) <= CLEAN_GAP for mode, rank in ranks.items())
+
+
+def random_bases(source: Source, widths: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:
+    return dict(random_factors(source.shape, dict(sorted(widths.items())), source.dtype, rng))
+
+
+def is_cheap(source: Source, widths: Widths) -> bool:
+    """Whether the projections, which grow as a power of the order, stay well below the data in size."""
+    return spec(source.order, widths).nbytes(source.shape, np.dtype(float)) <= max(2 * source.size, 2**25)
+
+
+def affordable(source: Source, wanted: Widths, least: Widths) -> dict[int, int]:
+    widths = {mode: min(max(width, least[mode]), source.shape[mode]) for mode, width in wanted.items()}
+    while widths != least and not (is_cheap(source, widths) and source.fits(spec(source.order, widths))):
+        widths = {mode: max(least[mode], math.floor(0.85 * width)) for mode, width in widths.items()}
+    return widths
+
+
+@dataclass(frozen=True)
+class Compression:
+    source: Source
+    bases: dict[int, np.ndarray]
+    #: For each mode, the tensor projected on the bases of the other modes.
+    projections: dict[int, np.ndarray]
+
+    @classmethod
+    def take(cls, source: Source, bases: Factors) -> "Compression":
+        modes, whole = tuple(sorted(bases)), others(source.order, list(bases))
+        operands = [Aligned(bases[mode], (mode,)) for mode in modes]
+        needs = spec(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
+        sums = source.run(Pass(partial(_kernel, modes), operands, needs))
+        projections = {mode: from_front(y, (mode, *whole)) for mode, y in zip(modes, sums, strict=True)}
+        return cls(source, dict(bases), projections)
+
+    @classmethod
+    def sketch(cls, source: Source, widths: Widths, rng: np.random.Generator) -> "Compression":
+        return cls.take(source, random_bases(source, widths, rng))
+
+    @cached_property
+    def core(self) -> np.ndarray:
+        mode = min(self.bases)
+        return project(self.projections[mode], {mode: self.bases[mode]})
+
+    def matrix(self, mode: int) -> np.ndarray:
+        return unfold(self.projections[mode], (mode,))
+
+    def beyond(self, mode: int, matrix: np.ndarray) -> np.ndarray:
+        """The part of full-size columns that the mode's basis misses."""
+        return matrix - self.bases[mode] @ (adjoint(self.bases[mode]) @ matrix)
+
+    def outside(self) -> float:
+        """The energy that the core lacks."""
+        difference = self.source.energy - squared_norm(self.core)
+        if difference > self.source.floor:
+            return difference
+        # The difference is lost in rounding; this sum is right to first order.
+        return sum(squared_norm(self.beyond(mode, self.matrix(mode))) for mode in self.bases)
+
+    def first_bases(self, ranks: Widths, rng: np.random.Generator) -> tuple[dict[int, np.ndarray], bool]:
+        """From a sketch: bases whose widths follow each mode's spectrum, and whether all gaps are clean."""
+        least, widest = narrow(self.source, ranks), wide(self.source, ranks)
+        vectors, clean, tails = {}, {}, []
+        for mode, rank in ranks.items():
+            matrix = self.matrix(mode)
+            vectors[mode], energies = leading_subspace(matrix, least[mode], rng)
+            clean[mode] = gap(energies, rank, len(matrix)) <= CLEAN_GAP
+            tails.append(1 - energies[:rank].sum() / (squared_norm(matrix) or 1))
+        self.source.promote_if_close(max(tails) * self.source.energy)
+        bases = {m: self.next_basis(m, [vectors[m]], (least if clean[m] else widest)[m], rng) for m in ranks}
+        return bases, all(clean.values())
+
+    def next_basis(
+        self, mode: int, wanted: Sequence[np.ndarray], width: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """As many of the `wanted` blocks as fit, and then the projection's leading vectors."""
+        blocks = list(wanted)
+        while len(blocks) > 1 and sum(block.shape[1] for block in blocks) > width < self.source.shape[mode]:
+            blocks.pop()
+        basis = orthonormal(np.hstack(blocks))[:, :width]
+        if basis.shape[1] == width:
+            return basis
+        matrix = self.matrix(mode)
+        extra, _ = leading_subspace(matrix - basis @ (adjoint(basis) @ matrix), width - basis.shape[1], rng)
+        return orthonormal(np.hstack([basis, extra]))
+
+
+def wide(source: Source, ranks: Widths) -> dict[int, int]:
+    """Room for the factor, its update, and some of the projection's leading vectors."""
+    return affordable(source, {mode: 2 * rank + 10 for mode, rank in ranks.items()}, narrow(source, ranks))

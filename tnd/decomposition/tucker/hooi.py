@@ -1,0 +1,208 @@
+"""HOOI in few passes: iterate on a small core in memory, and read the data only to improve its bases."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnd.decomposition.problem import negligible, remaining_gain, report_error
+from tnd.decomposition.tucker import compression
+from tnd.decomposition.tucker.compression import Compression
+from tnd.decomposition.tucker.hosvd import Ranks, Tucker, planned, strongest_bases
+from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
+from tnd.decomposition.tucker.sweeps import random_factors, sweep
+from tnd.engine.tensors.source import Source
+from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
+from tnd.kernels.tucker import Factors, expand, project, singular_bases, trimmed_bases, without
+from tnd.options.decomposition import DecompositionOptions
+
+_CORE_SWEEPS, _SEARCHED_ROUNDS = 200, 2
+# A large core gets fewer sweeps between passes: about this many cells are visited in all.
+_CORE_WORK = 2e7
+# A spectrum is flat if this share of the last wanted energy is left halfway through the spare columns.
+_FLAT = 0.25
+
+
+@dataclass(frozen=True)
+class _Fit:
+    core: np.ndarray
+    factors: dict[int, np.ndarray]
+    error: float
+    settled: bool
+
+
+def _fit_core(source: Source, core: np.ndarray, outside: float, start: Factors, tol: float) -> _Fit:
+    """HOOI in memory, on a core that lacks the energy `outside`."""
+    factors, modes = dict(start), tuple(start)
+    windows = [modes[: len(modes) // 2], modes[len(modes) // 2 :]]
+    energy, errors, settled = squared_norm(core), [], False
+    for _ in range(int(np.clip(_CORE_WORK / core.size, 4, _CORE_SWEEPS))):
+        small = sweep(lambda bases: project(core, bases), factors, windows)
+        errors.append(max(energy - squared_norm(small), 0.0))
+        enough = negligible(source, outside + errors[-1], tol) + 1e-14 * energy
+        if len(errors) > 2 and (settled := remaining_gain(errors, 1) <= enough):
+            break
+    return _Fit(small, factors, squared_norm(core - expand(small, factors)), bool(settled))
+
+
+def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float], outside: float) -> Factors:
+    if None in ranks.values():
+        return trimmed_bases(core, list(ranks), allowed() - outside)
+    return singular_bases(core, planned(core.shape, ranks))
+
+
+def dense_hooi(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    options: DecompositionOptions,
+) -> Tucker:
+    """For a small tensor, which is its own core."""
+    tensor, errors = source.dense(), []
+    factors = start or _start(tensor, ranks, allowed, 0.0)
+    for _ in range(options.rounds):
+        fit = _fit_core(source, tensor, 0.0, factors, options.tol / 4)
+        factors = fit.factors
+        errors.append(fit.error)
+        if fit.settled:
+            break
+    return Tucker(fit.core, fit.factors, errors, "converged" if fit.settled else "max_iter")
+
+
+def _ranks_for(compressed: Compression, allowed: float) -> dict[int, int]:
+    """Ranks that each mode needs at least, judging by the spectra of the projections."""
+    ranks = {}
+    for mode in compressed.bases:
+        energies = left_singular(compressed.matrix(mode))[1]
+        ranks[mode] = rank_within(energies, allowed / (compressed.source.energy or 1) * energies.sum())
+    return ranks
+
+
+def _roomy(source: Source, ranks: Mapping[int, int]) -> dict[int, int]:
+    """Widths for ranks that are still a guess."""
+    wanted = {mode: math.ceil(1.5 * rank) + 6 for mode, rank in ranks.items()}
+    return compression.affordable(source, wanted, compression.narrow(source, ranks))
+
+
+def _updates(compressed: Compression, fit: _Fit) -> dict[int, _Fit]:
+    """For each mode, the model after the exact HOOI update of that mode's full-size factor."""
+    factors = {mode: compressed.bases[mode] @ small for mode, small in fit.factors.items()}
+    updates = {}
+    for mode, old in factors.items():
+        projection = project(compressed.projections[mode], without(fit.factors, mode))
+        matrix = unfold(projection, (mode,))
+        new, _ = left_singular(matrix, old.shape[1])
+        before, after = (squared_norm(matrix - basis @ (adjoint(basis) @ matrix)) for basis in (old, new))
+        updates[mode] = _Fit(
+            project(projection, {mode: new}), {**factors, mode: new}, after - before, fit.settled
+        )
+    return updates
+
+
+def _first_bases(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    sketch: Compression | None,
+    rng: np.random.Generator,
+) -> dict[int, np.ndarray]:
+    sizes = planned(source.shape, ranks)
+    if start is not None:
+        return {
+            mode: widen(start[mode], width, rng) for mode, width in compression.wide(source, sizes).items()
+        }
+    sketch = sketch or Compression.sketch(source, compression.narrow(source, sizes), rng)
+    if None not in ranks.values():
+        return sketch.first_bases(sizes, rng)[0]
+    return _leading_bases(sketch, _ranks_for(sketch, allowed()))
+
+
+def _leading_bases(compressed: Compression, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
+    widths = _roomy(compressed.source, ranks)
+    return {mode: left_singular(compressed.matrix(mode), width)[0] for mode, width in widths.items()}
+
+
+def _best_fit(compressed: Compression, outside: float, starts: list[Factors], tol: float) -> _Fit:
+    """Among starts that tie, the first, so that rounding does not choose."""
+    fits = [_fit_core(compressed.source, compressed.core, outside, start, tol) for start in starts]
+    least = min(fit.error for fit in fits)
+    return next(
+        fit for fit in fits if fit.error <= least + negligible(compressed.source, outside + least, tol)
+    )
+
+
+def _is_contested(compressed: Compression, fit: _Fit, outside: float, tol: float) -> bool:
+    """Whether components that the bases lack might be stronger than the model's weakest, and that matters."""
+    source = compressed.source
+    for mode, small in fit.factors.items():
+        (width, rank), energies = small.shape, left_singular(unfold(compressed.core, (mode,)))[1]
+        later = energies[min((rank + width) // 2, len(energies) - 1)]
+        weakest = left_singular(unfold(fit.core, (mode,)))[1][-1]
+        matters = weakest > negligible(source, outside + fit.error, tol)
+        if width < source.shape[mode] and later > _FLAT * energies[rank - 1] and matters:
+            return True
+    return False
+
+
+def hooi_rounds(
+    source: Source,
+    ranks: Ranks,
+    allowed: Callable[[], float],
+    start: Factors | None,
+    options: DecompositionOptions,
+) -> Iterator[Tucker]:
+    """The fit after each pass."""
+    rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
+    sizes, sketch = planned(source.shape, ranks), None
+    sketched = start is None and not by_error and source.resume is None
+    sweeps = SketchedSweeps.if_light(source, sizes, rng) if sketched else None
+    if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
+        if sweeps.finds_clean_gaps():
+            yield from sweeps.rounds(options.tol)
+        start = {mode: factor[:, : sizes[mode]] for mode, factor in sweeps.factors.items()}
+    bases = _first_bases(source, ranks, allowed, start, sketch, rng)
+    errors: list[float] = []
+    while True:
+        compressed = Compression.take(source, bases)
+        outside, widths = compressed.outside(), {mode: basis.shape[1] for mode, basis in bases.items()}
+        partial = [mode for mode in ranks if widths[mode] < source.shape[mode]]
+        if by_error and partial and outside > allowed():
+            needed = _ranks_for(compressed, allowed() / len(ranks))
+            bases = _leading_bases(compressed, {m: max(w, min(needed[m], 2 * w)) for m, w in widths.items()})
+            continue
+        starts: list[Factors] = []
+        if start is not None and not by_error:
+            starts.append({mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks})
+        if not starts or 0 < len(errors) < _SEARCHED_ROUNDS:
+            starts.append(_start(compressed.core, ranks, allowed, outside))
+        if not by_error and len(errors) < _SEARCHED_ROUNDS and widths != compression.narrow(source, sizes):
+            # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
+            starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
+        fit = _best_fit(compressed, outside, starts, options.tol / 10)
+        if sketched and _is_contested(compressed, fit, outside, options.tol):
+            sketched = False
+            if strongest := strongest_bases(source, sizes, compression.wide(source, sizes), options):
+                bases, start = strongest, {m: strongest[m][:, : sizes[m]] for m in ranks}
+                continue
+        sketched = False
+        updates = _updates(compressed, fit)
+        best = min(updates.values(), key=lambda update: update.error)
+        errors.append(outside + fit.error + best.error)
+        report_error(source, errors[-1])
+        gain = -sum(update.error for update in updates.values())
+        found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}
+        if by_error:
+            converged = gain <= 0.05 * allowed() and all(found[mode] < widths[mode] for mode in partial)
+            widths = {mode: max(widths[mode], width) for mode, width in _roomy(source, found).items()}
+        else:
+            converged = fit.settled and gain <= negligible(source, errors[-1], options.tol / 4)
+            widths = widths if len(errors) == 1 else compression.wide(source, sizes)
+        yield Tucker(best.core, best.factors, list(errors), "converged" if converged else "max_iter")
+        source.promote_if_close(errors[-1])
+        start = {mode: bases[mode] @ fit.factors[mode] for mode in ranks}
+        bases = {
+            m: compressed.next_basis(m, [updates[m].factors[m], start[m]], widths[m], rng) for m in ranks
+        }

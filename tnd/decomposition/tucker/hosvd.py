@@ -1,0 +1,134 @@
+"""HOSVD and sequentially truncated HOSVD: each factor is the leading singular vectors of an unfolding.
+
+De Lathauwer, De Moor and Vandewalle, 2000; Vannieuwenhoven, Vandebril and Meerbergen, 2012.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.svd.unfolding import Unfolding, gram_specs
+from tnd.engine.passes import Pass, PassSpec, Total
+from tnd.engine.tensors.source import Source
+from tnd.kernels.boxes import Aligned, Shape, others
+from tnd.kernels.linalg import double, widen
+from tnd.kernels.tucker import Factors, from_front, project, projection_kernel
+from tnd.options.decomposition import DecompositionOptions
+
+#: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
+Ranks = Mapping[int, int | None]
+_FOR_A_START = {"max_iter": 4, "tol": 4e-4}
+
+
+@dataclass(frozen=True)
+class Tucker:
+    core: np.ndarray
+    factors: dict[int, np.ndarray]
+    errors: list[float]
+    stop_reason: str
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason != "max_iter"
+
+
+def planned(shape: Shape, ranks: Ranks) -> dict[int, int]:
+    return {mode: rank or min(TYPICAL_RANK, shape[mode]) for mode, rank in ranks.items()}
+
+
+def projection_spec(order: int, ranks: Mapping[int, int]) -> PassSpec:
+    kept, modes = others(order, list(ranks)), tuple(sorted(ranks))
+    total = Total(kept, tuple(ranks[mode] for mode in modes), wide=len(ranks) > 1)
+    return PassSpec([total], preferred=modes if len(modes) == 1 else ())
+
+
+def project_source(source: Source, bases: Factors) -> np.ndarray:
+    """One pass: the tensor's coordinates in the bases."""
+    return next(project_on_each(source, [bases]))
+
+
+def project_on_each(source: Source, choices: Sequence[Factors]) -> Iterator[np.ndarray]:
+    """`project_source` for each choice of bases: from one read, or when asked for, where the data is kept."""
+    if source.is_small:
+        return (project(source.dense(), bases) for bases in choices)
+    kept, passes = [others(source.order, list(bases)) for bases in choices], []
+    for bases, modes in zip(choices, kept, strict=True):
+        spec = projection_spec(source.order, {mode: basis.shape[1] for mode, basis in bases.items()})
+        operands = [Aligned(basis, (mode,)) for mode, basis in bases.items()]
+        passes.append(Pass(partial(projection_kernel, tuple(bases), modes), operands, spec))
+    sums = (source.run(work)[0] for work in passes) if source.is_kept else source.run(Pass.join(passes))
+    return map(from_front, sums, kept)
+
+
+def specs(source: Source, ranks: Ranks, sequential: bool) -> list[PassSpec]:
+    sizes = planned(source.shape, ranks)
+    needed, sketches = [projection_spec(source.order, sizes)], []
+    for mode, rank in sizes.items():
+        unfolding = Unfolding(source.shape, (mode,))
+        width = Goal(rank, float).width(unfolding)
+        needed += gram_specs(source, unfolding, width)
+        sketches.append(unfolding.left_spec(width))
+    return needed if sequential else [*needed, PassSpec.join(sketches)]
+
+
+def worst(reasons: list[str]) -> str:
+    return min(reasons, key=["max_iter", "converged", "exact"].index)
+
+
+def hosvd(
+    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
+) -> Tucker:
+    jobs = [
+        (Unfolding(source.shape, (mode,)), Goal(rank, allowed, 1 / len(ranks), values=True))
+        for mode, rank in ranks.items()
+    ]
+    found = leading_subspaces(source, jobs, options)
+    factors = {mode: subspace.basis for mode, subspace in zip(ranks, found, strict=True)}
+    core = double(project_source(source, factors))
+    error = error_after_projection(source, core, 0.0, min(source.floor, sum(each.error for each in found)))
+    return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
+
+
+def strongest_bases(
+    source: Source, ranks: Mapping[int, int], widths: Mapping[int, int], options: DecompositionOptions
+) -> dict[int, np.ndarray] | None:
+    """The HOSVD's factors and spare columns, as a start; None where memory has no room to find them.
+
+    A sketch is cheaper, but among many components of like strength it keeps any, and iteration stays there.
+    """
+    _, *each, together = specs(source, ranks, sequential=False)
+    if not all(map(source.fits, each)):
+        return None
+    options, rng = options.model_copy(update=_FOR_A_START), np.random.default_rng(options.seed)
+    jobs = [(Unfolding(source.shape, (mode,)), Goal(rank, float)) for mode, rank in ranks.items()]
+    groups = [jobs] if source.fits(together) else [[job] for job in jobs]
+    found = (subspace for group in groups for subspace in leading_subspaces(source, group, options))
+    return {mode: widen(each.vectors, widths[mode], rng) for mode, each in zip(ranks, found, strict=True)}
+
+
+def sthosvd(
+    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
+) -> Tucker:
+    """The truncated tensor is kept as soon as it fits in memory; until then, each pass truncates anew."""
+    factors: dict[int, np.ndarray] = {}
+    pending: dict[int, np.ndarray] = {}
+    spent = estimate = 0.0
+    errors, reasons = [], []
+    for number, (mode, rank) in enumerate(ranks.items()):
+        goal = Goal(rank, allowed, 1 / (len(ranks) - number), estimate)
+        (found,) = leading_subspaces(
+            source, [(Unfolding(source.shape, (mode,), dict(pending)), goal)], options
+        )
+        factors[mode] = pending[mode] = found.basis
+        estimate = found.error
+        spec = projection_spec(source.order, {key: basis.shape[1] for key, basis in pending.items()})
+        if len(factors) == len(ranks) or source.fits(spec):
+            core = project_source(source, pending)
+            spent = estimate = error_after_projection(source, core, spent, estimate)
+            source, pending = source.derived(core), {}
+        errors.append(estimate)
+        reasons.append(found.stop_reason)
+    return Tucker(double(core), factors, errors, worst(reasons))

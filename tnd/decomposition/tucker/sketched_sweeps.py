@@ -1,0 +1,127 @@
+"""HOOI sweeps from a random start, which a gap in the spectrum lets stop after one and a half.
+
+The first sweep is a sketch, so it sees each mode's gap. Where all are clean there is one optimum, and each
+further pass gains at most the gap's share of what the one before it gained.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Self
+
+import numpy as np
+
+from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.tucker import compression
+from tnd.decomposition.tucker.compression import CLEAN_GAP, Compression, Widths
+from tnd.decomposition.tucker.hosvd import Tucker, project_on_each, project_source
+from tnd.decomposition.tucker.sweeps import update_window, window_choices, window_spec
+from tnd.engine.passes import PassSpec
+from tnd.engine.tensors.source import Source
+from tnd.kernels.boxes import Modes
+from tnd.kernels.linalg import double, leading_subspace, squared_norm
+from tnd.kernels.tucker import project_all_but_one, without
+
+# A window's projection goes to the driver, so it must be far smaller than the data, and quick to send.
+_LIGHT_SHARE, _LIGHT_BYTES = 1 / 12, 128 * 2**20
+
+
+def _windows(source: Source, widths: Widths) -> Iterator[list[Modes]]:
+    """Each choice of windows that fits, with its largest window first."""
+
+    def nbytes(window: Modes) -> int:
+        return window_spec(source.order, widths, window).nbytes(source.shape, source.dtype)
+
+    for windows in window_choices(tuple(widths), nbytes):
+        if all(source.fits(window_spec(source.order, widths, window)) for window in windows):
+            yield sorted(windows, key=nbytes, reverse=True)
+
+
+class SketchedSweeps:
+    """Its `factors` keep their spare columns until the first sweep has ended."""
+
+    def __init__(self, source: Source, ranks: Widths, windows: Sequence[Modes], rng: np.random.Generator):
+        self.source, self.ranks, self.windows, self.rng = source, ranks, windows, rng
+        self.widths = compression.narrow(source, ranks)
+        self.factors = compression.random_bases(source, self.widths, rng)
+        self.gap, self._unseen = 0.0, list(windows)
+
+    @classmethod
+    def if_room(cls, source: Source, ranks: Widths, rng: np.random.Generator) -> Self | None:
+        windows = next(_windows(source, compression.narrow(source, ranks)), None)
+        return None if windows is None else cls(source, ranks, windows, rng)
+
+    @classmethod
+    def if_light(cls, source: Source, ranks: Widths, rng: np.random.Generator) -> Self | None:
+        """Only where two windows serve, and their projections are light or of about the size of a sketch."""
+        widths = compression.narrow(source, ranks)
+        windows = next(_windows(source, widths), [])
+        if len(windows) != 2:
+            return None
+        both = PassSpec.join([window_spec(source.order, widths, window) for window in windows])
+        room = max(
+            min(_LIGHT_SHARE * source.size * source.dtype.itemsize, _LIGHT_BYTES),
+            2 * compression.spec(source.order, widths).nbytes(source.shape, source.dtype),
+        )
+        light = both.nbytes(source.shape, source.dtype) <= room and source.fits(both)
+        return cls(source, ranks, windows, rng) if light else None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.gap <= CLEAN_GAP
+
+    def sketch_unless_clean(self) -> Compression | None:
+        """Visit the first window. If it shows no gap, the same read gives the sketch that is needed then."""
+        random = dict(self.factors)
+        partials = project_on_each(self.source, [without(random, *window) for window in self.windows])
+        first = next(partials)
+        self._first_visit(first)
+        if self.is_clean:
+            return None
+        projections = {}
+        for window, partial in zip(self.windows, (first, *partials), strict=True):
+            found = project_all_but_one(partial, {m: random[m].astype(partial.dtype) for m in window})
+            projections.update({mode: double(projection) for mode, projection in found.items()})
+        return Compression(self.source, random, projections)
+
+    def _project(self, window: Modes) -> np.ndarray:
+        return project_source(self.source, without(self.factors, *window))
+
+    def _leading(self, matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        return leading_subspace(matrix, count, self.rng)
+
+    def _update(self, partial: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        return update_window(partial, self.factors, widths, self._leading)
+
+    def _first_visit(self, partial: np.ndarray) -> None:
+        widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}
+        core, spectra = self._update(partial, widths)
+        gaps = (compression.gap(spectra[m], self.ranks[m], self.source.shape[m]) for m in widths)
+        self.gap = max(self.gap, *gaps)
+        # The window's first factor was fitted against random ones.
+        self.core = self._update(partial, widths)[0] if len(widths) > 1 else core
+
+    def finds_clean_gaps(self) -> bool:
+        """End the first sweep, and look at its core."""
+        while self._unseen:
+            self._first_visit(self._project(self._unseen[0]))
+        return self.is_clean or compression.has_clean_gaps(self.core, self.ranks, self.source.shape)
+
+    def rounds(self, tol: float) -> Iterator[Tucker]:
+        """Where the gaps are clean: the fit after the first sweep, and after each further window."""
+        source, errors = self.source, []
+        core = self.core[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
+        self.factors = {mode: factor[:, : self.ranks[mode]] for mode, factor in self.factors.items()}
+        for window in cycle(self.windows):
+            errors.append(max(source.energy - squared_norm(core), 0.0))
+            report_error(source, errors[-1])
+            # The error must be known to the precision that it is judged by.
+            converged = (
+                len(errors) > 1
+                and errors[-1] > source.floor
+                and abs(errors[-2] - errors[-1]) * self.gap <= negligible(source, errors[-1], tol / 4)
+            )
+            yield Tucker(core, dict(self.factors), list(errors), "converged" if converged else "max_iter")
+            source.promote_if_close(errors[-1])
+            if errors[-1] <= source.floor:
+                return
+            core, _ = self._update(self._project(window), {m: self.ranks[m] for m in window})

@@ -1,0 +1,1 @@
+"""Runs passes over the blocks of a tensor, within the memory budget."""

@@ -1,0 +1,100 @@
+"""Where a tensor's values are while it is fitted: streamed from their origin, or read once and kept."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+
+from tnd.budget import Resources, thread_resources
+from tnd.engine import progress
+from tnd.engine.passes import PassSpec, Total
+from tnd.engine.tensors import execution
+from tnd.engine.tensors.schedule import Layout, Schedule, schedule_pass
+from tnd.storage.arrays.opened import Data
+from tnd.storage.arrays.readable import Readable, contiguous_unit, lazy_array
+
+# A tensor this small is quicker to fit on the driver than to send passes to a cluster.
+_GATHER_BYTES = 16 * 2**20
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    if dtype.kind == "c":
+        return np.dtype(np.complex64 if dtype.itemsize == 8 else np.complex128)
+    return np.dtype(np.float32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else np.float64)
+
+
+def layout_of(data: Data) -> Layout:
+    itemsize = data.dtype.itemsize
+    if isinstance(data, da.Array):
+        return Layout("graph", data.shape, itemsize, (tuple(map(max, data.chunks)),), data.chunks)
+    if isinstance(data, Readable):
+        return Layout("store", data.shape, itemsize, data.units)
+    if data.flags.c_contiguous:
+        return Layout("memory", data.shape, itemsize)
+    return Layout(
+        "store", data.shape, itemsize, (contiguous_unit(data.shape, data.dtype, data.flags.f_contiguous),)
+    )
+
+
+class Cache:
+    def __init__(self, data: Data, resources: Resources) -> None:
+        self._origin = self.data = data
+        self.layout, self.resources = self._streaming = layout_of(self.data), resources
+        self._pending = False
+        #: The driver's peak while it reads data to keep.
+        self.loading_bytes = 0
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether further passes cost no reads."""
+        return self.layout.kind == "memory" or self.layout.cached_bytes > 0
+
+    def _reading(self, cached_bytes: int = 0) -> Schedule:
+        layout, resources = self._streaming
+        dtype = working_dtype(self._origin.dtype)
+        return schedule_pass(
+            replace(layout, cached_bytes=cached_bytes), PassSpec([Total()]), dtype, resources
+        )
+
+    def keep_if(self, passes_fit: Callable[[], bool]) -> None:
+        """Arrange to keep the data from the first pass on, if the passes still fit beside it."""
+        if self.is_kept and not self._pending:
+            return
+        self.stream()
+        shape, itemsize, nbytes = self.layout.shape, self.layout.itemsize, self.layout.nbytes
+        if self.resources.client is None or nbytes <= _GATHER_BYTES:
+            self.layout = Layout("memory", shape, itemsize, cached_bytes=nbytes)
+            self.resources = self.resources if self.resources.client is None else thread_resources()
+        else:
+            self.layout = replace(layout_of(self.in_blocks()), cached_bytes=nbytes)
+        loading = self._reading(nbytes)
+        if loading.fits and passes_fit():
+            self._pending, self.loading_bytes = True, loading.driver_bytes
+        else:
+            self.stream()
+
+    def stream(self) -> None:
+        self.data, (self.layout, self.resources), self._pending = self._origin, self._streaming, False
+
+    def settle(self) -> bool:
+        """Read the data if it is to be kept and has not been read yet, and say whether that happened."""
+        if not self._pending:
+            return False
+        self._pending = False
+        if self.layout.kind == "graph":
+            self.data = self.in_blocks().persist()
+        else:
+            progress.current().begin("reading", self.layout.nbytes)
+            reading = self._reading(self.layout.nbytes)
+            self.data = execution.load(
+                self._origin if reading.resources.client is None else self.in_blocks(), reading
+            )
+        return True
+
+    def in_blocks(self) -> da.Array:
+        """The origin as a dask array whose chunks are blocks."""
+        chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in self._reading().edges)
+        if isinstance(self._origin, Readable):
+            return lazy_array(self._origin, chunks)
+        return da.asarray(self._origin).rechunk(chunks)

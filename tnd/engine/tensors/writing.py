@@ -1,0 +1,142 @@
+"""Writes a tensor to zarr in bounded memory, with each task writing whole chunks."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from tnd.budget import Resources, thread_resources
+from tnd.cluster.resources import current_resources
+from tnd.engine import progress
+from tnd.engine.passes import Pass, PassSpec, Sums, position
+from tnd.engine.tensors import execution
+from tnd.engine.tensors.cache import layout_of
+from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
+from tnd.errors import InputError, unknown_name
+from tnd.kernels.boxes import Box, Shape, grow
+from tnd.storage.arrays.chunk_sizes import merged_evenly
+from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.readable import Readable
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_store import zarr_store
+from tnd.storage.output import saved
+from tnd.storage.output.destination import Destination
+from tnd.storage.output.unfinished import is_resumable, unfinished
+
+_CHUNK_BYTES = 16 * 2**20
+_LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
+
+log = logging.getLogger("tnd")
+
+
+def write_tensor(
+    x: xr.DataArray, destination: Destination, chunks: Sequence[int] | Mapping[str, int] | None = None
+) -> None:
+    data = OpenArray.of(x).data
+    layout = layout_of(data)
+    resources = thread_resources() if isinstance(data, np.ndarray) else current_resources()
+    chunk = chunk_shape(layout, [str(dim) for dim in x.dims], chunks)
+    schedule = _schedule(layout, chunk, data.dtype, resources)
+    require_room(schedule)
+    variable = variable_name(x)
+
+    def write(array: Location, written: np.ndarray | None = None) -> None:
+        progress.current().begin("writing", layout.nbytes)
+        source = data if written is None else _Remaining(data, chunk, written)  # type: ignore[arg-type]
+        work = Pass(partial(_write, array), [position(x.ndim)], PassSpec())
+        execution.execute(source, work, schedule)
+
+    def store(fill: Callable[[Location], None]) -> None:
+        with destination.staged_store() as staging:
+            record, dataset = {"variable": variable, "name": x.name}, x.to_dataset(name=variable)
+            saved.write(
+                staging, dataset, "tensor", record, {variable: chunk}, lambda _: fill(staging / variable)
+            )
+
+    if not (x.ndim and is_resumable(data)):
+        store(write)
+        return
+    destination.check()
+    with unfinished(destination.path, data, chunk) as earlier:  # type: ignore[arg-type]
+        if count := np.count_nonzero(earlier.written):
+            log.info("going on from %d of %d chunks", count, earlier.written.size)
+
+        def finish(array: Location) -> None:
+            write(earlier.place, earlier.written)
+            earlier.hand_over(array)
+
+        store(finish)
+
+
+class _Remaining(Readable):
+    """A block whose chunks are all written is not read, and comes as an empty array."""
+
+    def __init__(self, source: Readable, chunk: Shape, written: np.ndarray) -> None:
+        self._source, self._chunk, self._written = source, chunk, written
+        self.shape, self.dtype, self.units = source.shape, source.dtype, source.units
+
+    def read(self, box: Box) -> np.ndarray:
+        sides = zip(box, self._chunk, strict=True)
+        if self._written[tuple(slice(s.start // size, math.ceil(s.stop / size)) for s, size in sides)].all():
+            return np.empty((0,) * self.ndim, self.dtype)
+        return self._source.read(box)
+
+
+def variable_name(x: xr.DataArray) -> str:
+    variable = x.name if isinstance(x.name, str) and x.name.isidentifier() else "values"
+    while variable in x.coords or variable in x.dims:
+        variable += "_"
+    return variable
+
+
+def chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
+    """By default, the source's own chunks merged up to a good size, so that each is read once."""
+    limit = _CHUNK_BYTES // layout.itemsize
+    unit = list(layout.unit(2 * limit)) if layout.units else [1] * len(dims)
+    while math.prod(unit) > 2 * limit:
+        longest = unit.index(max(unit))
+        unit[longest] = math.ceil(unit[longest] / 2)
+    sizes = dict(zip(dims, merged_evenly(unit, layout.shape, limit), strict=True))
+    if isinstance(chunks, Mapping):
+        for dim in chunks.keys() - sizes.keys():
+            raise unknown_name("dim", dim, dims)
+        sizes |= chunks
+    elif chunks is not None:
+        if len(chunks) != len(dims):
+            raise InputError(f"chunks has {len(chunks)} sizes, but the tensor has {len(dims)} dims")
+        sizes = dict(zip(dims, chunks, strict=True))
+    chunk = tuple(map(min, sizes.values(), layout.shape))
+    if math.prod(chunk) * layout.itemsize > _LARGEST_CHUNK:
+        raise InputError(f"chunks of {chunk} would take 2 GiB or more each; choose smaller ones")
+    return chunk
+
+
+def _schedule(layout: Layout, chunk: Shape, dtype: np.dtype, resources: Resources) -> Schedule:
+    """Blocks of whole output chunks that cover whole input chunks too, where memory allows."""
+    limit = block_bytes(resources) / layout.itemsize
+    unit = layout.unit(2 * limit) if layout.units else chunk
+    covering = [size * math.ceil(stored / size) for size, stored in zip(chunk, unit, strict=True)]
+    regular = replace(layout, chunks=())
+
+    def attempt(block: Sequence[int], limit: float) -> Schedule:
+        return schedule_pass(regular, PassSpec(), dtype, resources, block=grow(block, layout.shape, limit))
+
+    schedule = attempt(covering, limit)
+    if schedule.fits:
+        return schedule
+    # Input chunks are decoded more than once now, so make the blocks as large as will fit.
+    limit = resources.worker_memory / resources.threads_each / layout.itemsize
+    while not (schedule := attempt(chunk, limit)).fits and limit > math.prod(chunk):
+        limit /= 2
+    return schedule
+
+
+def _write(path: Location, block: np.ndarray, box: Box) -> Sums:
+    if block.size:
+        zarr.open_array(zarr_store(path), mode="r+").with_config({"write_empty_chunks": True})[box] = block
+    return []

@@ -1,0 +1,1 @@
+"""The training loop that density models and embeddings share."""

@@ -1,0 +1,1 @@
+"""Takes the labels off an input, and finds labels along a dim."""

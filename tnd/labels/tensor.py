@@ -1,0 +1,177 @@
+"""Takes the labels off a tensor, and matches new data to them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tnd.engine.tensors.source import Source
+from tnd.errors import InputError, unknown_name
+from tnd.kernels.block_statistics import BadCellError
+from tnd.kernels.boxes import Modes, Shape, others
+from tnd.storage.arrays.labelled import check_values, default_dims
+from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.objects import as_labelled
+from tnd.storage.output import encoding
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Labels:
+    dims: tuple[str, ...]
+    shape: Shape
+    coords: xr.Coordinates = field(default_factory=xr.Coordinates)
+    name: Any = None
+    attrs: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, array: xr.DataArray) -> Self:
+        coords = array.coords.to_dataset().compute().drop_encoding().coords
+        return cls(array.dims, array.shape, coords, array.name, dict(array.attrs))  # type: ignore[arg-type]
+
+    def modes(self, dims: Sequence[str | int], option: str) -> Modes:
+        """The axis numbers of dims that are given by name or by number."""
+        modes = []
+        for dim in dims:
+            if dim in self.dims:
+                modes.append(self.dims.index(str(dim)))
+            elif str(dim).removeprefix("-").isdecimal() and -len(self.dims) <= int(dim) < len(self.dims):
+                modes.append(int(dim) % len(self.dims))
+            else:
+                raise InputError(f"{option}: {unknown_name('dim', dim, self.dims)}")
+        if len(set(modes)) < len(modes):
+            raise InputError(f"{option} names a dim twice: {tuple(dims)}")
+        return tuple(modes)
+
+    @property
+    def sample_mode(self) -> int:
+        """The dim that holds dates or is called time; failing that, the first."""
+        for mode, dim in enumerate(self.dims):
+            index = self.coords.indexes.get(dim)
+            if dim.lower() == "time" or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | xr.CFTimeIndex):
+                return mode
+        return 0
+
+    def is_grouping(self, name: str | int) -> bool:
+        return (
+            isinstance(name, str)
+            and name not in self.dims
+            and name.partition(".")[0] in {*self.coords, *self.dims}
+        )
+
+    def groups(self, name: str) -> tuple[int, np.ndarray, np.ndarray]:
+        """For a coordinate or a part such as `time.month`: the mode, each position's group, the groups."""
+        try:
+            values = self.coords.to_dataset()[name]
+        except (KeyError, AttributeError, TypeError):
+            raise InputError(
+                f"cannot group by {name!r}: give a coordinate, or a part of dates such as time.month"
+            ) from None
+        if values.ndim != 1:
+            raise InputError(f"cannot group by {name!r}, which does not run along one dim")
+        codes, groups = pd.factorize(values.values, sort=True)
+        if codes.min() < 0:
+            raise InputError(f"cannot group by {name!r}, which has missing labels")
+        return self.dims.index(str(values.dims[0])), codes, np.asarray(groups)
+
+    def free_name(self, name: str) -> str:
+        """`name`, with underscores added until it is neither a dim nor a coordinate."""
+        while name in self.dims or name in self.coords:
+            name += "_"
+        return name
+
+    def put_on(self, variable: xr.Variable, name: Any = None) -> xr.DataArray:
+        """The variable with all coordinates that fit its dims."""
+        unfit = [
+            key for key, coord in self.coords.variables.items() if not set(coord.dims) <= set(variable.dims)
+        ]
+        array = xr.DataArray(variable, self.coords.to_dataset().drop_vars(unfit).coords)
+        array.name = name
+        return array
+
+    def check_saveable(self) -> None:
+        if self.coords or self.dims != default_dims(len(self.dims)):
+            encoding.check_names(self.dims)
+            encoding.encode(self.coords.to_dataset())
+
+    def explain(self, error: BadCellError) -> InputError:
+        place = ", ".join(
+            f"{dim}={self.coords[dim].to_index()[index] if dim in self.coords else index}"
+            for dim, index in zip(self.dims, error.index, strict=True)
+        )
+        if np.isnan(error.value):
+            return InputError(
+                f"the data has a missing value (NaN) at {place}; fill or drop missing cells first"
+            )
+        return InputError(f"the data has an infinite value at {place}")
+
+    def allowing_missing(self, source: Source, work: Callable[[], Result]) -> Result:
+        """Do the work as if no cell were missing, which is quicker, and start again if one is."""
+        while True:
+            try:
+                return work()
+            except BadCellError as error:
+                if source.has_missing or not np.isnan(error.value):
+                    raise self.explain(error) from None
+                source.show_missing()
+
+    def match(self, x: Any) -> OpenArray:
+        """The values of `x`, with its dims and labels in this order. Other dims or labels are an error."""
+        return OpenArray.of(self.aligned(x))
+
+    def aligned(self, x: Any, new: Modes = ()) -> xr.DataArray:
+        """`x` with these dims, and these labels in this order along all but the `new` modes."""
+        array = as_labelled(x)
+        if set(array.dims) == set(self.dims):
+            array = array if array.dims == self.dims else array.transpose(*self.dims)
+        elif array.ndim == len(self.dims) and default_dims(array.ndim) in (array.dims, self.dims):
+            array = xr.DataArray(array.data, dims=self.dims)
+        else:
+            raise InputError(f"the data has dims {array.dims}, but the model has {self.dims}")
+        for mode in others(array.ndim, new):
+            dim, size, found = self.dims[mode], self.shape[mode], array.shape[mode]
+            if size != found:
+                raise InputError(f"dim {dim!r} has size {found} in the data, but {size} in the model")
+            array = self.reorder(array, dim)
+        # Labels that are no index, such as a curvilinear grid's, cannot be matched up, only compared.
+        for name, coord in self.coords.variables.items():
+            fixed = (
+                coord.ndim
+                and name not in self.coords.xindexes
+                and not {self.dims[m] for m in new} & set(coord.dims)
+            )
+            if fixed and name in array.coords and not array.coords[name].variable.broadcast_equals(coord):
+                raise InputError(f"the data's coordinate {name!r} differs from the model's")
+        return array
+
+    def reorder(self, array: xr.DataArray, dim: str) -> xr.DataArray:
+        """`array` with its labels along `dim` in this order, if both have labels there."""
+        if dim not in self.coords.xindexes or dim not in array.xindexes:
+            return array
+        order = _positions(self.coords[dim].to_index(), array.indexes[dim], dim)
+        return array if order is None else array.isel({dim: order})
+
+
+def _positions(wanted: pd.Index, found: pd.Index, dim: str) -> np.ndarray | None:
+    if wanted.equals(found):
+        return None
+    if not (wanted.is_unique and found.is_unique):
+        raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
+    order = found.get_indexer(wanted)
+    if (order < 0).any():
+        raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
+    return order
+
+
+def take_labels(x: Any) -> tuple[OpenArray, Labels]:
+    """The entrance: all that later steps need to know of a user's tensor is found here, once."""
+    if type(x) is np.ndarray:  # xarray's overhead would show in a small fit
+        dims = default_dims(x.ndim)
+        check_values(x.shape, x.dtype, dims, "the tensor")
+        return OpenArray(x), Labels(dims, x.shape)
+    array = as_labelled(x)
+    return OpenArray.of(array), Labels.of(array)

@@ -1,0 +1,1 @@
+"""The results of SVD, Tucker, tensor-train and CP."""

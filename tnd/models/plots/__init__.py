@@ -1,1 +1,0 @@
-"""Pictures of results. Importing this package loads matplotlib, so nothing does until a picture is wanted."""

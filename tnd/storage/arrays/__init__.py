@@ -1,0 +1,1 @@
+"""Arrays that read one box at a time, their chunks, and joining them."""

@@ -1,0 +1,91 @@
+"""An array whose chunks lie in the files of a store."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import product
+from typing import Any
+
+import numpy as np
+from zarr.abc.store import Store
+
+from tnd.errors import InputError, TndError
+from tnd.kernels.boxes import Box, Shape
+from tnd.storage.arrays.chunks.decoding import Coding, Decoder
+from tnd.storage.arrays.chunks.fetching import Place, fetch
+from tnd.storage.arrays.readable import FillingReadable
+
+
+class ChunkedArray(FillingReadable):
+    store: Store
+    #: None where only the format's own library can decode the chunks.
+    coding: Coding | None
+
+    @abstractmethod
+    def places(self, indices: Sequence[Shape]) -> Sequence[Place | None] | None:
+        """Where each of these chunks is, unless it is known to be absent. None leaves them to the library."""
+
+    @abstractmethod
+    def fill_value(self, index: Shape) -> Any:
+        """What this absent chunk holds."""
+
+    @abstractmethod
+    def read_by_library(self, box: Box) -> np.ndarray: ...
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        with self._naming_damage(box):
+            if self.coding is None or not self._decode(self.coding, box, out):
+                out[...] = self.read_by_library(box)
+
+    def _decode(self, coding: Coding, box: Box, out: np.ndarray) -> bool:
+        # For each chunk: its index, its wanted part, and where that goes.
+        indices, parts, targets = (
+            list(product(*sides)) for sides in zip(*map(_overlaps, box, coding.shape), strict=True)
+        )
+        if (places := self.places(indices)) is None:
+            return False
+        decoder = Decoder(coding)
+        stored = sorted((place, number) for number, place in enumerate(places) if place is not None)
+        absent = [number for number, place in enumerate(places) if place is None]
+        at_once = max(1, out.size // math.prod(coding.shape))  # so they take no more memory than the box
+        with closing(fetch(self.store, [place for place, _ in stored], at_once)) as streams:
+            for (_, number), stream in zip(stored, streams, strict=True):
+                if stream is None:
+                    absent.append(number)
+                else:
+                    decoder.decode(stream, parts[number], out[targets[number]])
+        for number in absent:
+            out[targets[number]] = self.fill_value(indices[number])
+        return True
+
+    @contextmanager
+    def _naming_damage(self, box: Box) -> Iterator[None]:
+        try:
+            yield
+        except (TndError, MemoryError):
+            raise
+        except Exception as error:  # each codec has its own
+            where = ", ".join(f"{side.start}:{side.stop}" for side in box)
+            fault = "an unreadable" if isinstance(error, OSError) and error.errno else "a damaged"
+            raise InputError(f"{self.path or self.store} has {fault} chunk in [{where}]: {error}") from error
+
+
+def _overlaps(side: slice, size: int) -> tuple[range, list[slice], list[slice]]:
+    """The chunks that a side of a box meets, and each overlap as counted in the chunk and in the box."""
+    numbers = range(side.start // size, math.ceil(side.stop / size))
+    ends = [(max(side.start, n * size), min(side.stop, (n + 1) * size)) for n in numbers]
+    return (
+        numbers,
+        [slice(low % size, low % size + high - low) for low, high in ends],
+        [slice(low - side.start, high - side.start) for low, high in ends],
+    )
+
+
+def chunks_in(box: Box, chunk: Shape) -> list[Shape]:
+    """The indices of the chunks that a box meets."""
+    return list(product(*(numbers for numbers, _, _ in map(_overlaps, box, chunk))))
+
+
+def chunk_grid(shape: Shape, chunk: Shape) -> Shape:
+    return tuple(math.ceil(size / step) for size, step in zip(shape, chunk, strict=True))

@@ -1,0 +1,121 @@
+"""Reads boxes of arrays that have no chunks of their own: raw values in a file, and xarray's variables."""
+
+import io
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, Shape, extent, split, whole, within
+from tnd.storage.arrays.chunks.fetching import REQUEST_BYTES, Place, fetch
+from tnd.storage.arrays.readable import (
+    RUN_BYTES,
+    FillingReadable,
+    Readable,
+    contiguous_unit,
+    copy_into,
+    native,
+)
+from tnd.storage.files.locations import Location, locate
+from tnd.storage.files.url_store import UrlStore
+from tnd.storage.files.urls import Url
+
+
+class NpyHeader(NamedTuple):
+    shape: Shape
+    fortran: bool
+    dtype: np.dtype
+
+
+def read_npy_header(file: IO[bytes]) -> NpyHeader:
+    first = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    return NpyHeader(*read(file))
+
+
+class RawArray(FillingReadable):
+    """Values that lie one after the other in a file, from the byte `start` on."""
+
+    def __init__(self, file: Location, start: int, header: NpyHeader) -> None:
+        self._location, self._start, self._header, self.path = file, start, header, str(file)
+        self.shape, self.dtype = header.shape, native(header.dtype)
+        self.units = (contiguous_unit(self.shape, self.dtype, header.fortran),)
+        if isinstance(file, Url):  # each run costs a request
+            self.units = (contiguous_unit(self.shape, self.dtype, header.fortran, REQUEST_BYTES), *self.units)
+
+    def _file(self) -> Location:
+        return self._location
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        file, (shape, fortran, dtype) = self._file(), self._header
+        if fortran:
+            box, out, shape = box[::-1], out.T, shape[::-1]
+        try:
+            if isinstance(file, Path):
+                # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
+                copy_into(out, np.asarray(np.memmap(file, dtype, "r", self._start, shape))[box])
+            else:
+                self._request(file, box, out, shape)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"cannot read {self.path}, which may have changed meanwhile: {error}") from error
+
+    def _request(self, url: Url, box: Box, out: np.ndarray, shape: Shape) -> None:
+        """In runs that span the last modes, where those are short or wanted whole."""
+        dtype = self._header.dtype
+        sizes = [math.prod(shape[mode + 1 :]) * dtype.itemsize for mode in range(self.ndim)]
+        mode = next(mode for mode, size in enumerate(sizes) if size <= RUN_BYTES)
+        step = (*[1] * mode, 4 * RUN_BYTES // sizes[mode], *shape[mode + 1 :])
+        parts = list(split(box, step))
+        places = [
+            Place(
+                url.name,
+                self._start
+                + sum(side.start * size for side, size in zip(part, sizes[: mode + 1], strict=False)),
+                extent(part)[mode] * sizes[mode],
+            )
+            for part in parts
+        ]
+        with closing(fetch(UrlStore.at(url.parent, read_only=True), places, len(places))) as streams:
+            for part, stream in zip(parts, streams, strict=True):
+                if stream is None:
+                    raise EOFError("it is gone")
+                rows = np.frombuffer(stream.read(), dtype).reshape(
+                    *extent(part)[: mode + 1], *shape[mode + 1 :]
+                )
+                copy_into(out[within(part, box)], rows[whole(rows.shape[: mode + 1]) + box[mode + 1 :]])
+
+
+class NpyArray(RawArray):
+    """A .npy file, or one that begins at `start` in an archive."""
+
+    def __init__(self, path: Location | str, start: int = 0) -> None:
+        self._location = locate(path)
+        with self._file().open("rb") as file:
+            file.seek(start)
+            header, start = read_npy_header(file), file.tell()
+            if header.dtype.hasobject:
+                raise ValueError("it holds pickled objects")
+            if file.seek(0, io.SEEK_END) < start + math.prod(header.shape) * header.dtype.itemsize:
+                raise ValueError("it is cut short")
+        super().__init__(self._location, start, header)
+
+
+class VariableArray(Readable):
+    """A variable that xarray indexes lazily, as it does for NetCDF files."""
+
+    def __init__(self, variable: xr.Variable, path: str | None) -> None:
+        self.variable, self.path = variable, path
+        self.shape, self.dtype = variable.shape, native(variable.dtype)
+
+    @property
+    def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
+        if chunks := self.variable.encoding.get("preferred_chunks"):
+            return (tuple(int(np.max(chunks.get(dim, 1))) for dim in self.variable.dims),)
+        return (contiguous_unit(self.shape, self.dtype),)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.asarray(self.variable[box].values, self.dtype)

@@ -1,0 +1,93 @@
+"""Puts names, coordinates and attributes on stored values, whatever file they came from."""
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tnd.errors import InputError, unknown_name
+from tnd.storage.arrays.readable import Readable, lazy_array
+
+
+def default_dims(order: int) -> tuple[str, ...]:
+    return tuple(f"dim_{mode}" for mode in range(order))
+
+
+def check_values(shape: Sequence[int], dtype: Any, dims: Sequence[Hashable], what: str) -> None:
+    if dtype.kind not in "biufc":
+        raise InputError(f"{what} holds {dtype} values, not numbers")
+    if len(set(dims)) < len(dims):
+        raise InputError(f"{what} uses one name for two dims: {tuple(dims)}")
+    for dim, size in zip(dims, shape, strict=True):
+        if size == 0:
+            raise InputError(f"{what} is empty: dim {dim!r} has size 0")
+
+
+def _described_by(raw: xr.Dataset, attribute: str) -> set[str]:
+    texts = [attrs.get(attribute, "") for attrs in (raw.attrs, *(v.attrs for v in raw.variables.values()))]
+    return {name for text in texts for name in str(text).split()}
+
+
+def only_variable(raw: xr.Dataset, variable: str | None, path: object) -> str:
+    """The variable that was asked for, or the only one that can be meant."""
+    if variable in raw.variables:
+        return str(variable)
+    helpers = _described_by(raw, "coordinates") | _described_by(raw, "bounds")
+    orders = {str(name): raw.variables[name].ndim for name in raw.data_vars if name not in helpers}
+    return only_array(orders, variable, path)
+
+
+def only_array(orders: Mapping[str, int], variable: str | None, path: object) -> str:
+    """The same among arrays with these names and numbers of dims."""
+    if variable is not None:
+        if variable not in orders:
+            raise unknown_name("variable", variable, orders)
+        return variable
+    tensors = [name for name, order in orders.items() if order >= 2] or list(orders)
+    if len(tensors) != 1:
+        found = f"several variables ({', '.join(sorted(tensors)[:50])}); choose one with variable"
+        raise InputError(f"{path} holds {found if tensors else 'no variable'}")
+    return tensors[0]
+
+
+def shown_label(label: Any) -> str:
+    return str(pd.Timestamp(label) if isinstance(label, np.datetime64) else label).removesuffix(" 00:00:00")
+
+
+def labelled(
+    values: Readable,
+    dims: Sequence[Hashable],
+    name: str | None = None,
+    attrs: dict[str, Any] | None = None,
+    raw: xr.Dataset | None = None,
+) -> xr.DataArray:
+    """A lazy array of `values`, with its coordinates decoded from the undecoded dataset `raw`."""
+    check_values(values.shape, values.dtype, dims, name or str(values.path))
+    coords = _coordinates(raw, dict(zip(dims, values.shape, strict=True)), name) if raw is not None else None
+    attrs = {key: value for key, value in (attrs or {}).items() if key != "coordinates"}
+    try:
+        x = xr.DataArray(lazy_array(values), coords, dims, attrs=attrs)
+    except ValueError as error:
+        raise InputError(f"{name} and its coordinates do not fit together: {error}") from error
+    x.name = name
+    return x
+
+
+def _coordinates(raw: xr.Dataset, sizes: dict[Hashable, int], name: str | None) -> xr.Coordinates:
+    named = _described_by(raw, "coordinates") | set(sizes)
+    chosen = {
+        key: variable
+        for key, variable in raw.variables.items()
+        if key in named and key != name and (set(variable.dims) <= set(sizes) or variable.dtype == "S1")
+    }
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", xr.SerializationWarning)  # such as a NaN fill on integers
+            decoded = xr.decode_cf(xr.Dataset(chosen))
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"cannot decode the coordinates of {name}: {error}") from error
+    fitting = {key: item for key, item in decoded.variables.items() if set(item.dims) <= set(sizes)}
+    return xr.Dataset(coords=fitting).load().drop_encoding().coords

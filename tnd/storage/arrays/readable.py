@@ -1,0 +1,150 @@
+"""Arrays that read one box at a time, and the dask arrays in front of them."""
+
+import math
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+
+from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
+from tnd.storage.arrays.chunk_sizes import merged_evenly
+
+BLOCK_BYTES = 32 * 2**20
+RUN_BYTES = 256 * 2**10
+_TILE_SIDE = 128
+_PREFIX = "tnd-read-"
+
+
+class Recipe(NamedTuple):
+    options: dict[str, Any]
+    #: The files in order, each with its stamp from before it was opened; None for a store or a URL.
+    files: dict[str, str | None]
+
+
+class Readable(ABC):
+    """A task that holds one of these reads its own blocks, so passes need no task for each chunk."""
+
+    shape: Shape
+    dtype: np.dtype
+    #: The boxes that can be read without decoding anything twice, from best to smallest.
+    units: tuple[Shape, ...]
+    #: Where the data lives, so that no output replaces it.
+    path: str | None = None
+    #: Set where the values depend on nothing but files, so that an ingest of them can resume.
+    recipe: Recipe | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """All files and stores that are read."""
+        return (self.path,) if self.path else ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray: ...
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        out[...] = self.read(box)
+
+    def storage(self) -> dict[str, Any]:
+        """Facts about how the values are stored, for a summary."""
+        return {}
+
+    def absent_chunks(self) -> int:
+        """How many chunks are not stored, and so read as the fill value."""
+        return 0
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        # dask folds a later selection into this call; read only the box around it.
+        key = key if isinstance(key, tuple) else (key,)
+        key += (slice(None),) * (self.ndim - sum(index is not None for index in key))
+        sizes = iter(self.shape)
+        box: list[slice] = []
+        inner: list[Any] = []
+        for index in key:
+            if index is None:
+                inner.append(None)
+                continue
+            size = next(sizes)
+            chosen = np.arange(*index.indices(size)) if isinstance(index, slice) else np.asarray(index) % size
+            low, high = (int(chosen.min()), int(chosen.max()) + 1) if chosen.size else (0, 0)
+            box.append(slice(low, high))
+            inner.append(slice(None, None, index.step) if isinstance(index, slice) else chosen[()] - low)
+        if any(side.start == side.stop for side in box):
+            return np.empty([side.stop - side.start for side in box], self.dtype)[tuple(inner)]
+        return np.asarray(self.read(tuple(box))[tuple(inner)])
+
+
+class FillingReadable(Readable):
+    """One that can put its values straight into a part of a larger array."""
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        self.read_into(box, out)
+        return out
+
+    @abstractmethod
+    def read_into(self, box: Box, out: np.ndarray) -> None: ...
+
+
+def contiguous_unit(shape: Shape, dtype: np.dtype, fortran: bool = False, nbytes: int = RUN_BYTES) -> Shape:
+    """A run of bytes that is long enough to read efficiently from an unchunked array."""
+    flip = slice(None, None, -1 if fortran else 1)
+    return slab(shape[flip], nbytes // dtype.itemsize)[flip]
+
+
+def copy_into(out: np.ndarray, values: np.ndarray) -> None:
+    """`out[...] = values`. Between C and Fortran order, small tiles are several times quicker."""
+    fastest = set() if out.nbytes <= RUN_BYTES // 2 else {_fastest_mode(out), _fastest_mode(values)}
+    if len(fastest) < 2:
+        out[...] = values
+        return
+    plane = [min(size, _TILE_SIDE) if mode in fastest else 1 for mode, size in enumerate(out.shape)]
+    for tile in split(whole(out.shape), grow(plane, out.shape, RUN_BYTES // 2 // out.itemsize)):
+        out[tile] = values[tile].copy("K")
+
+
+def _fastest_mode(array: np.ndarray) -> int:
+    return min(range(array.ndim), key=lambda mode: (array.shape[mode] == 1, abs(array.strides[mode])))
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def best_unit(units: tuple[Shape, ...], limit: float) -> Shape:
+    """The first unit of at most `limit` cells, or else the smallest."""
+    return next((unit for unit in units if math.prod(unit) <= limit), units[-1])
+
+
+def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
+    # A smaller array gets smaller chunks, so that what is computed from it fits a small budget too.
+    nbytes = math.prod(readable.shape) * readable.dtype.itemsize
+    limit = min(max(nbytes // 64, 2**20), BLOCK_BYTES) // readable.dtype.itemsize
+    return da.from_array(
+        readable,
+        chunks=chunks or merged_evenly(best_unit(readable.units, 2 * limit), readable.shape, limit),
+        name=_PREFIX + uuid.uuid4().hex,
+        meta=np.empty((0,) * readable.ndim, readable.dtype),
+    )
+
+
+def readable_of(x: Any) -> Readable:
+    """What a freshly opened tensor reads from."""
+    return readables_behind(x.data)[x.data.name]
+
+
+def readables_behind(array: Any) -> dict[str, Readable]:
+    """Every `Readable` that a dask array draws on, by the name of the dask array in front of it."""
+    graph = array.__dask_graph__() if dask.is_dask_collection(array) else None
+    layers = getattr(graph, "layers", {})
+    return {
+        key.removeprefix("original-"): layer[key]
+        for key, layer in layers.items()
+        if str(key).startswith(f"original-{_PREFIX}")
+    }

@@ -1,0 +1,1 @@
+"""Long tables and other lists of observed cells."""

@@ -1,0 +1,1 @@
+"""Paths and URLs, patterns of them, and scratch space."""

@@ -1,0 +1,153 @@
+"""A location is a path or a URL. These functions work on both."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tnd.errors import InputError
+from tnd.storage.files.patterns import is_pattern, matches, would_match
+from tnd.storage.files.urls import Url
+
+Location = Path | Url
+
+LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+def locate(place: str | os.PathLike[str] | Url, folder: Location | None = None) -> Location:
+    """An absolute location, since workers have another working directory. `folder` is where to start."""
+    if isinstance(place, Url):
+        return place
+    text = os.fspath(place).removeprefix("file://")
+    if "\0" in text:
+        raise InputError(f"{text!r} is not a path")
+    if re.match(r"[\w+:]{2,}://", text):
+        return Url.parse(text)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (unlike Path's, it leaves an unknown ~name alone)
+    return path.absolute() if folder is None or path.is_absolute() else folder / str(path)
+
+
+def resolved(location: Location) -> Location:
+    return location.resolve() if isinstance(location, Path) else location
+
+
+def overlap(first: Location, second: Location) -> bool:
+    """Whether the two are the same, or one lies in the other. The second may be a pattern."""
+    if is_pattern(second):
+        return would_match(second, first) or any(_nested(first, found) for found in matches(second))
+    return _nested(first, second)
+
+
+def _nested(first: Location, second: Location) -> bool:
+    one, other = (f"{resolved(place)}".rstrip(os.sep).replace(os.sep, "/") + "/" for place in (first, second))
+    return one.startswith(other) or other.startswith(one)
+
+
+def children(folder: Location) -> list[Location]:
+    try:
+        return sorted(folder.iterdir(), key=str)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def files_under(folder: Location) -> dict[str, Location]:
+    """Each file at any depth, by its relative path."""
+    if isinstance(folder, Url):
+        return {name: folder / name for name in folder.files()}
+    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+
+
+def write_whole(location: Location, content: bytes | memoryview) -> None:
+    """A reader finds the old content or the new, and never a part."""
+    if isinstance(location, Url):
+        location.write_bytes(bytes(content))
+        return
+    location.parent.mkdir(parents=True, exist_ok=True)
+    draft = location.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(location)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(location: Location, value: Any) -> None:
+    write_whole(location, json.dumps(value, indent=1).encode())
+
+
+def read_json(location: Location) -> dict[str, Any]:
+    """One of tnd's own notes; an absent or damaged one is empty."""
+    try:
+        found = json.loads(location.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def remove(location: Location) -> None:
+    if isinstance(location, Url):
+        with suppress(FileNotFoundError):
+            # File by file, since a recursive removal reads * and [ in a name as patterns.
+            location.each("rm_file", [str(location / name) for name in location.files()])
+            location.rmdir()
+    elif location.is_dir() and not location.is_symlink():
+        shutil.rmtree(location, ignore_errors=True)
+    else:
+        location.unlink(missing_ok=True)
+
+
+class Stamp(NamedTuple):
+    #: It changes whenever a file is added, removed or written, and is None where there is no file.
+    digest: str | None
+    nbytes: int
+    #: False where the server does not tell what has changed; the digest is then new each time.
+    is_known: bool = True
+
+
+def stamp(location: Location, strict: bool = True) -> Stamp:
+    """The state of all files at a location, from listings alone.
+
+    `strict` also notices a write after which the time was set back, and with that any change of permissions.
+    """
+    files: list[tuple[Any, ...]]
+    if is_pattern(location):
+        stamps = {str(found): stamp(found, strict) for found in matches(location)}
+        files = [(name, each.nbytes, each.digest) for name, each in stamps.items()]
+    elif isinstance(location, Path):
+        files = _local_files(location, strict)
+    elif location.is_listable:
+        files = [(name, *status) for name, status in location.files().items()]
+    else:
+        files = [("", 0, "")]
+    nbytes = sum(file[1] for file in files)
+    if any(file[2] == "" for file in files):
+        return Stamp(uuid.uuid4().hex, nbytes, is_known=False)
+    digest = hashlib.sha256(repr(sorted(files)).encode()).hexdigest() if files else None
+    return Stamp(digest, nbytes)
+
+
+def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:
+    def described(name: str, status: os.stat_result) -> tuple[Any, ...]:
+        return name, status.st_size, status.st_mtime_ns, strict and status.st_ctime_ns
+
+    if not root.is_dir():
+        return [described("", root.stat())] if root.exists() else []
+    files, folders, linked, start = [], [str(root)], set(), len(str(root))
+    while folders:
+        with os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                if entry.is_file():
+                    if entry.name not in LEFT_BY_FILE_BROWSERS:
+                        files.append(described(entry.path[start:], entry.stat()))
+                elif entry.is_dir():
+                    if entry.is_symlink():  # each link is followed once, so a loop ends
+                        if (link := entry.inode()) in linked:
+                            continue
+                        linked.add(link)
+                    folders.append(entry.path)
+    return files

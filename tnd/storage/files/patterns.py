@@ -1,0 +1,60 @@
+"""One input may be many files: a pattern such as archive/*.nc, or a list."""
+
+import fnmatch
+import glob
+import re
+from pathlib import Path
+
+from tnd.storage.files.urls import Url
+
+
+def natural(name: object) -> tuple[str, str]:
+    """A sort key that puts frame2 before Frame10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name).casefold()), str(name)
+
+
+def is_pattern(location: Path | Url) -> bool:
+    """A file that really has * or [ in its name is no pattern."""
+    if isinstance(location, Url):
+        return location.is_listable and "*" in location.name and not location.exists()
+    return bool(re.search(r"[*?[]", str(location))) and not location.exists()
+
+
+def _split(pattern: Path) -> tuple[Path, str]:
+    """The deepest folder that exists, whose name is taken literally, and the rest."""
+    folder = next(parent for parent in pattern.parents if parent.exists())
+    return folder, str(pattern.relative_to(folder))
+
+
+def matches(location: Path | Url) -> list[Path | Url]:
+    """What a pattern matches, in natural order and without hidden files; anything else stands for itself."""
+    if not is_pattern(location):
+        return [location]
+    found: list[Path | Url]
+    if isinstance(location, Url):
+        listed = location.parent.iterdir() if location.parent.is_dir() else ()
+        found = [u for u in listed if u.name[0] != "." and fnmatch.fnmatchcase(u.name, location.name)]
+    else:
+        folder, rest = _split(location)
+        # Unlike Path.glob, this leaves out hidden files, such as the ._ twins that macOS makes.
+        found = [folder / name for name in glob.glob(rest, root_dir=folder, recursive=True)]  # noqa: PTH207
+    return sorted(set(found), key=natural)
+
+
+def is_present(location: Path | Url) -> bool:
+    return any(found.exists() for found in matches(location))
+
+
+def would_match(pattern: Path | Url, place: Path | Url) -> bool:
+    """Whether something written at `place` would become part of what `pattern` matches."""
+    if not is_pattern(pattern):
+        return False
+    if isinstance(pattern, Url) or isinstance(place, Url):
+        return place.parent == pattern.parent and fnmatch.fnmatchcase(place.name, pattern.name)
+    folder, rest = _split(pattern)
+    if not place.resolve().is_relative_to(folder.resolve()):
+        return False
+    names, wanted = place.resolve().relative_to(folder.resolve()).parts, Path(rest).parts
+    if "**" in wanted:
+        return any(fnmatch.fnmatch(name, wanted[-1]) for name in names)
+    return len(names) >= len(wanted) and all(map(fnmatch.fnmatch, names, wanted))

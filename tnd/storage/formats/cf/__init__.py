@@ -1,0 +1,1 @@
+"""Fill values, valid ranges and packing, as the CF conventions describe them."""

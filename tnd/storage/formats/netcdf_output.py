@@ -1,0 +1,102 @@
+"""Writes a lazy tensor to a NetCDF-4 file, a slab at a time."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import Box, Shape, split, whole
+from tnd.storage.files.extras import library
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_files import netcdf_at
+from tnd.storage.formats.cf import valid_range
+from tnd.storage.output import encoding, saved
+from tnd.storage.output.destination import Destination, is_own_output
+
+SUFFIXES = (".nc", ".nc4", ".cdf")
+
+# They describe the input's values, often in packed units, and readers would mask cells by them.
+_OF_THE_INPUT = {*valid_range.ATTRIBUTES, "actual_range"}
+# They name variables that are not written.
+_REFERENCES = {"ancillary_variables", "cell_measures", "formula_terms"}
+
+
+def is_own_tensor(path: Location, kind: str) -> bool:
+    """Whether `path` is a zarr store of tnd's, or a NetCDF file of tnd's to which nothing was added."""
+    if not path.is_file():
+        return is_own_output(path, kind)
+    try:
+        source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
+        with xr.open_datatree(source, engine=engine, decode_cf=False) as file:
+            return {*file.variables, *file.children} <= {*json.loads(file.attrs[saved.MARKER])["names"]}
+    except (ImportError, OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """NetCDF holds text and numbers; anything else becomes JSON."""
+
+    def held(value: Any) -> Any:
+        value = encoding.from_json(value)
+        items = value if isinstance(value, list | np.ndarray) else [value]
+        is_numbers = all(isinstance(item, int | float | np.integer | np.floating) for item in items)
+        if isinstance(value, str) or (is_numbers and np.asarray(value).dtype.kind in "iuf"):
+            return value
+        return json.dumps(encoding.to_json(value))
+
+    return {
+        key: held(value)
+        for key, value in attrs.items()
+        if key not in _OF_THE_INPUT | _REFERENCES and not key.startswith("_")
+    }
+
+
+def _plain(x: xr.DataArray, name: str) -> xr.Dataset:
+    """The tensor with labels and attributes that NetCDF can hold."""
+    intervals = {
+        key: (coord.dims, np.array([str(label) for label in coord.to_index()], object))
+        for key, coord in x.coords.items()
+        if isinstance(coord.dtype, pd.IntervalDtype)
+    }
+    plain, _ = encoding.encode(x.assign_coords(intervals).to_dataset(name=name))
+    for variable in plain.variables.values():
+        variable.attrs = _attributes(variable.attrs)
+    return plain
+
+
+def write_netcdf(
+    x: xr.DataArray,
+    name: str,
+    destination: Destination,
+    step: Shape,
+    read: Callable[[Box], np.ndarray],
+    chunk: Shape | None = None,
+) -> None:
+    """`read` gives the values, in boxes of the shape `step`. Without `chunk`, they are stored in one run."""
+    netcdf = library("netCDF4", destination.location)
+    if x.dtype.kind == "c":
+        raise InputError("NetCDF has no complex numbers; write this tensor to a .zarr store")
+    plain = _plain(x, name)
+    labels, others = plain.drop_vars(name), [str(key) for key in plain.coords if key not in plain.dims]
+    marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
+    with destination.staged() as staging:
+        try:
+            unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
+            labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)
+            with netcdf.Dataset(staging, "a") as file:
+                for dim in (dim for dim in x.dims if dim not in file.dimensions):
+                    file.createDimension(dim, x.sizes[dim])
+                file.set_fill_off()  # every cell is written, so filling first would write the file twice
+                values = file.createVariable(name, x.dtype, x.dims, chunksizes=chunk, fill_value=np.nan)
+                values.setncatts(plain[name].attrs | ({"coordinates": " ".join(others)} if others else {}))
+                values.set_auto_maskandscale(False)
+                for box in split(whole(x.shape), step):
+                    values[box] = read(box)
+                file.setncattr(saved.MARKER, json.dumps(marker))
+        except (RuntimeError, AttributeError) as error:  # how netCDF4 reports a bad name or a full disk
+            raise InputError(f"cannot write {destination.location} as NetCDF: {error}") from error

@@ -1,0 +1,190 @@
+"""Finds a tensor and its labels in a zarr store, whether xarray, plain zarr or a microscope wrote it."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+from xarray.backends.zarr import FillValueCoder
+from zarr.abc.store import Store
+
+from tnd.errors import InputError
+from tnd.kernels.boxes import whole
+from tnd.options.data import RangeReading
+from tnd.storage.arrays.labelled import default_dims, labelled, only_variable
+from tnd.storage.arrays.zarr_array import ZarrArray
+from tnd.storage.files.locations import Location
+from tnd.storage.files.url_store import zarr_store
+from tnd.storage.files.urls import Url
+from tnd.storage.formats.cf.packing import marks_missing, unpack
+from tnd.storage.formats.ome_zarr import Image, only_image
+from tnd.storage.output import saved
+
+
+def open_zarr_tensor(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
+    try:
+        return _open(location, variable, reading)
+    except InputError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+    ) as error:  # how zarr reports metadata that it cannot use
+        if isinstance(location, Url) and not location.exists():
+            raise InputError(f"{location} does not exist") from None
+        raise InputError(f"cannot read {location} as a zarr store: {error}") from error
+
+
+def _open(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
+    node = _open_node(location)
+    if (
+        isinstance(node, zarr.Array)
+        and isinstance(location, Location)
+        and variable in (None, location.name)
+        and (around := _group_at(location.parent)) is not None
+    ):
+        node, location, variable = around, location.parent, location.name
+    path = str(location) if isinstance(location, Location) else None
+    if isinstance(node, zarr.Array):
+        if variable is not None:
+            raise InputError(f"{location} holds one unnamed array, so leave out variable")
+        return open_zarr_array(node, path, reading)
+    if saved.MARKER in node.attrs:
+        return _open_own(node, location, path, variable)
+    wanted = (variable or "").strip("/")
+    if (image := _open_image(node, wanted, location, path)) is not None:
+        return image
+    parent, _, name = wanted.rpartition("/")
+    group = node.get(parent) if parent else node
+    if not isinstance(group, zarr.Group):
+        raise InputError(f"{location} has no group {parent!r}")
+    return _open_in_group(group, name or None, location, path, reading)
+
+
+def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading = "auto") -> xr.DataArray:
+    attrs = _attributes(array)
+    return labelled(
+        unpack(ZarrArray(array, path), attrs, reading), _dims(array) or default_dims(array.ndim), None, attrs
+    )
+
+
+def _open_group(location: Location | Store) -> zarr.Group:
+    # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
+    store = zarr_store(location)
+    listable = not isinstance(store, Store) or store.supports_listing
+    return zarr.open_group(store, mode="r", use_consolidated=not listable)
+
+
+def _group_at(location: Location) -> zarr.Group | None:
+    try:
+        return _open_group(location)
+    except FileNotFoundError:
+        return None
+
+
+def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
+    try:
+        return zarr.open_array(zarr_store(location), mode="r")
+    except (FileNotFoundError, ValueError):
+        return _open_group(location)
+
+
+def _open_own(
+    group: zarr.Group, location: Location | Store, path: str | None, variable: str | None
+) -> xr.DataArray:
+    dataset, record = saved.read(location, kind=None if variable else "tensor")
+    name = only_variable(dataset, variable or record["variable"], location)
+    stored = dataset[name]
+    values = ZarrArray(zarr.open_array(group.store_path / name, mode="r"), path, complete=True)
+    x = labelled(values, stored.dims, name, stored.attrs).assign_coords(stored.coords)
+    x.name = record.get("name", name)
+    return x
+
+
+def _open_image(root: zarr.Group, wanted: str, location: object, path: str | None) -> xr.DataArray | None:
+    """The OME-Zarr image at `wanted` in full resolution, or the level of one that it names."""
+    names = wanted.split("/") if wanted else []
+    for depth in range(len(names), -1, -1):
+        group = root.get("/".join(names[:depth])) if depth else root
+        try:
+            if isinstance(group, zarr.Group) and (
+                image := Image.of(group := group if wanted else only_image(group))
+            ):
+                level = "/".join(names[depth:]) or image.levels[0]
+                if level in image.levels:
+                    array = zarr.open_array(group.store_path / level, mode="r")
+                    dims, raw = image.labels(level, array.shape)
+                    return labelled(ZarrArray(array, path), dims, "image", raw=raw)
+        except (LookupError, TypeError, ValueError, AttributeError, OSError) as error:
+            raise InputError(
+                f"the OME-Zarr metadata of {location} does not fit its arrays: {error!r}"
+            ) from error
+    return None
+
+
+def _open_in_group(
+    group: zarr.Group, name: str | None, location: object, path: str | None, reading: RangeReading
+) -> xr.DataArray:
+    arrays = dict(group.arrays())
+    if not arrays and (subgroups := sorted(group.group_keys())):
+        raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
+    variables = {
+        key: xr.Variable(_dims(a) or default_dims(a.ndim), _unread(a), _attributes(a))
+        for key, a in arrays.items()
+    }
+    coordinates = {
+        word for v in variables.values() for word in (*v.dims, *str(v.attrs.get("coordinates")).split())
+    }
+    coordinates |= set(str(group.attrs.get("coordinates")).split())
+    for key in variables.keys() - coordinates:
+        # Such as the levels of a pyramid, which may use the same names for dims of other sizes.
+        variables[key].dims = [f"{key}/{dim}" for dim in variables[key].dims]
+    try:
+        raw = xr.Dataset(variables, attrs=dict(group.attrs))
+    except ValueError as error:
+        raise InputError(f"the arrays in {location} do not fit together: {error}") from error
+    name = only_variable(raw, name, location)
+    array, attrs = arrays[name], _attributes(arrays[name])
+    names = _dims(array) or default_dims(array.ndim)
+    return labelled(unpack(ZarrArray(array, path), attrs, reading), names, name, attrs, raw)
+
+
+def _unread(array: zarr.Array) -> da.Array:
+    def read() -> np.ndarray:
+        return (
+            ZarrArray(array, f"{array.store}{array.name}").read(whole(array.shape)).astype(dtype, copy=False)
+        )
+
+    dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
+    name = f"coordinate-{id(array)}"
+    return da.Array({(name, *(0,) * array.ndim): (read,)}, name, [(size,) for size in array.shape], dtype)
+
+
+def _dims(array: zarr.Array) -> tuple[str, ...] | None:
+    names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    if not names:
+        return None
+    return tuple(name or default for name, default in zip(names, default_dims(array.ndim), strict=False))
+
+
+def _attributes(array: zarr.Array) -> dict[str, Any]:
+    attrs: dict[str, Any] = dict(array.attrs)
+    written_for_xarray = attrs.pop("_ARRAY_DIMENSIONS", None) is not None
+    if array.dtype.kind not in "iufc":
+        attrs.pop("_FillValue", None)
+    elif isinstance(fill := attrs.get("_FillValue"), str | list) and array.dtype.kind in "fc":
+        attrs["_FillValue"] = float(fill) if fill == "NaN" else FillValueCoder.decode(fill, array.dtype)
+    elif array.metadata.zarr_format == 2 and _marks_missing(array.fill_value, written_for_xarray):
+        attrs.setdefault("_FillValue", array.fill_value)
+    return attrs
+
+
+def _marks_missing(fill: Any, written_for_xarray: bool) -> bool:
+    """Format 2 has one field for xarray's mark of missing cells and for plain zarr's unwritten ones.
+
+    Zero is always data, and without xarray so is any everyday number.
+    """
+    return bool(fill) and (written_for_xarray or marks_missing(fill))

@@ -1,0 +1,1 @@
+"""Writes results safely: destinations, replacement, leases, and tnd's own stores."""

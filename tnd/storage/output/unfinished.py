@@ -1,0 +1,119 @@
+"""Keeps the chunks of an ingest beside its output, so that one that was interrupted can go on.
+
+They are filed under a digest of the source's state and of how it is read, so no other ingest finds them.
+zarr writes each chunk under another name first, so one that is there is whole.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+from tnd.errors import InputError, TndError
+from tnd.kernels.boxes import Shape
+from tnd.storage.arrays.readable import Readable
+from tnd.storage.files.locations import Location, children, locate, remove, stamp
+from tnd.storage.files.url_store import zarr_store
+from tnd.storage.files.urls import Url
+from tnd.storage.output import leases, saved
+
+_CHUNK = re.compile(r"c(/\d+)+")
+
+
+def _state(source: Readable, before: Mapping[str, str | None]) -> dict[str, str | None]:
+    state = {path: stamp(locate(path)).digest for path in source.paths}
+    for path, now in state.items():
+        if before.get(path) not in (None, now):
+            raise InputError(f"{path} has changed since it was opened; ingest it again once it is complete")
+    return state
+
+
+def is_resumable(source: object) -> bool:
+    """Whether it is read straight from files whose changes can be seen."""
+    if not isinstance(source, Readable) or source.recipe is None:
+        return False
+    place = locate(source.paths[0])
+    return isinstance(place, Path) or stamp(place) == stamp(place)
+
+
+def _sizes(folder: Location) -> dict[str, int]:
+    if isinstance(folder, Url):
+        return {name: status.st_size for name, status in folder.files().items()}
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    #: A zarr array.
+    place: Location
+    #: For each of its chunks, whether an earlier run wrote it.
+    written: np.ndarray
+    source: Readable
+    state: dict[str, str | None]
+
+    def hand_over(self, array: Location) -> None:
+        """Give all chunks to an empty zarr array of the same layout."""
+        _state(self.source, self.state)
+        names = [name for name in _sizes(self.place) if _CHUNK.fullmatch(name)]
+        if len(names) != self.written.size:
+            raise TndError(f"chunks were removed from {self.place} meanwhile; ingest again")
+        if isinstance(self.place, Path) and isinstance(array, Path):
+            (self.place / "c").rename(array / "c")
+            return
+        assert isinstance(array, Url)
+        for folder in {(array / name).parent for name in names}:
+            folder.mkdir()
+        array.each(
+            "cp_file", [str(self.place / name) for name in names], [str(array / name) for name in names]
+        )
+
+
+@contextmanager
+def unfinished(output: Location, source: Readable, chunk: Shape) -> Iterator[Unfinished]:
+    """The chunks stay if the block is interrupted, unless bad input is the cause."""
+    assert source.recipe is not None
+    state = _state(source, source.recipe.files)
+    described = (version("tnd"), source.recipe, state, source.shape, source.dtype.str, chunk)
+    folder = output.with_name(f"{output.name}.unfinished")
+    place = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    if folder.is_file():
+        raise InputError(
+            f"{folder} is in the way of ingest's working folder; move it, or choose another output"
+        )
+    with leases.claim(output.with_name(f".{folder.name}.claims"), output):
+        for other in children(folder):
+            if other != place and re.fullmatch("[0-9a-f]{32}", other.name):
+                remove(other)
+        try:
+            yield Unfinished(place, _prepare(place, source, chunk), source, state)
+        except InputError:
+            _discard(place)
+            raise
+        _discard(place)
+
+
+def _discard(place: Location) -> None:
+    remove(place)
+    with suppress(OSError):
+        place.parent.rmdir()
+
+
+def _prepare(place: Location, source: Readable, chunk: Shape) -> np.ndarray:
+    written = np.zeros([math.ceil(size / step) for size, step in zip(source.shape, chunk, strict=True)], bool)
+    for name, size in _sizes(place).items():
+        if size and _CHUNK.fullmatch(name):  # a power cut can leave an empty file
+            written[tuple(map(int, name.split("/")[1:]))] = True
+        else:
+            remove(place / name)
+    zarr.create_array(
+        zarr_store(place), shape=source.shape, dtype=source.dtype, chunks=chunk, compressors=saved.COMPRESSORS
+    )
+    return written
