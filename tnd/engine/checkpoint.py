@@ -21,8 +21,9 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from tnd.engine.passes import Pass, Sums
-from tnd.engine.tensors.schedule import Schedule
 from tnd.errors import TndError
+from tnd.kernels.boxes import Box
+from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.files.locations import Location, children, remove, write_whole
 from tnd.storage.files.urls import Url
 
@@ -38,11 +39,11 @@ log = logging.getLogger("tnd")
 class Checkpoints:
     """Keeps nothing."""
 
-    def totals(self, array: str | None, work: Pass, schedule: Schedule, compute: Callable[[], Sums]) -> Sums:
-        """The totals of a pass over the dask array of this name."""
+    def totals(self, array: OpenArray, work: Pass, region: Box, compute: Callable[[], Sums]) -> Sums:
+        """The totals of a pass over a region of the array."""
         return compute()
 
-    def condensed(self, array: str | None, asked: Any, compute: Callable[[], Sums]) -> Sums:
+    def condensed(self, array: OpenArray, asked: Any, compute: Callable[[], Sums]) -> Sums:
         """What `compute` makes of some passes, which is kept in place of their larger totals."""
         return compute()
 
@@ -60,7 +61,7 @@ class Checkpoints:
 class Journal(Checkpoints):
     """Checkpoints in the folder of one fit of one input. `arrays` names the input's dask arrays."""
 
-    def __init__(self, folder: Location, arrays: Sequence[str]) -> None:
+    def __init__(self, folder: Location, arrays: Sequence[str | None]) -> None:
         self._folder, self._arrays = folder, list(arrays)
         self._stored = {place.name.removesuffix(".npz") for place in children(folder)}
         self._stored_passes = {int(name.split("-")[1]) for name in self._stored if name.startswith("pass-")}
@@ -70,13 +71,13 @@ class Journal(Checkpoints):
         self._failed = False
         self.replayed = 0
 
-    def totals(self, array: str | None, work: Pass, schedule: Schedule, compute: Callable[[], Sums]) -> Sums:
+    def totals(self, array: OpenArray, work: Pass, region: Box, compute: Callable[[], Sums]) -> Sums:
         # What a solver derived from the input could differ from run to run.
-        if array not in self._arrays or not work.spec.totals:
+        if array.name not in self._arrays or not work.spec.totals:
             return compute()
         self._passes += 1
         asked = (work.kernel, list(work.operands), list(work.spec.totals), work.spec.spanning)
-        name = partial(self._name, self._passes, array, schedule.region, asked)
+        name = partial(self._name, self._passes, array, region, asked)
         if self._passes in self._stored_passes:
             if (sums := self.load(name())) is not None:
                 self._kept[name()] = _nbytes(sums)
@@ -84,12 +85,12 @@ class Journal(Checkpoints):
             self._forget_rest()
         started = time.perf_counter()
         sums = compute()
-        self._room = _room(schedule)
+        self._room = _room(array.values.nbytes)
         self._keep(name, sums, time.perf_counter() - started)
         return sums
 
-    def condensed(self, array: str | None, asked: Any, compute: Callable[[], Sums]) -> Sums:
-        if array not in self._arrays:
+    def condensed(self, array: OpenArray, asked: Any, compute: Callable[[], Sums]) -> Sums:
+        if array.name not in self._arrays:
             return compute()
         first, earlier = self._passes + 1, len(self._kept)
         name = partial(self._name, first, array, asked)
@@ -103,8 +104,8 @@ class Journal(Checkpoints):
         self._keep(name, [np.array(self._passes), *results], time.perf_counter() - started, inner)
         return results
 
-    def _name(self, number: int, array: str, *asked: Any) -> str:
-        return f"pass-{number}-{dask.base.tokenize(self._arrays.index(array), asked)}"
+    def _name(self, number: int, array: OpenArray, *asked: Any) -> str:
+        return f"pass-{number}-{dask.base.tokenize(self._arrays.index(array.name), asked)}"
 
     def _keep(
         self, name: Callable[[], str], arrays: Sums, seconds: float, replaced: Sequence[str] = ()
@@ -162,11 +163,11 @@ def _nbytes(arrays: Sums) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _room(schedule: Schedule) -> float:
+def _room(data_bytes: int) -> float:
     configured = dask.config.get("tnd.checkpoint-space", None)
     if configured is not None:
         return parse_bytes(configured)
-    return max(_LEAST_ROOM, _SHARE_OF_DATA * schedule.layout.nbytes)
+    return max(_LEAST_ROOM, _SHARE_OF_DATA * data_bytes)
 
 
 _NONE = Checkpoints()

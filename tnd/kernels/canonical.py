@@ -3,10 +3,32 @@
 The largest entry of each vector is made positive, except along the `free` mode, which takes up the signs.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tnd.kernels.cp import unit_rows
 from tnd.kernels.linalg import left_singular, peak_phases, unfold
 from tnd.kernels.tucker import Factors, mode_product
+
+
+def cp_form(
+    weights: np.ndarray, factors: Sequence[np.ndarray], signed: Sequence[int] = ()
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Unit columns, and non-negative weights in falling order.
+
+    Signs are fixed only along the `signed` modes, the first of which is the free one.
+    """
+    lengths, rows = unit_rows([factor.T for factor in factors])
+    rows[0] = rows[0] * np.where(weights == 0, 1, np.sign(weights))[:, None]
+    weights = np.abs(weights) * lengths
+    order = np.argsort(-weights, kind="stable")
+    units = [factor[order].T for factor in rows]
+    for mode in signed[1:]:
+        phases = peak_phases(units[mode])
+        units[mode] = units[mode] / phases
+        units[signed[0]] = units[signed[0]] * phases
+    return weights[order], units
 
 
 def tucker_form(

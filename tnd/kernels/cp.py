@@ -61,3 +61,25 @@ def contract_inside(partial: np.ndarray, factors: Sequence[np.ndarray], keep: in
         left = khatri_rao(factors[:keep]).conj()
         partial = left[:, None, :] @ partial.reshape(components, left.shape[1], -1)
     return partial.reshape(components, -1)
+
+
+def row_gram(factor: np.ndarray) -> np.ndarray:
+    return factor.conj() @ factor.mT
+
+
+def normal_matrix(grams: Sequence[np.ndarray], mode: int) -> np.ndarray:
+    """The elementwise product of the other modes' Gram matrices."""
+    product, *rest = (gram for other, gram in enumerate(grams) if other != mode)
+    for gram in rest:
+        product = product * gram
+    return product
+
+
+def unit_rows(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each component's weight, and its factors at unit length."""
+    lengths = [np.linalg.norm(factor, axis=-1, keepdims=True) for factor in factors]
+    units = [
+        np.where(length > 0, factor / np.where(length > 0, length, 1), factor.shape[-1] ** -0.5)
+        for factor, length in zip(factors, lengths, strict=True)
+    ]
+    return np.prod(lengths, axis=0)[..., 0], units

@@ -14,14 +14,14 @@ from tnd.kernels.linalg import squared_norm
 
 Expand = Callable[..., np.ndarray]
 #: Subtract, divide, multiply by the square root, and treat as missing where false.
-Kind = Literal["mean", "scale", "weights", "observed"]
+AdjustmentKind = Literal["mean", "scale", "weights", "observed"]
 
 
 @dataclass(frozen=True)
 class Adjustment:
     """One step from the data to what is modelled."""
 
-    kind: Kind
+    kind: AdjustmentKind
     values: Aligned
 
 
@@ -49,7 +49,7 @@ def _spread(values: np.ndarray, modes: Modes, order: int) -> np.ndarray:
     return np.expand_dims(values, others(order, modes))
 
 
-def adjust(block: np.ndarray, kind: Kind, modes: Modes, values: np.ndarray) -> np.ndarray:
+def adjust(block: np.ndarray, kind: AdjustmentKind, modes: Modes, values: np.ndarray) -> np.ndarray:
     values = _spread(values, modes, block.ndim)
     if kind == "observed":
         with np.errstate(invalid="ignore"):  # 0/0 is NaN; np.where takes four times as long on a random mask
@@ -123,7 +123,7 @@ class Completion:
 class Preparation:
     dtype: np.dtype
     #: The kind and the modes of each adjustment; their values come as operands.
-    steps: tuple[tuple[Kind, Modes], ...] = ()
+    steps: tuple[tuple[AdjustmentKind, Modes], ...] = ()
     rescale: Rescale = Rescale()
     #: Whether NaN is a missing cell and no error. Without a completion, the kernel sees it.
     gaps: bool = False

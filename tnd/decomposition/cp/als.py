@@ -10,59 +10,14 @@ import numpy as np
 
 from tnd.decomposition.problem import remaining_gain
 from tnd.kernels.boxes import Modes
-from tnd.kernels.cp import contract_inside
+from tnd.kernels.cp import contract_inside, normal_matrix, row_gram, unit_rows
+from tnd.kernels.least_squares import damped_solve, hals
 
 Starts = list[np.ndarray]
-# Keeps a component that the others duplicate where it is, and changes no fixed point.
-_DAMPING = 1e-13
-# A component with nothing to fit shrinks each sweep, and must stop before its squares underflow.
-_VANISHED = 1e-250
-_HALS_CYCLES = 2
 
 
 def stacked(factor: np.ndarray) -> np.ndarray:
     return factor.reshape(-1, factor.shape[-1])
-
-
-def normal_matrix(grams: Sequence[np.ndarray], mode: int) -> np.ndarray:
-    product, *rest = (gram for other, gram in enumerate(grams) if other != mode)
-    for gram in rest:
-        product = product * gram
-    return product
-
-
-def row_gram(factor: np.ndarray) -> np.ndarray:
-    return factor.conj() @ factor.mT
-
-
-def damped_solve(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
-    damped = normal.copy()
-    diagonal = np.einsum("...ii->...i", damped)
-    diagonal += np.where(diagonal.real < _VANISHED, 1, _DAMPING * diagonal)
-    return np.linalg.solve(damped, target)
-
-
-def unit_rows(factors: Starts) -> tuple[np.ndarray, Starts]:
-    """Each component's weight, and its factors at unit length."""
-    lengths = [np.linalg.norm(factor, axis=-1, keepdims=True) for factor in factors]
-    units = [
-        np.where(length > 0, factor / np.where(length > 0, length, 1), factor.shape[-1] ** -0.5)
-        for factor, length in zip(factors, lengths, strict=True)
-    ]
-    return np.prod(lengths, axis=0)[..., 0], units
-
-
-def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Steps towards the non-negative least-squares rows, one row at a time (Cichocki and Phan, 2009)."""
-    diagonal = np.einsum("...ii->...i", normal)[..., None]
-    inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > _VANISHED)
-    normal, target, rows = normal * inverse, target * inverse, start.copy()
-    for number in [*range(rows.shape[-2])] * _HALS_CYCLES:
-        one = slice(number, number + 1)
-        row = rows[..., one, :]
-        row += target[..., one, :] - normal[..., one, :] @ rows
-        np.maximum(row, 0, out=row)
-    return rows
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tnd.decomposition.cp.als import (
-    Constraints,
-    Result,
-    Starts,
-    alternate,
-    normal_matrix,
-    row_gram,
-    unit_rows,
-)
+from tnd.decomposition.cp.als import Constraints, Result, Starts, alternate
 from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.problem import negligible, report_error
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
 from tnd.decomposition.tucker.hosvd import strongest_bases
 from tnd.engine.tensors.source import Source
-from tnd.kernels.cp import contract_outside
+from tnd.kernels.cp import contract_outside, normal_matrix, row_gram, unit_rows
 from tnd.kernels.linalg import orthonormal, widen
 from tnd.options.decomposition import CpOptions
 

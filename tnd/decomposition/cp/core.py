@@ -6,20 +6,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tnd.decomposition.cp.als import (
-    Constraints,
-    Objective,
-    Result,
-    Starts,
-    alternate,
-    normal_matrix,
-    row_gram,
-    unit_rows,
-)
+from tnd.decomposition.cp.als import Constraints, Objective, Result, Starts, alternate
 from tnd.decomposition.problem import negligible
 from tnd.decomposition.tucker.compression import CLEAN_GAP, gap
 from tnd.engine.tensors.source import Source
-from tnd.kernels.cp import balanced_cut, contract_outside, expand
+from tnd.kernels.cp import balanced_cut, contract_outside, expand, normal_matrix, row_gram, unit_rows
 from tnd.kernels.linalg import cancellation_floor, gaussian, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import Factors, project, singular_bases
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.cp.als import Constraints, Result, Starts, unit_rows
+from tnd.decomposition.cp.als import Constraints, Result, Starts
 from tnd.decomposition.cp.compressed import cp_rounds
 from tnd.decomposition.cp.core import (
     Core,
@@ -36,10 +36,12 @@ from tnd.decomposition.tucker.sweeps import window_choices
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Modes, Shape, cells
-from tnd.kernels.linalg import double, peak_phases, squared_norm
+from tnd.kernels.boxes import Modes, Shape, cells
+from tnd.kernels.canonical import cp_form
+from tnd.kernels.cp import unit_rows
+from tnd.kernels.linalg import double, squared_norm
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.cp import CpModel
+from tnd.models.decompositions.cp import CpModel, cp_parts
 from tnd.options.decomposition import CpOptions
 
 _MOST_STARTS, _FEWEST_STARTS = 8, 2
@@ -169,17 +171,12 @@ class CpProblem(Problem):
     def canonical(self, source: Source, result: Result, start: int = 0) -> Solution:
         """Unit columns in falling order of weight, with signs fixed."""
         fitted = [factor[start] for factor in result.factors]
-        weights, rows = unit_rows(fitted)
-        order = np.argsort(-weights, kind="stable")
-        factors = [factor[order].T for factor in rows]
-        free = sorted(
+        signed = sorted(
             set(range(source.order)) - self.nonnegative, key=lambda mode: (-self.labels.shape[mode], mode)
         )
-        for mode in free[1:]:
-            phases = peak_phases(factors[mode])
-            factors[mode], factors[free[0]] = factors[mode] / phases, factors[free[0]] * phases
+        weights, factors = cp_form(np.ones(len(fitted[0])), [factor.T for factor in fitted], signed)
         return Solution(
-            [Aligned(weights[order]), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))],
+            cp_parts(weights, factors),
             result.errors,
             "converged" if result.converged else "max_iter",
             exact=not self.penalised and result.doubt <= _DOUBT_SHARE * abs(result.errors[-1]),

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tnd.decomposition.cp.als import hals
 from tnd.decomposition.problem import remaining_gain
 from tnd.decomposition.tucker.hosvd import Tucker
+from tnd.kernels.least_squares import hals
 from tnd.kernels.linalg import left_singular, squared_norm, unfold
 from tnd.kernels.tucker import expand, multiply, without
 

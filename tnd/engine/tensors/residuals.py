@@ -10,7 +10,7 @@ from tnd.engine.tensors.source import Source
 from tnd.kernels.block_statistics import zero_missing
 from tnd.kernels.boxes import Aligned, Modes, others
 from tnd.kernels.linalg import squared_norm
-from tnd.kernels.preparation import Expand, Kind, Rescale, adjust
+from tnd.kernels.preparation import AdjustmentKind, Expand, Rescale, adjust
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Measure:
     rescale: Rescale
     gaps: bool
     #: The adjustments that change the units; their values are the first operands.
-    units: list[tuple[Kind, Modes]]
+    units: list[tuple[AdjustmentKind, Modes]]
     #: Keeps the squares in the data's own units from overflowing.
     plain_rescale: Rescale
 

@@ -197,7 +197,7 @@ class Source:
         self._cells_visited += 0 if self.is_kept and work.kernel is _nothing else visited
         self._cells_read += 0 if self.is_kept or isinstance(data, np.ndarray) else visited
         execute = partial(execution.execute, data, prepared, schedule)
-        sums = checkpoint.current().totals(self.origin.name, prepared, schedule, execute)
+        sums = checkpoint.current().totals(self.origin, prepared, schedule.region, execute)
         if not surveying:
             return sums
         *sums, energy, magnitude, guess_error = sums
@@ -224,7 +224,7 @@ class Source:
             return [*compute(), np.array([self._cells_read, self._cells_visited]) - before]
 
         asked = (start, self._energy, self.dtype)
-        *results, counts = checkpoint.current().condensed(self.origin.name, asked, counted)
+        *results, counts = checkpoint.current().condensed(self.origin, asked, counted)
         self._cells_read, self._cells_visited = (before + counts).tolist()
         return results
 

@@ -8,13 +8,13 @@ import numpy as np
 from tnd.budget import memory_budget
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.boxes import Aligned
-from tnd.kernels.canonical import train_form, tucker_form
+from tnd.kernels.canonical import cp_form, train_form, tucker_form
 from tnd.kernels.linalg import double
 from tnd.kernels.tucker import from_front, mode_product
 from tnd.labels.tensor import Labels, take_labels
 from tnd.models.base import FitInfo
 from tnd.models.decompositions.base import Decomposition
-from tnd.models.decompositions.cp import CpModel
+from tnd.models.decompositions.cp import CpModel, cp_parts
 from tnd.models.decompositions.tt import TtModel, train_parts
 from tnd.models.decompositions.tucker import TuckerModel, tucker_parts
 from tnd.storage.arrays.labelled import default_dims
@@ -55,12 +55,7 @@ def to_tensorly(model: Any, preprocessed: bool) -> Any:
 
 
 def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
-    norms = [np.linalg.norm(factor, axis=0) for factor in factors]
-    units = [factor / np.where(norm, norm, 1) for factor, norm in zip(factors, norms, strict=True)]
-    units[0] = units[0] * np.where(weights == 0, 1, np.sign(weights))
-    weights = np.abs(weights) * np.prod(norms, axis=0)
-    order = np.argsort(-weights, kind="stable")
-    return [Aligned(weights[order]), *(Aligned(unit[:, order], (mode,)) for mode, unit in enumerate(units))]
+    return cp_parts(*cp_form(weights, factors))
 
 
 def _tucker_parts(core: np.ndarray, *factors: np.ndarray) -> list[Aligned]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import xarray as xr
 
-from tnd.kernels.boxes import Modes
+from tnd.kernels.boxes import Aligned, Modes
 from tnd.kernels.cp import expand
 from tnd.kernels.preparation import Expand
 from tnd.models.decompositions.base import Decomposition
@@ -37,3 +38,7 @@ class CpModel(Decomposition):
     def factors(self) -> dict[str, xr.DataArray]:
         """For each dim: (dim, component), with unit columns."""
         return {dim: self._labelled(number) for number, dim in enumerate(self.dims, 1)}
+
+
+def cp_parts(weights: np.ndarray, factors: Sequence[np.ndarray]) -> list[Aligned]:
+    return [Aligned(weights), *(Aligned(factor, (mode,)) for mode, factor in enumerate(factors))]

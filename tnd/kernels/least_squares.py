@@ -1,0 +1,37 @@
+"""Solves the normal equations `normal @ rows = target`, for any leading axes.
+
+`normal` is (..., rank, rank) and positive semidefinite; `rows` and `target` are (..., rank, size).
+"""
+
+import numpy as np
+
+# Keeps a component that the others duplicate where it is, and changes no fixed point.
+_DAMPING = 1e-13
+# A component with nothing to fit shrinks each sweep, and must stop before its squares underflow.
+_VANISHED = 1e-250
+# The other factors change each sweep, so one factor is not worth solving to the end.
+_HALS_CYCLES = 2
+
+
+def damped_solve(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
+    damped = normal.copy()
+    diagonal = np.einsum("...ii->...i", damped)
+    diagonal += np.where(diagonal.real < _VANISHED, 1, _DAMPING * diagonal)
+    return np.linalg.solve(damped, target)
+
+
+def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Steps towards the non-negative solution, one row at a time (Cichocki and Phan, 2009).
+
+    rows[k] ← max(0, rows[k] + (target[k] − normal[k] @ rows) / normal[k, k])
+    """
+    diagonal = np.einsum("...ii->...i", normal)[..., None]
+    inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > _VANISHED)
+    normal, target = normal * inverse, target * inverse
+    rows = start.copy()
+    for number in [*range(rows.shape[-2])] * _HALS_CYCLES:
+        one = slice(number, number + 1)
+        row = rows[..., one, :]
+        row += target[..., one, :] - normal[..., one, :] @ rows
+        np.maximum(row, 0, out=row)
+    return rows
