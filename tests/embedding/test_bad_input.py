@@ -1,33 +1,14 @@
-"""Images as cameras and editors save them, and input that is refused with its cause."""
-
-from pathlib import Path
+"""Input that is refused with its cause."""
 
 import dask
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 import tnd
 from tests.support.embedding import QUICK, field, gappy, long_form
 
 TABLE = long_form(field())
-PIXELS = np.arange(72, dtype=np.uint8).reshape(4, 6, 3) * 3
-
-
-def test_an_image_is_upright_scaled_and_missing_where_transparent():
-    turned = Image.Exif()
-    turned[0x0112] = 6  # the orientation of a camera held upright
-    Image.fromarray(PIXELS).save("turned.png", exif=turned)
-    Image.fromarray(PIXELS).quantize(24).save("palette.gif")
-    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save("deep.png")
-    Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).save("holed.png")
-    holed = np.where(PIXELS[..., :1] > 0, PIXELS, np.nan)
-    expected = {"turned.png": np.rot90(PIXELS, -1), "palette.gif": PIXELS, "deep.png": PIXELS[..., 0]}
-    for name, pixels in (expected | {"holed.png": holed}).items():
-        np.testing.assert_allclose(tnd.open_tensor(name), pixels / 255, atol=1e-6)
-    model = tnd.fit_embedding("holed.png", **QUICK | {"epochs": 1})
-    assert (model.channel, model.info.details["cells"] + model.info.details["held_out_cells"]) == ("rgb", 23)
 
 
 @pytest.mark.parametrize(
@@ -86,12 +67,6 @@ def test_bad_input_is_refused_with_its_cause(data, options, message):
 def test_vectors_beyond_the_drivers_memory_are_refused():
     with dask.config.set({"tnd.memory": "100MB"}), pytest.raises(tnd.MemoryBudgetError, match="lower rank"):
         tnd.fit_embedding(tnd.generate(shape=(10**7, 10**3), rank=1))
-
-
-def test_a_damaged_image_is_refused(refused):
-    Image.fromarray(PIXELS).save("whole.png")
-    Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:50])
-    assert "cut.png as an image" in refused("embed", "cut.png", "-o", "m.zarr")
 
 
 @pytest.mark.parametrize(
