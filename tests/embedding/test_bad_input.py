@@ -7,6 +7,8 @@ import pytest
 
 import tnd
 from tests.support.embedding import QUICK, field, gappy, long_form
+from tnd.api.call import Call
+from tnd.api.tensors import TRANSFORM, TRUNCATE
 
 TABLE = long_form(field())
 
@@ -89,8 +91,8 @@ def test_vectors_beyond_the_drivers_memory_are_refused():
         (lambda m: m.neighbours("site", of="s3"), "s3 has no observed cell"),
         (lambda m: m.neighbours("site", 23), "too few for 23 neighbours"),
         (lambda m: m.plot(layout="umap"), "unknown layout"),
-        (lambda m: m.transform(field()), "only for the labels"),
-        (lambda m: m.truncate(2), "fit that rank"),
+        (lambda m: Call(TRANSFORM, {}).run({"model": m, "input": field()}), "only for the labels"),
+        (lambda m: Call(TRUNCATE, {"rank": 2}).run({"model": m}), "fit that rank"),
         (lambda m: tnd.fit_embedding(field(), init=m), "init has rank 4"),
         (lambda m: tnd.fit_embedding(field()[1:], init=m, **QUICK), "other labels along 'day'"),
     ],

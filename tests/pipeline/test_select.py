@@ -5,7 +5,7 @@ import xarray as xr
 
 import tnd
 from tnd.api.call import Call
-from tnd.api.select import SELECT
+from tnd.api.tensors import SELECT
 
 COORDS = {
     "time": pd.date_range("2019-12-30", periods=5),

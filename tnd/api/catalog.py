@@ -5,13 +5,13 @@ from tnd.api.embedding import EMBED, PREDICT
 from tnd.api.ingest import INFO, INGEST
 from tnd.api.operation import Operation
 from tnd.api.presenting import EXPORT, REPORT
-from tnd.api.select import SELECT
 from tnd.api.tensors import (
     CP,
     EVALUATE,
     GENERATE,
     OPEN,
     RECONSTRUCT,
+    SELECT,
     SELECT_RANK,
     SVD,
     TRANSFORM,

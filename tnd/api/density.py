@@ -59,7 +59,7 @@ IMPUTE = Operation(
     ImputeOptions,
     f"{_STEPS}:impute",
     ROWS_OUTPUT,
-    on_decompositions=IMPUTE_TENSOR,
+    on_tensor_models=IMPUTE_TENSOR,
 )
 
 fit_density: "Callable[..., DensityModel]" = DENSITY.function(

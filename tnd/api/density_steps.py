@@ -7,7 +7,7 @@ from tnd.api.loading import with_init_loaded
 from tnd.density import plans
 from tnd.engine.tables.results import RowResult
 from tnd.engine.tensors.plan import Plan
-from tnd.models.density.model import DensityModel, as_density
+from tnd.models.density.model import DensityModel
 from tnd.options.base import Options
 from tnd.options.density import (
     DensityOptions,
@@ -47,15 +47,15 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
 
 
 def score(model: Any, table: Any, options: ScoreOptions) -> RowResult:
-    return as_density(model).scoring(table, options)
+    return DensityModel.require(model).scoring(table, options)
 
 
 def sample(model: Any, options: SampleOptions) -> RowResult:
-    return as_density(model).sampling(options)
+    return DensityModel.require(model).sampling(options)
 
 
 def impute(model: Any, table: Any, options: ImputeOptions) -> RowResult:
-    return as_density(model).imputing(table, options)
+    return DensityModel.require(model).imputing(table, options)
 
 
 def write_rows(rows: RowResult, destination: Destination, options: Options) -> Table:

@@ -6,7 +6,7 @@ from tnd.api.loading import with_init_loaded
 from tnd.engine.tables.results import RowResult
 from tnd.labels.observations import outline
 from tnd.models.embedding.cells import predicting
-from tnd.models.embedding.model import EmbeddingModel, as_embedding
+from tnd.models.embedding.model import EmbeddingModel
 from tnd.options.embedding import EmbeddingOptions, PredictOptions
 from tnd.storage.tables.opening import open_table
 from tnd.storage.tensor_files import files_of
@@ -29,4 +29,4 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
 
 
 def predict(model: Any, table: Any, options: PredictOptions) -> RowResult:
-    return predicting(as_embedding(model), open_table(table), options)
+    return predicting(EmbeddingModel.require(model), open_table(table), options)

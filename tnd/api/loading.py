@@ -1,11 +1,13 @@
 """Opens saved models, and paths that may hold a model, a tensor or a table."""
 
 import os
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from tnd.api.operation import is_path
 from tnd.errors import InputError
+from tnd.models.base import Model, read_model
 from tnd.options.data import OpenOptions
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.output import saved
@@ -28,16 +30,22 @@ def model_kind(path: str | os.PathLike[str] | Location) -> str | None:
     return (saved.marker(locate(path)) or {}).get("model")
 
 
-def is_decomposition(path: str | os.PathLike[str] | Location) -> bool:
-    return model_kind(path) not in (None, "density")
+def holds_tensor_model(path: str | os.PathLike[str] | Location) -> bool:
+    from tnd.models.tensor.base import TensorModel
+
+    kind = model_kind(path)
+    return isinstance(kind, str) and issubclass(_model_type(path, kind), TensorModel)
+
+
+def _model_type(path: object, kind: str) -> type[Model]:
+    if kind not in _MODEL_TYPES:
+        raise InputError(f"{path} holds a {kind!r} model, which this tnd does not know; upgrade tnd")
+    return resolve_name(_MODEL_TYPES[kind])
 
 
 def load_model(path: str | os.PathLike[str]) -> Any:
     """Load a model that `save` or a command wrote. No code is run from the store."""
-    if (kind := model_kind(path)) not in _MODEL_TYPES:
-        saved.read(locate(path), "model")  # which says what is wrong with anything that is no model
-        raise InputError(f"{path} holds a {kind!r} model, which this tnd does not know; upgrade tnd")
-    return resolve_name(_MODEL_TYPES[kind]).load(path)
+    return read_model(path, partial(_model_type, path))
 
 
 def with_init_loaded(options: Any) -> Any:

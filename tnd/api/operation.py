@@ -74,12 +74,12 @@ class Operation:
     plan: str | None = None
     #: Whether it computes enough to need a cluster.
     heavy: bool = True
-    #: What it is instead where its model is a decomposition, and not a density model.
-    on_decompositions: "Operation | None" = None
+    #: The operation that takes its place where the model is one of a tensor, and not a density model.
+    on_tensor_models: "Operation | None" = None
 
     @property
     def variants(self) -> "list[Operation]":
-        return [self, *filter(None, [self.on_decompositions])]
+        return [self, *filter(None, [self.on_tensor_models])]
 
     @property
     def option_sets(self) -> list[type[Options]]:

@@ -1,19 +1,20 @@
-"""Stores and describes the results of operations."""
+"""What the operations on tensors run, and how results are stored and described."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 import xarray as xr
 
-from tnd.api.selection import by_labels
 from tnd.engine.tensors import netcdf_writing, writing
+from tnd.labels.selection import by_labels
 from tnd.models.base import Model
-from tnd.models.decompositions.base import as_decomposition
-from tnd.models.tensor import exports
+from tnd.models.decompositions.base import Decomposition
+from tnd.models.decompositions.truncation import Truncatable
+from tnd.models.tensor.base import TensorModel
 from tnd.options.base import Options
 from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.options.presenting import ReconstructOptions
+from tnd.options.selection import SelectOptions
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.formats import netcdf_output
@@ -28,16 +29,21 @@ def unchanged(value: Any, options: Options) -> Any:
     return value
 
 
+def select(x: Any, options: SelectOptions) -> xr.DataArray:
+    return by_labels(as_labelled(x), options.where)
+
+
 def transform(model: Model, x: Any, options: TransformOptions) -> xr.DataArray:
-    return as_decomposition(model).transform(x, options.dim)
+    advice = "; any other has parameters only for the labels that it was fitted to"
+    return Decomposition.require(model, advice).transform(x, options.dim)
 
 
 def impute(model: Model, x: Any, options: Options) -> xr.DataArray:
-    return as_decomposition(model).impute(x)
+    return TensorModel.require(model).impute(x)
 
 
 def truncate(model: Model, options: TruncateOptions) -> Model:
-    return as_decomposition(model).truncate(options.rank, max_error=options.max_error)
+    return Truncatable.require(model, "; fit that rank instead").truncate(**options.model_dump())
 
 
 def write_model(model: Model, destination: Destination, options: Options) -> Model:
@@ -51,11 +57,11 @@ def write_tensor(x: Any, destination: Destination, options: Options) -> xr.DataA
 
 
 def write_reconstruction(model: Model, destination: Destination, options: ReconstructOptions) -> xr.DataArray:
-    x = by_labels(as_decomposition(model).reconstruct(), options.where or {})
+    model = TensorModel.require(model)
+    x = by_labels(model.reconstruct(), options.where or {})
     if not x.dims:  # one cell, which is written as a tensor of one cell
-        x = x.expand_dims(as_decomposition(model).dims)
-    # An approximation must not take the place of the data that it came from.
-    guarded = replace(destination, inputs=(*destination.inputs, *model.info.inputs))
+        x = x.expand_dims(model.dims)
+    guarded = model.sparing_inputs(destination)
     by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
     if (options.format or by_suffix) == "zarr":
         return write_tensor(x, guarded, options)
@@ -64,7 +70,7 @@ def write_reconstruction(model: Model, destination: Destination, options: Recons
 
 
 def write_factors(model: Model, destination: Destination, options: Options) -> dict[str, Any]:
-    return {"files": exports.write_csv(as_decomposition(model), destination)}
+    return {"files": TensorModel.require(model).write_csv(destination)}
 
 
 def write_summary(value: Any, destination: Destination, options: Options) -> Any:

@@ -16,6 +16,7 @@ from tnd.options.decomposition import (
     TuckerOptions,
 )
 from tnd.options.presenting import ReconstructOptions
+from tnd.options.selection import SelectOptions
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -79,7 +80,7 @@ TRANSFORM = Operation(
 )
 IMPUTE_TENSOR = Operation(
     "impute",
-    "Write a tensor with its gaps filled in.",
+    "Write a tensor with its missing cells filled in.",
     {"model": MODEL, "input": TENSOR},
     WriteOptions,
     "tnd.api.results:impute",
@@ -108,6 +109,14 @@ OPEN = Operation(
     {"path": TENSOR},
     Options,
     "tnd.api.results:unchanged",
+    heavy=False,
+)
+SELECT = Operation(
+    "select",
+    "Take part of a tensor by its labels, without copying it.",
+    {"input": TENSOR},
+    SelectOptions,
+    "tnd.api.results:select",
     heavy=False,
 )
 

@@ -29,10 +29,10 @@ def _option_sets(operation: Operation) -> list[type[Options]]:
 
 def _perform(operation: Operation, /, **typed: Any) -> None:
     values = {name: value for options in _option_sets(operation) for name, value in given(options).items()}
-    if operation.on_decompositions:
-        from tnd.api.loading import is_decomposition
+    if operation.on_tensor_models:
+        from tnd.api.loading import holds_tensor_model
 
-        operation = operation.on_decompositions if is_decomposition(*typed["model"]) else operation
+        operation = operation.on_tensor_models if holds_tensor_model(*typed["model"]) else operation
     operation.parse(values)  # a slip in an option is reported before the slow imports
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
     dry_run = typed.get("dry_run", False)

@@ -16,7 +16,7 @@ from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.chain.batches import Form
 from tnd.labels.tensor import take_labels
-from tnd.models.density.model import DensityModel, as_density
+from tnd.models.density.model import DensityModel
 from tnd.models.density.pmf import dim_categories
 from tnd.options.density import ChainOptions, DensityOptions, PmfOptions
 from tnd.storage.tables.labels import Categories
@@ -51,7 +51,7 @@ def form_of(options: ChainOptions, sizes: Sequence[int], resources: Resources) -
 def starting_model(options: ChainOptions) -> DensityModel | None:
     if options.init is None:
         return None
-    init = as_density(options.init)
+    init = DensityModel.require(options.init)
     purification = init.chain.cores[0].shape[1]
     if (init.model, init.rank, options.purification or purification) != (
         options.model,

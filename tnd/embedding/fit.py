@@ -19,10 +19,9 @@ from tnd.engine.training.shards import Rows, join
 from tnd.engine.training.sparse import Pace, SparseLearner, Tabled, first_sparse_state
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.network import at_cells, input_width
-from tnd.labels.lookup import index_of
 from tnd.labels.observations import Observations, observe
 from tnd.models.base import FitInfo
-from tnd.models.embedding.model import EmbeddingModel, as_embedding
+from tnd.models.embedding.model import EmbeddingModel
 from tnd.options.embedding import EmbeddingOptions
 
 _WIDEST_INPUT = 4096
@@ -55,7 +54,7 @@ def _form(data: Observations, options: EmbeddingOptions, resources: Resources) -
 def _starting_model(data: Observations, options: EmbeddingOptions) -> EmbeddingModel | None:
     if options.init is None:
         return None
-    init = as_embedding(options.init)
+    init = EmbeddingModel.require(options.init)
     if (init.rank, init.combine, init.hidden) != (options.rank, options.combine, options.hidden or ()):
         raise InputError(
             f"init has rank {init.rank}, combine {init.combine} and hidden {init.hidden}; ask for the same"
@@ -63,7 +62,7 @@ def _starting_model(data: Observations, options: EmbeddingOptions) -> EmbeddingM
     if (init.dims, init.channel_mode) != (data.labels.dims, data.channel):
         raise InputError(f"init has the dims {init.dims} and the channel {init.channel}, unlike the data")
     for mode, dim in enumerate(init.dims):
-        if not index_of(init.labels, mode).equals(index_of(data.labels, mode)):
+        if not init.labels.index(mode).equals(data.labels.index(mode)):
             raise InputError(f"init has other labels along {dim!r} than the data")
     return init
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from tnd.errors import InputError
 from tnd.kernels.hashing import scrambled
-from tnd.labels.lookup import index_of
 from tnd.labels.observations import Observations
 
 #: Counts are exact up to this many, and within about 1% beyond.
@@ -58,7 +57,7 @@ def require_dims(data: Observations, sketch: Sketch) -> None:
     names = [data.labels.dims[mode] for mode in data.modes]
     if cells < _LEAST_FILL * math.prod(data.labels.shape[mode] for mode in data.modes):
         for name, mode in zip(names, data.modes, strict=True):
-            if (index := index_of(data.labels, mode)).dtype.kind == "f" and (index % 1 > 0).any():
+            if (index := data.labels.index(mode)).dtype.kind == "f" and (index % 1 > 0).any():
                 raise _doubt(data, f"{name!r} holds fractions")
     if idle := [
         repr(name) for name, left in zip(names, without, strict=True) if left > (1 - _LEAST_LOSS) * cells

@@ -1,4 +1,4 @@
-"""How well a decomposition describes a tensor."""
+"""How well a model describes a tensor."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from tnd.engine.tensors.residuals import Residuals
-from tnd.models.decompositions.base import as_decomposition
+from tnd.models.tensor.base import TensorModel
 from tnd.options.data import EvaluateOptions
 
 
@@ -15,7 +15,7 @@ def _named(errors: Residuals) -> dict[str, Any]:
 
 
 def evaluate(model: Any, x: Any, options: EvaluateOptions) -> xr.Dataset:
-    model = as_decomposition(model)
+    model = TensorModel.require(model)
     along = tuple(sorted(model.labels.modes(options.along or (), "along")))
     errors = model.measure(x, along)
     measures = {**_named(errors), "compression_ratio": model.compression_ratio}

@@ -9,7 +9,7 @@ from tnd.errors import InputError
 from tnd.evaluation.holdout import ScatteredCells
 from tnd.kernels.boxes import Aligned, Box, split, within
 from tnd.kernels.cp import expand
-from tnd.models.decompositions.base import Expansion
+from tnd.models.tensor.base import Expansion
 from tnd.options.data import GenerateOptions
 from tnd.storage.arrays.chunk_sizes import merged_evenly
 from tnd.storage.arrays.labelled import default_dims, labelled

@@ -1,4 +1,4 @@
-"""Finds labels along a dim, however a table or a user spells them."""
+"""Finds labels along a dim: exactly, or however a table or a user spells them."""
 
 from collections.abc import Mapping, Set
 from typing import Any
@@ -6,21 +6,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import xarray as xr
 
 from tnd.errors import InputError
-from tnd.labels.tensor import Labels
 from tnd.options.embedding import LabelOptions
 from tnd.storage.arrays.labelled import shown_label
 from tnd.storage.tables import spelling
 
-_PLAIN = LabelOptions.parse({})
+#: The end of a time that names its zone.
 _ZONE = r":.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
-def index_of(labels: Labels, mode: int) -> pd.Index:
-    """A dim's labels. Without any, they are its positions."""
-    dim = labels.dims[mode]
-    return labels.coords.indexes[dim] if dim in labels.coords.xindexes else pd.RangeIndex(labels.shape[mode])
+def is_time(index: pd.Index) -> bool:
+    return isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex)
+
+
+def describe_range(index: pd.Index) -> str:
+    """The first and the last label, for an error."""
+    return f"from {shown_label(index[0])} to {shown_label(index[-1])}"
+
+
+def reordering(index: pd.Index, wanted: pd.Index, dim: str) -> np.ndarray | None:
+    """The positions in the data's `index` of a model's labels, matched exactly. None if they are in order."""
+    if wanted.equals(index):
+        return None
+    if not (wanted.is_unique and index.is_unique):
+        raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
+    order = index.get_indexer(wanted)
+    if (order < 0).any():
+        raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
+    return order
 
 
 def is_one_label(index: pd.Index, wanted: Any) -> bool:
@@ -45,7 +60,7 @@ def _tidy(labels: pd.Index) -> pd.Index:
 
 
 def _dates(texts: pd.Index, zone: Any, date_format: str | None, where: str) -> pd.DatetimeIndex:
-    """A time that names no zone is in `zone`."""
+    """Texts as times. One that names no zone is in `zone`."""
     times = spelling.date_labels(texts.tolist(), date_format, where)
     times = pd.to_datetime(texts if times is None else times, format="ISO8601", errors="coerce", utc=True)
     if zone is None:
@@ -55,14 +70,15 @@ def _dates(texts: pd.Index, zone: Any, date_format: str | None, where: str) -> p
 
 
 def _numbers(texts: pd.Index, are_whole: bool, decimal: str | None, where: str) -> pd.Index:
-    """Among whole numbers, 1.000 may be a thousand."""
+    """Texts as numbers. Where the dim's labels are whole numbers, 1.000 may mean a thousand."""
     marks = [decimal] if decimal else [".", ","]
     numbers = spelling.number_labels(pa.array(texts, pa.string()), marks, are_whole, where)
     return pd.Index(pd.to_numeric(texts, errors="coerce") if numbers is None else numbers)
 
 
 def _positions(index: pd.Index, asked: pd.Index, dim: str, options: LabelOptions) -> np.ndarray:
-    is_text, where = asked.inferred_type == "string", f"the dim {dim!r}"
+    is_text = asked.inferred_type == "string"
+    where = f"the dim {dim!r}"
     if isinstance(index, pd.DatetimeIndex):
         if is_text or asked.inferred_type == "date":
             asked = _dates(_tidy(asked), index.tz, options.date_format, where)
@@ -81,7 +97,7 @@ def _positions(index: pd.Index, asked: pd.Index, dim: str, options: LabelOptions
     return positions
 
 
-def locate(index: pd.Index, wanted: Any, dim: str, options: LabelOptions = _PLAIN) -> np.ndarray:
+def locate(index: pd.Index, wanted: Any, dim: str, options: LabelOptions | None = None) -> np.ndarray:
     """The position of one label, or of each in a list. Text is read as that of a long table is."""
     if not index.is_unique:
         raise InputError(f"dim {dim!r} has repeated labels, so a label does not name one index")
@@ -92,11 +108,10 @@ def locate(index: pd.Index, wanted: Any, dim: str, options: LabelOptions = _PLAI
         codes, asked = asked.factorize(use_na_sentinel=False)
     positions = np.where(asked.to_flat_index().isna(), -1, 0)
     if not positions.any():
-        positions = _positions(index, asked, dim, options)
+        positions = _positions(index, asked, dim, options or LabelOptions.parse({}))
     if positions.min() < 0:
         label = shown_label(asked[int(positions.argmin())])
-        ends = (shown_label(index[0]), shown_label(index[-1]))
         raise InputError(
-            f"the model has no label {label!r:.60} along {dim!r}; its first is {ends[0]}, its last {ends[1]}"
+            f"the model has no label {label!r:.60} along {dim!r}, whose labels run {describe_range(index)}"
         )
     return positions[codes]

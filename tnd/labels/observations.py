@@ -15,7 +15,7 @@ from tnd.engine.tensors.cache import working_dtype
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, others
-from tnd.labels.lookup import index_of, locate
+from tnd.labels.lookup import locate
 from tnd.labels.tensor import Labels, take_labels
 from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions, TableOptions
@@ -215,7 +215,7 @@ def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel:
         raise InputError(f"the data has dims {own.dims}, but the model has {labels.dims}")
     order, channels = own.modes(labels.dims, "dims"), _channels(labels, channel)
     parts, read = sparse_cells(stored, None, channels)
-    places = [locate(index_of(labels, n), index_of(own, m), own.dims[m]) for n, m in enumerate(order)]
+    places = [locate(labels.index(n), own.index(m), own.dims[m]) for n, m in enumerate(order)]
     moved = _Moved(read, order, places, (channel, channels))
     return Observations(labels, channel, parts, moved, stored.dtype, array.paths, in_memory=False)
 
@@ -238,12 +238,12 @@ class _Moved(CellReader):
 def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, channel: Any) -> Observations:
     dims, variables, columns = labels.dims, [], tables[0].columns
     if channel == len(dims) - 1 and dims[channel] not in columns and labels.shape[channel] > 1:
-        dims, variables = dims[:-1], [str(name) for name in index_of(labels, channel)]
+        dims, variables = dims[:-1], [str(name) for name in labels.index(channel)]
     variable = options.variable or (labels.name if labels.name in columns else None)
     rows = LongRows(tables, options.model_copy(update={"dim_names": dims, "variable": variable}), variables)
     axes = []
     for mode, axis in enumerate(_axes(rows, named=True)):
-        index = index_of(labels, mode)
+        index = labels.index(mode)
         if index.inferred_type == "string" == axis.spelled.inferred_type:  # 12 may be a name here too
             positions = locate(index, axis.spelled, dims[mode])
         else:

@@ -12,16 +12,19 @@ from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, Shape, others
+from tnd.labels.lookup import is_time, reordering
 from tnd.storage.arrays.labelled import check_values, default_dims
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.objects import as_labelled
 from tnd.storage.output import encoding
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Labels:
+    """All of a labelled tensor but its values."""
+
     dims: tuple[str, ...]
     shape: Shape
     coords: xr.Coordinates = field(default_factory=xr.Coordinates)
@@ -32,6 +35,11 @@ class Labels:
     def of(cls, array: xr.DataArray) -> Self:
         coords = array.coords.to_dataset().compute().drop_encoding().coords
         return cls(array.dims, array.shape, coords, array.name, dict(array.attrs))  # type: ignore[arg-type]
+
+    def index(self, mode: int) -> pd.Index:
+        """A dim's labels. Without any, they are its positions."""
+        dim = self.dims[mode]
+        return self.coords.indexes[dim] if dim in self.coords.xindexes else pd.RangeIndex(self.shape[mode])
 
     def modes(self, dims: Sequence[str | int], option: str) -> Modes:
         """The axis numbers of dims that are given by name or by number."""
@@ -51,8 +59,8 @@ class Labels:
     def sample_mode(self) -> int:
         """The dim that holds dates or is called time; failing that, the first."""
         for mode, dim in enumerate(self.dims):
-            index = self.coords.indexes.get(dim)
-            if dim.lower() == "time" or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | xr.CFTimeIndex):
+            index = self.index(mode)
+            if dim.lower() == "time" or is_time(index) or isinstance(index, pd.PeriodIndex):
                 return mode
         return 0
 
@@ -99,6 +107,7 @@ class Labels:
             encoding.encode(self.coords.to_dataset())
 
     def explain(self, error: BadCellError) -> InputError:
+        """The error for a missing or infinite cell, which names the cell by its labels."""
         place = ", ".join(
             f"{dim}={self.coords[dim].to_index()[index] if dim in self.coords else index}"
             for dim, index in zip(self.dims, error.index, strict=True)
@@ -109,7 +118,7 @@ class Labels:
             )
         return InputError(f"the data has an infinite value at {place}")
 
-    def allowing_missing(self, source: Source, work: Callable[[], Result]) -> Result:
+    def allowing_missing(self, source: Source, work: Callable[[], T]) -> T:
         """Do the work as if no cell were missing, which is quicker, and start again if one is."""
         while True:
             try:
@@ -152,23 +161,12 @@ class Labels:
         """`array` with its labels along `dim` in this order, if both have labels there."""
         if dim not in self.coords.xindexes or dim not in array.xindexes:
             return array
-        order = _positions(self.coords[dim].to_index(), array.indexes[dim], dim)
+        order = reordering(array.indexes[dim], self.coords[dim].to_index(), dim)
         return array if order is None else array.isel({dim: order})
 
 
-def _positions(wanted: pd.Index, found: pd.Index, dim: str) -> np.ndarray | None:
-    if wanted.equals(found):
-        return None
-    if not (wanted.is_unique and found.is_unique):
-        raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
-    order = found.get_indexer(wanted)
-    if (order < 0).any():
-        raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
-    return order
-
-
 def take_labels(x: Any) -> tuple[OpenArray, Labels]:
-    """The entrance: all that later steps need to know of a user's tensor is found here, once."""
+    """Open a user's tensor, once, as its values and its labels."""
     if type(x) is np.ndarray:  # xarray's overhead would show in a small fit
         dims = default_dims(x.ndim)
         check_values(x.shape, x.dtype, dims, "the tensor")

@@ -2,10 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from importlib.metadata import version
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import xarray as xr
 
@@ -15,6 +16,9 @@ from tnd.plots.text import format_summary
 from tnd.storage.files.locations import locate
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
+
+if TYPE_CHECKING:
+    from tnd.plots.sheet import Sheet
 
 
 @cache
@@ -53,15 +57,16 @@ class FitInfo:
 
     def summary(self) -> dict[str, Any]:
         figures = {"method": self.method, "relative_error": self.relative_error, "loss": self.loss}
-        figures |= {**self.details, "passes": self.passes, "seconds": self.seconds}
-        return {name: value for name, value in figures.items() if value is not None} | {
-            "stop_reason": self.stop_reason
-        }
+        figures |= self.details
+        figures |= {"passes": self.passes, "seconds": self.seconds, "stop_reason": self.stop_reason}
+        return {name: value for name, value in figures.items() if value is not None}
 
 
 class Model(ABC):
     #: The name under which this type is saved, and which `load_model` knows.
     kind: ClassVar[str]
+    #: How an error asks for this type.
+    description: ClassVar[str]
     info: FitInfo
 
     @abstractmethod
@@ -76,13 +81,22 @@ class Model(ABC):
     @abstractmethod
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self: ...
 
+    @abstractmethod
+    def sheet(self, **choices: Any) -> "Sheet":
+        """The panels that `plot` and reports draw. Only this loads matplotlib."""
+
+    @classmethod
+    def require(cls, model: Any, advice: str = "") -> Self:
+        """`model`, which must be of this type."""
+        if not isinstance(model, cls):
+            kind = getattr(model, "kind", type(model).__name__)
+            raise InputError(f"this needs {cls.description}, not one of the kind {kind}{advice}")
+        return model
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        dataset, record = saved.read(locate(path), "model")
-        if record["model"] != cls.kind:
-            raise InputError(f"{path} holds a model of the kind {record['model']}, not {cls.kind}")
-        with saved.naming_damage(path):
-            return cls.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
+        """Load a saved model of this type."""
+        return read_model(path, lambda kind: cls)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""
@@ -96,3 +110,13 @@ class Model(ABC):
 
     def _repr_html_(self) -> str:
         return notebook_view(f"tnd.{type(self).__name__}", self.summary())
+
+
+def read_model(path: str | os.PathLike[str], type_of: Callable[[str], type[Model]]) -> Any:
+    """The model saved at `path`, as the type that `type_of` gives for its kind."""
+    dataset, record = saved.read(locate(path), "model")
+    model_type = type_of(record["model"])
+    if record["model"] != model_type.kind:
+        raise InputError(f"{path} holds a model of the kind {record['model']}, not {model_type.kind}")
+    with saved.naming_damage(path):
+        return model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tnd.api.density import DENSITY, PMF
-from tnd.api.loading import is_decomposition
+from tnd.api.loading import holds_tensor_model
 from tnd.api.operation import Operation, is_path_list
 from tnd.errors import InputError, TndError
 from tnd.storage.files.locations import Location, locate
@@ -93,21 +93,21 @@ def _is_step(key: str, value: Any, steps: Collection[str]) -> bool:
     return key != "path" and isinstance(value, str) and value in steps
 
 
-def _takes_decomposition(step: Step, earlier: Mapping[str, list[Task]], folder: Path) -> bool:
+def _takes_tensor_model(step: Step, earlier: Mapping[str, list[Task]], folder: Path) -> bool:
     model = step.values.get("model", step.sweep.get("model", [None])[0])
     if not isinstance(model, str) or not model:
         return False
     if model in earlier:
         return earlier[model][0].operation not in (DENSITY, PMF)
-    return is_decomposition(locate(model, folder))
+    return holds_tensor_model(locate(model, folder))
 
 
 def expand(
     step: Step, names: Collection[str], earlier: Mapping[str, list[Task]], folder: Path, output: Location
 ) -> list[Task]:
     _require_small(math.prod(map(len, step.sweep.values())))
-    if step.operation.on_decompositions and _takes_decomposition(step, earlier, folder):
-        step = replace(step, operation=step.operation.on_decompositions)
+    if step.operation.on_tensor_models and _takes_tensor_model(step, earlier, folder):
+        step = replace(step, operation=step.operation.on_tensor_models)
     tasks: list[Task] = []
     for point in product(*step.sweep.values()):
         swept = dict(zip(step.sweep, point, strict=True))

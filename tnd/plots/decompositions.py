@@ -41,7 +41,7 @@ def _factor(array: xr.DataArray, numbers: list[int], title: str) -> list[Panel]:
 def _convergence(model: Any) -> list[Panel]:
     info = model.info
     # Methods that go once from dim to dim record the error after each, which rises.
-    by_dim = info.method.endswith(("hosvd", "tt-svd")) and not info.details.get("filled")
+    by_dim = info.method.endswith(("hosvd", "tt-svd")) and not model.was_filled
     if len(info.history) < 2 or by_dim or info.method.endswith("truncated"):
         return []
     return [partial(panels.convergence, info=info, measure="relative error")]

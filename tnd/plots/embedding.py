@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 
 from tnd.errors import unknown_name
 from tnd.kernels import arrangement
-from tnd.labels.lookup import index_of
 from tnd.labels.observations import observe_like
 from tnd.options.tables import OpenDataOptions
 from tnd.plots import panels
@@ -32,7 +31,7 @@ def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> N
         places[:, 0], places[:, 1], s=24 if len(shown) <= 100 else 6, c=np.arange(len(shown)), linewidths=0
     )
     if len(shown) <= _MOST_NAMED:
-        for label, place in zip(index_of(model.labels, mode)[shown], places, strict=True):
+        for label, place in zip(model.labels.index(mode)[shown], places, strict=True):
             text = literal(shown_label(label), 14)
             axes.annotate(text, place, (3, 3), textcoords="offset points", fontsize="x-small")
     part = f" ({len(shown):,} of {len(order):,})" if len(shown) < len(order) else ""
@@ -111,7 +110,7 @@ def _pictures(model: Any, data: Any, orders: Sequence[np.ndarray]) -> list[Panel
     # Reordered, the first pixel is of observed indices, so some value is finite.
     limits = np.nanpercentile(pictures["Model"], [0.5, 99.5])
     where = ", ".join(
-        f"{model.dims[m]} = {shown_label(index_of(model.labels, m)[at])}" for m, at in fixed.items()
+        f"{model.dims[m]} = {shown_label(model.labels.index(m)[at])}" for m, at in fixed.items()
     )
     return [
         partial(

@@ -12,7 +12,6 @@ import xarray as xr
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 
-from tnd.models.base import FitInfo
 from tnd.plots.coordinates import Ruler, ruler_of
 from tnd.plots.sheet import Panel, literal
 
@@ -176,7 +175,8 @@ def spectrum(axes: Axes, lines: Mapping[str, Any], title: str) -> None:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
 
 
-def convergence(axes: Axes, info: FitInfo, measure: str, along: str = "iteration") -> None:
+def convergence(axes: Axes, info: Any, measure: str, along: str = "iteration") -> None:
+    """The history in a model's `info`."""
     steps = np.arange(1, len(info.history) + 1)
     ending = "" if info.stop_reason == "converged" else f" (stopped: {literal(info.stop_reason)})"
     series(axes, {measure: info.history}, f"Convergence{ending}", along, steps)

@@ -11,7 +11,7 @@ import tnd
 from tests.support.coordinates import DAYS, UNUSUAL
 from tests.support.oracles import error, planted
 from tests.support.stores import FITS, assert_same_parts
-from tnd.models.decompositions.base import Expansion
+from tnd.models.tensor.base import Expansion
 
 each_model = pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
 

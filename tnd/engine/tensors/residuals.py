@@ -1,6 +1,6 @@
 """Measures data minus model directly, block by block, which no cancellation can spoil."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
 from tnd.engine.tensors.source import Source
 from tnd.kernels.block_statistics import zero_missing
-from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.boxes import Aligned, Modes, cells, others
 from tnd.kernels.linalg import squared_norm
 from tnd.kernels.preparation import AdjustmentKind, Expand, Rescale, adjust
 
@@ -25,9 +25,26 @@ class Residuals:
     observed: np.ndarray
     along: "Residuals | None" = None
 
+    @classmethod
+    def from_totals(cls, totals: Sums, to_units: Callable[[np.ndarray], np.ndarray]) -> "Residuals":
+        """`totals` are Σ|error|², Σ|data|², Σ|plain error|², the count of cells and max|plain error|.
+
+        Each is one number, or has one for each position. `to_units` takes a plain error to the data's units.
+        """
+        errors, energy, plain, count, largest = totals
+        seen = np.where(count > 0, 1.0, np.nan)
+        rms = to_units(np.sqrt(plain / np.maximum(count, 1)) * seen)
+        each = cls(
+            relative_error(errors, energy) * seen, rms, to_units(largest * seen), count.astype(np.int64)
+        )
+        if not count.ndim:
+            return each
+        overall = [*(total.sum() for total in totals[:-1]), largest.max()]
+        return replace(cls.from_totals(overall, to_units), along=each)
+
 
 def relative_error(error_energy: np.ndarray | float, energy: np.ndarray | float) -> np.ndarray:
-    """Zero data that is met exactly has error 0."""
+    """√(error_energy / energy), which is 0 for zero data that is met exactly."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(np.equal(error_energy, 0), 0.0, np.sqrt(np.divide(error_energy, energy)))
 
@@ -40,10 +57,12 @@ def _squares(block: np.ndarray, along: Modes) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Measure:
+    """The kernel: one block's share of the totals that `Residuals.from_totals` takes."""
+
     expand: Expand
     along: Modes
     rescale: Rescale
-    gaps: bool
+    has_missing: bool
     #: The adjustments that change the units; their values are the first operands.
     units: list[tuple[AdjustmentKind, Modes]]
     #: Keeps the squares in the data's own units from overflowing.
@@ -52,15 +71,13 @@ class _Measure:
     def __call__(self, block: np.ndarray, *operands: np.ndarray) -> Sums:
         rest = others(block.ndim, self.along)
         residual = block - self.rescale(self.expand(*operands[len(self.units) :]))
-        counts = np.full(
-            [block.shape[mode] for mode in self.along],
-            block.size // np.prod([block.shape[m] for m in self.along], dtype=int),
-        )
-        gaps = self.gaps
+        counts = np.full([block.shape[mode] for mode in self.along], cells(block.shape, rest))
+        has_missing = self.has_missing
         for (kind, modes), values in zip(self.units, operands, strict=False):
             if kind == "weights" and not values.all():  # a cell without weight is not modelled
-                residual, gaps = adjust(residual, "observed", modes, values != 0), True
-        if gaps:
+                residual = adjust(residual, "observed", modes, values != 0)
+                has_missing = True
+        if has_missing:
             counts = np.asarray(
                 counts - np.count_nonzero(np.isnan(residual), axis=rest if self.along else None)
             )
@@ -72,41 +89,25 @@ class _Measure:
                 residual = adjust(residual, kind, modes, 1 / np.where(values != 0, values.real, 1))
             residual = self.plain_rescale(residual)
             plain = _squares(residual, self.along)
-        return [
-            errors,
-            _squares(block, self.along),
-            plain,
-            counts,
-            np.asarray(np.abs(residual).max(axis=rest)),
-        ]
+        largest = np.asarray(np.abs(residual).max(axis=rest))
+        return [errors, _squares(block, self.along), plain, counts, largest]
 
 
 def measure_residuals(
     source: Source, expand: Expand, parts: Sequence[Aligned], along: Modes = ()
 ) -> Residuals:
-    """`parts` model the adjusted data, in its own units. A source with gaps must be showing them."""
+    """`parts` model the adjusted data, in its own units. A source must show its missing cells."""
     spec = PassSpec([*[Total(along)] * 4, Total(along, merge=np.maximum)], scratch=2)
     units = [step for step in source.adjustments if step.kind in ("scale", "weights")]
     operands = [*(step.values for step in units), *parts]
-    kinds, plain_rescale = [(step.kind, step.values.modes) for step in units], Rescale()
+    kinds = [(step.kind, step.values.modes) for step in units]
+    plain_rescale = Rescale()
     for step in units:
         if step.kind == "scale":
             plain_rescale = plain_rescale.towards_one(float(step.values.array.max()))
     while True:
         kernel = _Measure(expand, along, source.rescale, source.has_missing, kinds, plain_rescale)
-        *sums, largest = source.run(Pass(kernel, operands, spec))
+        totals = source.run(Pass(kernel, operands, spec))
         if kernel.rescale == source.rescale:  # or else this pass found the values too extreme to square
             break
-
-    def summarize(
-        errors: np.ndarray, energy: np.ndarray, plain: np.ndarray, count: np.ndarray, peak: np.ndarray
-    ) -> Residuals:
-        seen = np.where(count > 0, 1.0, np.nan)
-        rms, peak = (
-            plain_rescale.undo(source.rescale.undo(value * seen))
-            for value in (np.sqrt(plain / np.maximum(count, 1)), peak)
-        )
-        return Residuals(relative_error(errors, energy) * seen, rms, peak, count.astype(np.int64))
-
-    overall = summarize(*(np.asarray(total.sum()) for total in sums), largest.max())  # type: ignore[call-arg]
-    return replace(overall, along=summarize(*sums, largest)) if along else overall  # type: ignore[call-arg]
+    return Residuals.from_totals(totals, lambda errors: plain_rescale.undo(source.rescale.undo(errors)))

@@ -1,10 +1,12 @@
 """The result of `cp`. Its parts are the weights and then the factors."""
 
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import xarray as xr
 
+from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes
 from tnd.kernels.cp import expand
 from tnd.kernels.preparation import Expand
@@ -38,6 +40,10 @@ class CpModel(Decomposition):
     def factors(self) -> dict[str, xr.DataArray]:
         """For each dim: (dim, component), with unit columns."""
         return {dim: self._labelled(number) for number, dim in enumerate(self.dims, 1)}
+
+    def truncate(self, rank: Any = None, *, max_error: float | None = None) -> NoReturn:
+        """Always an error: CP's components are not orthogonal, so the leading ones are not the best fit."""
+        raise InputError("the best lower-rank fit is no part of this cp model; fit that rank instead")
 
 
 def cp_parts(weights: np.ndarray, factors: Sequence[np.ndarray]) -> list[Aligned]:

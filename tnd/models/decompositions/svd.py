@@ -11,7 +11,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes
 from tnd.kernels.linalg import rank_within
 from tnd.kernels.preparation import Expand
-from tnd.models.decompositions.base import Decomposition
+from tnd.models.decompositions.truncation import Truncatable
 
 
 def _expand(modes: Modes, s: np.ndarray, u: np.ndarray, vh: np.ndarray) -> np.ndarray:
@@ -19,7 +19,7 @@ def _expand(modes: Modes, s: np.ndarray, u: np.ndarray, vh: np.ndarray) -> np.nd
     return product.reshape(*u.shape[:-1], *vh.shape[:-1]).transpose(np.argsort(modes))
 
 
-class SvdModel(Decomposition):
+class SvdModel(Truncatable):
     """x ≈ mean + Σ u·s·vh over `component`, with `s` falling."""
 
     kind = "svd"
@@ -62,9 +62,9 @@ class SvdModel(Decomposition):
     def explained_variance_ratio(self) -> xr.DataArray:
         """Each component's share of the data's squared norm; after centring, that is of its variance."""
         shares = (self.s.astype(np.float64) / self._norm) ** 2
-        if self.info.details.get("filled") and self.info.relative_error is None:
+        if self.was_filled and self.info.relative_error is None:
             shares = shares * np.nan  # truncated since, so only the data can tell
-        elif self.info.details.get("filled"):
+        elif self.was_filled:
             # The values are those of the completed matrix, and the norm that of the observed cells.
             shares = shares / (float(shares.sum()) or 1) * (1 - (self.info.relative_error or 0) ** 2)
         return shares.rename("explained_variance_ratio")
@@ -77,9 +77,12 @@ class SvdModel(Decomposition):
         rank = rank or rank_within(shares, allowed)
         if not isinstance(rank, int) or rank > self.rank:
             raise InputError(f"rank must be one number, and at most the model's {self.rank}")
-        return [Aligned(part.array[..., :rank], part.modes) for part in self.parts], float(
-            shares[rank:].sum()
-        )
+        parts = [Aligned(part.array[..., :rank], part.modes) for part in self.parts]
+        return parts, float(shares[rank:].sum())
+
+    def _csv_arrays(self) -> dict[str, xr.DataArray]:
+        derived = {"scores": self.scores, "explained_variance_ratio": self.explained_variance_ratio}
+        return super()._csv_arrays() | derived
 
     def summary(self) -> dict[str, Any]:
         shares = self.explained_variance_ratio.values.tolist()

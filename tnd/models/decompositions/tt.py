@@ -1,6 +1,7 @@
 """The result of `tt`. Its parts are the cores, each as (size, left rank, right rank)."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,15 @@ from tnd.kernels.linalg import double
 from tnd.kernels.preparation import Expand
 from tnd.kernels.train import chain, expand, rounded
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import Decomposition, DesignMatrices
+from tnd.models.decompositions.base import DesignMatrices
+from tnd.models.decompositions.truncation import Truncatable
 
 
 def _expand(*cores: np.ndarray) -> np.ndarray:
     return expand([core.swapaxes(0, 1) for core in cores])
 
 
-class TtModel(Decomposition):
+class TtModel(Truncatable):
     """x[i, j, …] ≈ the matrix product of `cores[0][:, i]`, `cores[1][:, j]`, …"""
 
     kind = "tt"
@@ -55,7 +57,7 @@ class TtModel(Decomposition):
     def _has_scores(self, number: int) -> bool:
         return True
 
-    def _room(self, error: float, bound: float) -> float:
+    def _allowed_loss(self, error: float, bound: float) -> float:
         # What a train drops is not quite orthogonal to its residual, so only the triangle inequality is safe.
         return max(bound - error, 0) ** 2
 
@@ -66,13 +68,20 @@ class TtModel(Decomposition):
         cores[-1] = cores[-1] * self._norm
         return train_parts(train_form(cores, self.shape.index(max(self.shape)))), lost
 
+    def _csv_arrays(self) -> dict[str, xr.DataArray]:
+        arrays = super()._csv_arrays()
+        return {name: each.transpose(*self.dims, ..., missing_dims="ignore") for name, each in arrays.items()}
+
+    def _tensorly_form(self, tl: ModuleType, *arrays: np.ndarray) -> Any:
+        return tl.tt_tensor.TTTensor([tl.tensor(core.swapaxes(0, 1)) for core in arrays])
+
 
 def train_parts(cores: list[np.ndarray]) -> list[Aligned]:
     return [Aligned(core.swapaxes(0, 1), (mode,)) for mode, core in enumerate(cores)]
 
 
 def train_ranks(labels: Labels, rank: Any, limits: Sequence[int] | None = None) -> list[int]:
-    """An int is clipped to what each bond allows; a tuple is checked against it."""
+    """Each bond's rank. An int is clipped to what the bond allows, and a tuple is checked against it."""
     shape, dims = labels.shape, labels.dims
     if isinstance(rank, tuple) and len(rank) == len(shape) + 1 and rank[0] == rank[-1] == 1:
         rank = rank[1:-1]

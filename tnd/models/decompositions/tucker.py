@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from tnd.kernels.linalg import double, squared_norm
 from tnd.kernels.preparation import Expand
 from tnd.kernels.tucker import Factors, expand, from_front, project, singular_bases, to_front, trimmed_bases
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import Decomposition, DesignMatrices
+from tnd.models.decompositions.base import DesignMatrices
+from tnd.models.decompositions.truncation import Truncatable
 
 
 def _expand(whole: Modes, compressed: Modes, core: np.ndarray, *factors: np.ndarray) -> np.ndarray:
     return expand(from_front(core, whole), dict(zip(compressed, factors, strict=True)))
 
 
-class TuckerModel(Decomposition):
+class TuckerModel(Truncatable):
     """x ≈ the core, multiplied along each compressed dim by that dim's orthonormal factor."""
 
     kind = "tucker"
@@ -82,10 +84,19 @@ class TuckerModel(Decomposition):
         kept = project(core, small)
         lost = squared_norm(core - expand(kept, small))
         longest = self.shape.index(max(self.shape))
-        kept, turned = tucker_form(
-            kept * self._norm, {m: factors[m] @ small[m] for m in factors}, longest, True
-        )
-        return tucker_parts(kept, turned), lost
+        bases = {mode: factors[mode] @ small[mode] for mode in factors}
+        return tucker_parts(*tucker_form(kept * self._norm, bases, longest, rotate=True)), lost
+
+    def _tensorly_size(self) -> int:
+        return super()._tensorly_size() + sum(self.shape[mode] ** 2 for mode in self.parts[0].modes)
+
+    def _tensorly_form(self, tl: ModuleType, *arrays: np.ndarray) -> Any:
+        """A dim that was left whole gets the identity as its factor."""
+        core, *factors = arrays
+        whole = self.parts[0].modes
+        for mode in whole:
+            factors.insert(mode, np.eye(self.shape[mode], dtype=self.dtype))
+        return tl.tucker_tensor.TuckerTensor((tl.tensor(from_front(core, whole)), [*map(tl.tensor, factors)]))
 
 
 def tucker_parts(core: np.ndarray, factors: Factors) -> list[Aligned]:
@@ -99,7 +110,7 @@ def tucker_parts(core: np.ndarray, factors: Factors) -> list[Aligned]:
 def tucker_ranks(
     labels: Labels, rank: Any, limits: Mapping[int, int], limit: str = "the size of"
 ) -> dict[int, int]:
-    """An int is clipped to each mode's limit; a tuple or a mapping is checked against it."""
+    """Each mode's rank. An int is clipped to the limits, and a tuple or a mapping is checked against them."""
     if isinstance(rank, int):
         return {mode: min(rank, most) for mode, most in limits.items()}
     if isinstance(rank, dict):

@@ -39,6 +39,7 @@ class DensityModel(Model):
     """
 
     kind = "density"
+    description = "a density model"
 
     #: "positive", "born", "complex-born", "lps", "complex-lps" or "hmm".
     model: str
@@ -78,10 +79,11 @@ class DensityModel(Model):
         return options.counts or table.counts or (self.counts if self.counts in table.columns else None)
 
     def _conditions(self, given: Mapping[Any, Any]) -> np.ndarray:
+        """The codes of a row that has the given labels, and is otherwise missing."""
         codes = np.zeros(len(self.columns), code_type(self.chain_categories))
         for name, label in given.items():
             column = self.chain_categories[position := self._position(name)]
-            # The pool would take a mistyped label without a word.
+            # Otherwise a mistyped label would silently count as the pooled category.
             if (code := replace(column, pooled=False).code(text_of(label, column.column))) <= 0:
                 raise InputError(
                     f"the label given for column {name!r} is not one of its {len(column)} categories"
@@ -126,7 +128,8 @@ class DensityModel(Model):
 
     def nll(self, table: Any, unknown: str = "error", counts: str | None = None) -> float:
         """The negated mean of `log_prob`, weighted by the rows' counts if the table has them."""
-        options, table = ScoreOptions.parse({"unknown": unknown, "counts": counts}), open_table(table)
+        options = ScoreOptions.parse({"unknown": unknown, "counts": counts})
+        table = open_table(table)
         reader = self._reader(table, options.unknown, self._counts(table, options))
         figures: Counter[str] = Counter()
         for part in map_table(partial(_figures, reader), table, "scoring"):
@@ -159,10 +162,10 @@ class DensityModel(Model):
         return pa.schema([(name, types[name]) for name in self.columns])
 
     def sampling(self, options: SampleOptions) -> RowResult:
-        seed, size = _or_fresh(options.seed), rows_per_part(len(self.columns), 8)
+        seed = _or_fresh(options.seed)
         given = self._conditions(options.given)
         compute = partial(sample_part, self.chain, self.chain_categories, self.columns, given, seed)
-        starts = [*range(0, options.rows, size), options.rows]
+        starts = [*range(0, options.rows, rows_per_part(len(self.columns), 8)), options.rows]
         return RowResult(np.diff(starts).tolist(), compute, starts, self._schema, notes={"seed": seed})
 
     def sample(
@@ -179,7 +182,8 @@ class DensityModel(Model):
     def marginal(self, columns: Sequence[str] | str, given: Mapping[Any, Any] | None = None) -> xr.DataArray:
         """The probabilities of `columns`, with the others summed out; with `given`, conditional ones."""
         names = [str(name) for name in ([columns] if isinstance(columns, str | int) else columns)]
-        positions, conditions = [self._position(name) for name in names], self._conditions(given or {})
+        positions = [self._position(name) for name in names]
+        conditions = self._conditions(given or {})
         if not names or len(set(names)) < len(names) or conditions[positions].any():
             raise InputError("name one or more columns, each once, and none of those in given")
         shape = [len(self.chain_categories[position]) for position in positions]
@@ -202,9 +206,12 @@ class DensityModel(Model):
 
     def plot(self, columns: Sequence[str] | str | None = None) -> Any:
         """A figure of the marginals of `columns` (by default the first ten) and their mutual information."""
-        from tnd.plots.models import sheet_of
+        return self.sheet(columns=columns).figure()
 
-        return sheet_of(self, columns=columns).figure()
+    def sheet(self, **choices: Any) -> Any:
+        from tnd.plots.density import density
+
+        return density(self, **choices)
 
     def summary(self) -> dict[str, Any]:
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
@@ -217,10 +224,10 @@ class DensityModel(Model):
         return figures | self.info.summary()
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
-        gaps = [
-            [(0, 0), (0, 0), *((0, self.rank - size) for size in core.shape[2:])] for core in self.chain.cores
-        ]
-        cores = np.concatenate([np.pad(core, gap) for core, gap in zip(self.chain.cores, gaps, strict=True)])
+        def padded(core: np.ndarray) -> np.ndarray:
+            return np.pad(core, [(0, 0), (0, 0), *((0, self.rank - size) for size in core.shape[2:])])
+
+        cores = np.concatenate([padded(core) for core in self.chain.cores])
         pairs = [(column.column, label) for column in self.chain_categories for label in column.labels]
         owners, labels = (np.array(texts, object) for texts in zip(*pairs, strict=True))
         dataset = xr.Dataset(
@@ -250,13 +257,6 @@ class DensityModel(Model):
             counts=structure["counts"],
             info=info,
         )
-
-
-def as_density(model: Any) -> DensityModel:
-    if not isinstance(model, DensityModel):
-        kind = getattr(model, "kind", type(model).__name__)
-        raise InputError(f"this needs a density model, not one of the kind {kind}")
-    return model
 
 
 def _figures(reader: Reader, part: Any, position: int) -> Counter[str]:

@@ -19,7 +19,8 @@ from tnd.storage.tables.labels import Categories, as_text
 
 SCORES = pa.schema([("log_prob", pa.float64()), ("n_missing", pa.int32()), ("n_unknown", pa.int32())])
 
-Rows = tuple[pa.Table, Counter[str]]
+#: A part's rows of the result, and its counts for the summary.
+PartResult = tuple[pa.Table, Counter[str]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Reader:
             )
         return encoded, self.outline.typed(encoded.extra[len(extra) :]) if self.outline else {}
 
-    def score(self, part: Part, position: int) -> Rows:
+    def score(self, part: Part, position: int) -> PartResult:
         encoded, kept = self.read(part, position)
         logs = self.chain.log_prob(encoded.codes)
         unknown = sum(encoded.unknown.values(), np.zeros(len(logs), np.int32))
@@ -66,7 +67,7 @@ class Reader:
         figures.update(weight=float(counts.sum()), log_prob=float(counts[counts > 0] @ logs[counts > 0]))
         return pa.table({**kept, **dict(zip(SCORES.names, (logs, missing, unknown), strict=True))}), figures
 
-    def impute(self, names: Sequence[str], seed: int | None, part: Part, position: int) -> Rows:
+    def impute(self, names: Sequence[str], seed: int | None, part: Part, position: int) -> PartResult:
         categories = self.encoder.categories
         pooled = [column.column for column in categories if column.pooled]
         encoded, kept = self.read(part, position, pooled)
@@ -103,7 +104,7 @@ def sample_part(
     seed: int,
     rows: int,
     position: int,
-) -> Rows:
+) -> PartResult:
     codes = draws.sample(chain, given, rows, np.random.default_rng([seed, position]))
     cells = {column.column: column.decode(line) for column, line in zip(categories, codes, strict=True)}
     return pa.table({name: cells[name] for name in names}), Counter()

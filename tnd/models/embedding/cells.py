@@ -3,9 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,23 +12,21 @@ import pyarrow as pa
 import xarray as xr
 
 from tnd.engine.tables.results import RowResult, outline_table
-from tnd.engine.tensors.residuals import Residuals, relative_error
+from tnd.engine.tensors.residuals import Residuals
 from tnd.errors import InputError
 from tnd.kernels.boxes import Modes
-from tnd.labels.lookup import index_of, locate
+from tnd.labels.lookup import locate
 from tnd.labels.observations import Observations, with_index_columns
+from tnd.models.embedding.network import EmbeddingNetwork
 from tnd.options.embedding import LabelOptions, PredictOptions
 from tnd.storage.cells.long_columns import find_column
 from tnd.storage.cells.observed import Cells
 from tnd.storage.tables.base import Part, Table
 
-if TYPE_CHECKING:
-    from tnd.models.embedding.model import EmbeddingModel
-
 _MOST_POSITIONS = 10**8
 
 
-def _values(model: "EmbeddingModel", positions: Mapping[int, np.ndarray]) -> np.ndarray:
+def _values(model: EmbeddingNetwork, positions: Mapping[int, np.ndarray]) -> np.ndarray:
     """(cells, channels), or (cells) where there is no channel or `positions` has it too."""
     mean, scale = model.scaling
     values = mean + scale * model.standard_values(np.stack([positions[mode] for mode in model.modes], axis=1))
@@ -38,13 +35,13 @@ def _values(model: "EmbeddingModel", positions: Mapping[int, np.ndarray]) -> np.
     return values[:, 0] if model.channel_mode is None else values
 
 
-def _located(model: "EmbeddingModel", mode: int, labels: Any, options: LabelOptions) -> np.ndarray:
+def _located(model: EmbeddingNetwork, mode: int, labels: Any, options: LabelOptions) -> np.ndarray:
     date_format = options.date_format or model.info.options.get("date_format")
     spelled = options.model_copy(update={"date_format": date_format})
-    return locate(index_of(model.labels, mode), labels, model.dims[mode], spelled)
+    return locate(model.labels.index(mode), labels, model.dims[mode], spelled)
 
 
-def _columns(model: "EmbeddingModel", cells: Any, options: LabelOptions) -> dict[int, np.ndarray]:
+def _columns(model: EmbeddingNetwork, cells: Any, options: LabelOptions) -> dict[int, np.ndarray]:
     dims = [model.dims[mode] for mode in model.modes]
     cells = with_index_columns(cells) if isinstance(cells, pd.DataFrame) else cells
     if not isinstance(cells, Mapping | pd.DataFrame):
@@ -64,16 +61,17 @@ def _columns(model: "EmbeddingModel", cells: Any, options: LabelOptions) -> dict
     return dict(zip(given, np.broadcast_arrays(*found), strict=True))
 
 
-def predict(model: "EmbeddingModel", cells: Any, options: LabelOptions) -> xr.DataArray:
-    positions, cell = _columns(model, cells, options), model.labels.free_name("cell")
+def predict(model: EmbeddingNetwork, cells: Any, options: LabelOptions) -> xr.DataArray:
+    positions = _columns(model, cells, options)
+    cell = model.labels.free_name("cell")
     values = _values(model, positions)
     variable = xr.Variable([cell, model.channel][: values.ndim], values, dict(model.labels.attrs))
-    labels = {model.dims[m]: (cell, index_of(model.labels, m).to_numpy()[at]) for m, at in positions.items()}
+    labels = {model.dims[m]: (cell, model.labels.index(m).to_numpy()[at]) for m, at in positions.items()}
     return model.labels.put_on(variable, model.labels.name).assign_coords(labels)
 
 
 def _predict_part(
-    model: "EmbeddingModel",
+    model: EmbeddingNetwork,
     columns: dict[int, str],
     found: Any,
     names: list[str],
@@ -81,7 +79,8 @@ def _predict_part(
     part: Part,
     _: int,
 ) -> tuple[pa.Table, Counter[str]]:
-    cells, positions = dict(zip(found.types, part.read(list(found.types)), strict=True)), {}
+    cells = dict(zip(found.types, part.read(list(found.types)), strict=True))
+    positions = {}
     for mode, column in columns.items():
         coded = cells[column].dictionary_encode()
         used, codes = np.unique(coded.indices.fill_null(0).to_numpy(), return_inverse=True)
@@ -94,13 +93,13 @@ def _predict_part(
     return pa.table(found.typed([*cells.values()]) | predicted), Counter(unobserved_rows=unobserved)
 
 
-def predicting(model: "EmbeddingModel", table: Table, options: PredictOptions) -> RowResult:
+def predicting(model: EmbeddingNetwork, table: Table, options: PredictOptions) -> RowResult:
     """The columns of labels and those in `keep`, then `predicted`, or `predicted_CHANNEL` for each."""
     modes = [mode for mode, dim in enumerate(model.dims) if mode in model.modes or dim in table.columns]
     columns = {mode: find_column(table, model.dims[mode]) for mode in modes}
     names = ["predicted"]
     if model.channel_mode is not None and model.channel_mode not in columns:
-        names = [f"predicted_{label}" for label in index_of(model.labels, model.channel_mode)]
+        names = [f"predicted_{label}" for label in model.labels.index(model.channel_mode)]
     if taken := set(names) & {*options.keep, *columns.values()}:
         raise InputError(f"the column {min(taken)!r} is also one of the result; rename it or leave it out")
     found = outline_table(table, [*columns.values(), *options.keep])
@@ -110,8 +109,8 @@ def predicting(model: "EmbeddingModel", table: Table, options: PredictOptions) -
     )
 
 
-def _measure_part(model: "EmbeddingModel", along: Modes, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """The positions along `along` that occur, and for each the sums and the largest error."""
+def _measure_part(model: EmbeddingNetwork, along: Modes, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """The positions along `along` that occur, and for each the totals of `Residuals.from_totals`."""
     mean, scale = model.scaling
     data = cells.values / scale - mean / scale
     errors = data - model.standard_values(cells.positions)
@@ -120,25 +119,20 @@ def _measure_part(model: "EmbeddingModel", along: Modes, cells: Cells) -> tuple[
     keys = np.ravel_multi_index(at, [model.shape[mode] for mode in along]) if along else np.zeros_like(rows)
     keys, groups = np.unique(keys, return_inverse=True)
     data, errors = data[rows, channels].astype(float), np.abs(errors[rows, channels]).astype(float)
-    plain, largest = errors * (scale / scale.max())[channels], np.zeros(len(keys))
+    plain = errors * (scale / scale.max())[channels]
+    largest = np.zeros(len(keys))
     np.maximum.at(largest, groups, plain)
     sums = [np.bincount(groups, terms) for terms in (errors**2, data**2, plain**2, None)]
     return keys, np.array([*sums, largest])
 
 
-def measure(model: "EmbeddingModel", cells: Observations, along: Modes) -> Residuals:
-    shape, unit = [model.shape[mode] for mode in along], float(model.scaling[1].max())
+def measure(model: EmbeddingNetwork, cells: Observations, along: Modes) -> Residuals:
+    shape = [model.shape[mode] for mode in along]
     if math.prod(shape) > _MOST_POSITIONS:
         raise InputError(f"along spans {math.prod(shape):,} positions, and the most is 10^8; name fewer dims")
     totals = np.zeros((5, math.prod(shape)))
     for keys, figures in cells.map(partial(_measure_part, model, along), "measuring"):
         totals[:4, keys] += figures[:4]
         totals[4, keys] = np.maximum(totals[4, keys], figures[4])
-
-    def summarize(errors: Any, energy: Any, plain: Any, count: Any, largest: Any) -> Residuals:
-        seen = np.where(count > 0, 1.0, np.nan)
-        rms = unit * seen * np.sqrt(plain / np.maximum(count, 1))
-        return Residuals(relative_error(errors, energy) * seen, rms, unit * seen * largest, count.astype(int))
-
-    overall = summarize(*totals[:4].sum(axis=1), totals[4].max())  # type: ignore[call-arg]
-    return replace(overall, along=summarize(*totals.reshape(5, *shape))) if along else overall
+    unit = float(model.scaling[1].max())
+    return Residuals.from_totals(list(totals.reshape(5, *shape)), lambda errors: unit * errors)

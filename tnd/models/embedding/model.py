@@ -1,28 +1,26 @@
-"""The result of `fit_embedding`. Its parts are each dim's vectors, and then the network's layers."""
+"""The result of `fit_embedding`: its predictions, and its indices' order, clusters and neighbours.
+
+Two indices are as far apart as the slices that the model predicts for them, in units of each channel's scale.
+The methods that compare indices import scikit-learn when they are first called.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tnd.budget import thread_resources
 from tnd.engine.tensors.residuals import Residuals
-from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
-from tnd.kernels import network
-from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.network import Layers
-from tnd.kernels.preparation import Adjustment, Expand
-from tnd.labels.lookup import index_of
-from tnd.labels.observations import Observations, is_table, observe_like
-from tnd.models.base import FitInfo
-from tnd.models.decompositions.base import Decomposition
+from tnd.kernels.boxes import Modes
+from tnd.labels.lookup import is_one_label, locate
+from tnd.labels.observations import is_table, observe_like
 from tnd.models.embedding import cells as listed_cells
-from tnd.models.embedding.structure import Structure
-from tnd.options.embedding import Combine, LabelOptions
+from tnd.models.embedding.network import EmbeddingNetwork
+from tnd.options.embedding import GroupOptions, LabelOptions
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.cells.observed import is_sparse
@@ -30,102 +28,16 @@ from tnd.storage.cells.observed import is_sparse
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from tnd.plots.sheet import Sheet
+
 _MOST_CELLS = 2**40
+#: The first bounds the memory of a search's result, and the second its time without a tree.
+_MOST_NEIGHBOURS = 10**8
+_MOST_PAIRS = 10**11
 
 
-class EmbeddingModel(Structure, Decomposition):
+class EmbeddingModel(EmbeddingNetwork):
     """A cell ≈ mean + scale · network(its indices' vectors, combined)."""
-
-    kind = "embedding"
-    combine: Combine = "concat"
-
-    @classmethod
-    def assemble(
-        cls,
-        data: Observations,
-        tables: Sequence[np.ndarray],
-        trained: tuple[Combine, Layers],
-        scaling: tuple[np.ndarray, np.ndarray],
-        seen: Mapping[int, np.ndarray],
-        info: FitInfo,
-    ) -> Self:
-        """`scaling` is each channel's mean and scale, and `seen` marks each mode's observed indices."""
-        combine, layers = trained
-        channel = () if data.channel is None else (data.channel,)
-        arrays = [table * seen[mode][:, None] for mode, table in zip(data.modes, tables, strict=True)]
-        arrays += [array for layer in layers for array in layer]
-        modes = [*((mode,) for mode in data.modes), *[()] * (2 * len(layers) - 2), channel, channel]
-        parts = [
-            Aligned(array.astype(data.dtype, order="C"), at) for array, at in zip(arrays, modes, strict=True)
-        ]
-        mean, scale = (Aligned(v.astype(data.dtype).reshape([-1] * len(channel)), channel) for v in scaling)
-        masks = [
-            Adjustment("observed", Aligned(mask, (mode,))) for mode, mask in seen.items() if not mask.all()
-        ]
-        model = cls(data.labels, parts, [*masks, Adjustment("mean", mean), Adjustment("scale", scale)], info)
-        model.combine = combine
-        return model
-
-    @classmethod
-    def expander(cls, modes: Sequence[Modes], combine: Combine = "concat") -> Expand:
-        order = sum(map(len, modes[:-2]))
-        return partial(network.expand, combine, order, modes[-1][0] if modes[-1] else None)
-
-    def _expand(self) -> Expand:
-        return self.expander([part.modes for part in self.parts], self.combine)
-
-    def _part_names(self) -> list[tuple[str, Sequence[str]]]:
-        component, depth = self.labels.free_name("component"), (len(self.parts) - len(self.modes)) // 2
-        names = [(f"embedding_{self.dims[mode]}", [self.dims[mode], component]) for mode in self.modes]
-        units = [self.labels.free_name(f"units_{layer}") for layer in range(depth + 1)]
-        units[-1] = self.channel or units[-1]
-        for layer in range(1, depth + 1):
-            names += [
-                (f"weights_{layer}", [units[layer], units[layer - 1]]),
-                (f"biases_{layer}", [units[layer]]),
-            ]
-        return [*names]
-
-    @property
-    def channel_mode(self) -> int | None:
-        return self.parts[-1].modes[0] if self.parts[-1].modes else None
-
-    @property
-    def channel(self) -> str | None:
-        """The dim along which a cell holds a vector, if there is one."""
-        return None if self.channel_mode is None else self.dims[self.channel_mode]
-
-    @property
-    def modes(self) -> Modes:
-        """Those that have vectors."""
-        return others(len(self.dims), self.parts[-1].modes)
-
-    @property
-    def rank(self) -> int:
-        """The size of each vector."""
-        return self.parts[0].array.shape[1]
-
-    @cached_property
-    def tables(self) -> list[np.ndarray]:
-        return [np.asarray(part.array) for part in self.parts[: len(self.modes)]]
-
-    @cached_property
-    def layers(self) -> Layers:
-        return network.paired([np.asarray(part.array) for part in self.parts[len(self.modes) :]])
-
-    @property
-    def hidden(self) -> tuple[int, ...]:
-        return tuple(len(biases) for _, biases in self.layers[:-1])
-
-    @property
-    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's mean and scale."""
-        mean, scale = (step.values.array.ravel() for step in self.preprocessing if step.kind != "observed")
-        return mean, scale
-
-    def is_observed(self, mode: int) -> np.ndarray:
-        masks = (mask.array for mask in self._masks() if mask.modes == (mode,))
-        return next(masks, np.broadcast_to(True, self.shape[mode]))
 
     @property
     def embeddings(self) -> dict[str, xr.DataArray]:
@@ -135,19 +47,7 @@ class EmbeddingModel(Structure, Decomposition):
     @property
     def unobserved(self) -> dict[str, pd.Index]:
         """For each dim, the labels that had no observed cell. Their predictions are NaN."""
-        return {
-            dim: index_of(self.labels, mode)[~self.is_observed(mode)] for mode, dim in enumerate(self.dims)
-        }
-
-    def standard_values(self, positions: np.ndarray) -> np.ndarray:
-        """(cells, channels) before scale and mean, at positions (cells, `modes`)."""
-        values = network.at_cells(self.tables, self.layers, self.combine, positions)
-        for mask in self._masks():
-            if (mode := mask.modes[0]) == self.channel_mode:
-                values[:, ~mask.array] = np.nan
-            else:
-                values[~mask.array[positions[:, self.modes.index(mode)]]] = np.nan
-        return values
+        return {dim: self.labels.index(mode)[~self.is_observed(mode)] for mode, dim in enumerate(self.dims)}
 
     def predict(self, cells: Any, **options: Any) -> xr.DataArray:
         """The values of some cells, along `cell` and any channel. An unknown label is an error.
@@ -164,11 +64,6 @@ class EmbeddingModel(Structure, Decomposition):
             raise InputError(f"the tensor has {cells:.3g} cells, and a lazy one at most 2^40; use predict")
         return super()._modelled(like)
 
-    def _source(self, data: OpenArray, preprocessing: Sequence[Adjustment]) -> Source:
-        source = super()._source(data, preprocessing)
-        source.show_missing()
-        return source
-
     def measure(self, x: Any, along: Modes = ()) -> Residuals:
         """The size of the residual on the observed cells of a tensor or of a long table."""
         if is_table(x) or (isinstance(x, xr.DataArray) and x.chunks and is_sparse(OpenArray.of(x).data)):
@@ -176,22 +71,100 @@ class EmbeddingModel(Structure, Decomposition):
             return listed_cells.measure(self, cells, along)
         return super().measure(x, along)
 
-    def transform(self, x: Any, dim: Any = None) -> xr.DataArray:
-        raise InputError(
-            "an embedding has vectors only for the labels that it was fitted to; fit all together"
-        )
+    @cached_property
+    def _points(self) -> dict[int, np.ndarray]:
+        return {}
 
-    def to_tensorly(self, preprocessed: bool = False) -> Any:
-        raise InputError("TensorLy has no type for an embedding; use its embeddings, or reconstruct")
+    def embedded_mode(self, dim: str | int) -> int:
+        (mode,) = self.labels.modes([dim], "dim")
+        if mode == self.channel_mode:
+            raise InputError(f"{self.channel!r} is the channel, whose indices have no vectors")
+        return mode
 
-    def plot(self, data: Any = None, layout: str = "diffusion") -> "Figure":  # type: ignore[override]
+    def points(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of a mode's observed indices, and a point for each."""
+        from tnd.kernels.profiles import profiles
+
+        known = [np.flatnonzero(self.is_observed(each)) for each in self.modes]
+        at = self.modes.index(mode)
+        if mode not in self._points:
+
+            def predict(cells: np.ndarray) -> np.ndarray:
+                return np.nan_to_num(self.standard_values(cells), copy=False)
+
+            self._points[mode] = profiles(
+                predict, known, at, self.tables[at][known[at]], len(self.scaling[0])
+            )
+        return known[at], self._points[mode]
+
+    def ordering(self, dim: str | int) -> np.ndarray:
+        """The positions along `dim` in an order that puts alike indices side by side, for use with `isel`.
+
+        The data cannot tell an order from its reverse. Indices with no observed cell come last.
+        """
+        from tnd.kernels.arrangement import ordering
+
+        known, points = self.points(mode := self.embedded_mode(dim))
+        return np.concatenate([known[ordering(points)], np.flatnonzero(~self.is_observed(mode))])
+
+    def clusters(self, dim: str | int, count: int, seed: int = 0) -> xr.DataArray:
+        """A number below `count` for each index of `dim`, and -1 for one with no observed cell."""
+        from tnd.kernels.arrangement import clusters
+
+        options = GroupOptions.parse({"count": count, "seed": seed})
+        known, points = self.points(mode := self.embedded_mode(dim))
+        if options.count > len(known):
+            raise InputError(
+                f"{self.dims[mode]!r} has {len(known)} observed indices, too few for {count} clusters"
+            )
+        groups = np.full(self.shape[mode], -1)
+        groups[known] = clusters(points, options.count, options.seed)
+        return self.labels.put_on(xr.Variable(self.dims[mode], groups), "cluster")
+
+    def neighbours(self, dim: str | int, count: int = 10, of: Any = None) -> xr.Dataset:
+        """The `label`, `position` and `distance` of each observed index's nearest others, nearest first.
+
+        `of` is a label or a list of them, to search only for those.
+        """
+        from tnd.kernels.arrangement import MOST_FOR_A_TREE, nearest
+
+        count = GroupOptions.parse({"count": count}).count
+        mode = self.embedded_mode(dim)
+        name, index = self.dims[mode], self.labels.index(mode)
+        known, points = self.points(mode)
+        asked = known if of is None else locate(index, of, name)
+        for position in asked[~self.is_observed(mode)[asked]][:1]:
+            raise InputError(f"{name} = {index[position]} has no observed cell, and so no neighbours")
+        if count >= len(known):
+            raise InputError(f"{name!r} has {len(known)} observed indices, too few for {count} neighbours")
+        if not 0 < count * len(asked) <= _MOST_NEIGHBOURS:
+            raise InputError(
+                f"ask for 1 to 10^8 neighbours in all, not {count} each of {len(asked):,} labels"
+            )
+        if self.rank > MOST_FOR_A_TREE and len(asked) * len(known) > _MOST_PAIRS:
+            raise InputError(
+                f"above rank {MOST_FOR_A_TREE} every pair is compared, and at most 10^11; ask for up to "
+                f"{_MOST_PAIRS // len(known):,} labels at a time with of, or fit a lower rank"
+            )
+        distances, found = nearest(points, np.searchsorted(known, asked), count, thread_resources().threads)
+        dims = (name, self.labels.free_name("neighbour"))
+        positions = known[found]
+        arrays = {"label": index.to_numpy()[positions], "position": positions, "distance": distances}
+        variables = {self.labels.free_name(key): (dims, values) for key, values in arrays.items()}
+        result = xr.Dataset(variables, {name: index[asked].to_flat_index()})
+        return result.isel({name: 0}) if of is not None and is_one_label(index, of) else result
+
+    def plot(self, data: Any = None, layout: str = "diffusion") -> "Figure":
         """Each dim's vectors in two dimensions, and the modelled tensor before and after reordering.
 
         `layout` is "diffusion" or "tsne". With `data`, its observed cells are shown in both orders too.
         """
-        from tnd.plots.models import sheet_of
+        return self.sheet(data=data, layout=layout).figure()
 
-        return sheet_of(self, data=data, layout=layout).figure()
+    def sheet(self, **choices: Any) -> "Sheet":
+        from tnd.plots.embedding import embedding
+
+        return embedding(self, **choices)
 
     def summary(self) -> dict[str, Any]:
         unobserved = {self.dims[mask.modes[0]]: int((~mask.array).sum()) for mask in self._masks()}
@@ -200,19 +173,3 @@ class EmbeddingModel(Structure, Decomposition):
         at = [name for name, _ in figures].index("rank") + 1
         figures[at:at] = [*own.items(), ("unobserved_indices", unobserved or None)]
         return {name: value for name, value in figures if value is not None}
-
-    def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
-        dataset, structure = super().to_saved()
-        return dataset, structure | {"combine": self.combine}
-
-    @classmethod
-    def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self:
-        model = super().from_saved(dataset, structure, info)
-        model.combine = structure["combine"]
-        return model
-
-
-def as_embedding(model: Any) -> EmbeddingModel:
-    if not isinstance(model, EmbeddingModel):
-        raise InputError(f"this needs an embedding, not a {type(model).__name__}")
-    return model

@@ -9,9 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.models.base import Model
 from tnd.plots import figures as figure_plots
-from tnd.plots.models import sheet_of
 from tnd.plots.sheet import Sheet
 
 
@@ -66,14 +64,14 @@ def of_measures(title: str, measures: xr.Dataset) -> Section:
     return Section(title, figures, sheet=figure_plots.errors_along(measures))
 
 
-def of_model(title: str, model: Model) -> Section:
+def of_model(title: str, model: Any) -> Section:
     info = model.info
     # Pages get passed around, so they name files without their folders or a URL's query.
     inputs = [re.split(r"[/\\]", path.partition("?")[0].rstrip("/"))[-1] for path in info.inputs]
     options = {name: value for name, value in info.options.items() if not _is_path(value)}
     provenance = {"inputs": inputs or None, **options, "versions": info.versions}
     provenance = {name: value for name, value in provenance.items() if value not in (None, [], {})}
-    return replace(of_figures(title, model.summary()), sheet=sheet_of(model), provenance=provenance)
+    return replace(of_figures(title, model.summary()), sheet=model.sheet(), provenance=provenance)
 
 
 def _is_path(value: Any) -> bool:

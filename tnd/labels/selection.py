@@ -8,15 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError, unknown_name
-from tnd.options.selection import SelectOptions
-from tnd.storage.objects import as_labelled
-
-
-def select(x: Any, options: SelectOptions) -> xr.DataArray:
-    return by_labels(as_labelled(x), options.where)
+from tnd.labels.lookup import describe_range, is_time
 
 
 def by_labels(array: xr.DataArray, where: Mapping[str, Any]) -> xr.DataArray:
+    """`where` gives each dim a label, a list, or a range as "A..B" or {"from": A, "to": B}."""
     for dim, wanted in where.items():
         if dim not in array.dims:
             raise unknown_name("dim", dim, array.dims)
@@ -27,8 +23,7 @@ def by_labels(array: xr.DataArray, where: Mapping[str, Any]) -> xr.DataArray:
             positions = slice(0)
         if not np.size(np.arange(len(index))[positions]):
             raise InputError(
-                f"where: {wanted!r:.80} does not select labels of {dim!r}, "
-                f"which run from {index[0]} to {index[-1]}"
+                f"where: {wanted!r:.80} does not select labels of {dim!r}, which run {describe_range(index)}"
             )
         array = array.isel({dim: positions})
     return array
@@ -49,16 +44,12 @@ def _positions(index: pd.Index, wanted: Any) -> Any:
         )
         found = np.flatnonzero(inside)
         return slice(found[0], found[-1] + 1) if len(found) and inside[found[0] : found[-1]].all() else found
-    if index.is_monotonic_decreasing and _is_time(index):
+    if index.is_monotonic_decreasing and is_time(index):
         reverse = index[::-1].slice_indexer(*ends)
         return slice(len(index) - reverse.stop, len(index) - reverse.start)
-    if _is_time(index) and not index.is_monotonic_increasing:
+    if is_time(index) and not index.is_monotonic_increasing:
         raise ValueError("a range needs sorted times")
     return index.slice_indexer(*ends)
-
-
-def _is_time(index: pd.Index) -> bool:
-    return isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex)
 
 
 def _as_label(index: pd.Index, label: Any) -> Any:
@@ -69,4 +60,4 @@ def _as_label(index: pd.Index, label: Any) -> Any:
         return index.dtype.type(label)
     if index.dtype.kind in "iu":
         return int(label) if isinstance(label, str) else label
-    return str(label) if _is_time(index) or pd.api.types.is_string_dtype(index) else label
+    return str(label) if is_time(index) or pd.api.types.is_string_dtype(index) else label
