@@ -52,7 +52,7 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
         destination, inputs = call.destination(paths), call.open(paths)
         shared = [locate(path) for name in operation.inputs for path in typed[name]]
         if destination and not dry_run:
-            shared.append(stack.enter_context(destination.claimed()).parent)
+            shared.append(stack.enter_context(destination.leased()).parent)
         if cluster:
             check_shared_storage(stack.enter_context(connect(cluster)), shared)
         summary = summarize(call.plan(inputs) if dry_run else call.compute(inputs, destination))

@@ -7,11 +7,10 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.evaluation.holdout import ScatteredCells
-from tnd.kernels.boxes import Aligned, Box, split, within
+from tnd.kernels.boxes import Aligned, Box, grow, split, within
 from tnd.kernels.cp import expand
 from tnd.models.tensor.base import Expansion
 from tnd.options.data import GenerateOptions
-from tnd.storage.arrays.chunk_sizes import merged_evenly
 from tnd.storage.arrays.labelled import default_dims, labelled
 
 _NOISE_CELLS = 2**18
@@ -30,7 +29,7 @@ class _Planted(Expansion):
         self.observed = ScatteredCells(options.shape, options.missing, options.seed + 2**32)
         parts = [Aligned(factor.astype(options.dtype), (mode,)) for mode, factor in enumerate(factors)]
         super().__init__(options.shape, expand, [Aligned(np.ones(options.rank, options.dtype)), *parts])
-        self.units = (merged_evenly([1] * self.ndim, self.shape, _NOISE_CELLS),)
+        self.units = (grow([1] * self.ndim, self.shape, _NOISE_CELLS, evenly=True),)
 
     def read(self, box: Box) -> np.ndarray:
         values, (unit,) = super().read(box), self.units

@@ -12,6 +12,9 @@ Shape = tuple[int, ...]
 Modes = tuple[int, ...]
 Box = tuple[slice, ...]
 
+#: The share of a mode that padding may add. It compounds over the modes, so it is small.
+_MAX_PADDING = 0.05
+
 
 def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
@@ -50,19 +53,32 @@ def split(box: Box, step: Sequence[int]) -> Iterator[Box]:
     return itertools.product(*sides)
 
 
-def grow(unit: Sequence[int], shape: Sequence[int], limit: float) -> Shape:
-    """Merge `unit`s into a near cube of at most `limit` cells: the shortest side doubles first."""
-    sides = [min(size, full) for size, full in zip(unit, shape, strict=True)]
-    for _ in range(64 * len(sides)):
-        room = limit / math.prod(sides)
-        open_modes = [
-            m for m, side in enumerate(sides) if side < shape[m] and min(2, shape[m] / side) <= room
-        ]
-        if not open_modes:
-            break
-        mode = min(reversed(open_modes), key=lambda m: sides[m])
-        sides[mode] = min(2 * sides[mode], shape[mode])
+def grow(unit: Sequence[int], shape: Sequence[int], limit: float, evenly: bool = False) -> Shape:
+    """Merge `unit`s into a near cube of at most `limit` cells: the shortest side doubles first.
+
+    With `evenly`, each side also divides its mode almost evenly, at the price of a smaller box. That is for
+    chunks, since zarr pads those at an edge: with chunks of 2 along eleven dims of 3, to 24 times the cells.
+    """
+    sides = list(map(min, unit, shape))
+    growing = [mode for mode in reversed(range(len(shape))) if sides[mode] < shape[mode]]
+    while growing:
+        mode = min(growing, key=sides.__getitem__)
+        side, size = sides[mode], shape[mode]
+        longer = _next_even_side(side, unit[mode], size) if evenly else min(2 * side, size)
+        if fits := math.prod(sides) // side * longer <= limit:
+            sides[mode] = longer
+        if not fits or longer == size:
+            growing.remove(mode)
     return tuple(sides)
+
+
+def _next_even_side(side: int, unit: int, size: int) -> int:
+    """About twice `side`, in whole units, or as much more as it takes to need little padding."""
+    for count in range(math.ceil(size / (2 * side)), 1, -1):
+        longer = unit * math.ceil(size / (count * unit))
+        if longer > side and -size % longer <= _MAX_PADDING * size:
+            return longer
+    return size
 
 
 def slab(shape: Sequence[int], limit: float, spanning: Collection[int] = ()) -> Shape:

@@ -99,7 +99,7 @@ class Execution:
 
     def run(self) -> Results:
         output = self._pipeline.output
-        with leases.claim(output / STATE / "claims", output) as claim, ExitStack() as stack:
+        with leases.hold(output / STATE / "claims", output) as claim, ExitStack() as stack:
             for task in self._pipeline.tasks:
                 self._ledger.tidy(task)
             pending = self._pending()

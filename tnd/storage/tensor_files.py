@@ -9,7 +9,7 @@ from tnd.errors import InputError
 from tnd.storage.files.locations import Location, children, locate, resolved
 from tnd.storage.files.patterns import matches, natural
 from tnd.storage.formats import hdf5, images
-from tnd.storage.output.replacement import whole
+from tnd.storage.output.replacement import latest_complete
 from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
 
 _SUFFIXES = {
@@ -33,7 +33,7 @@ def files_of(path: Any) -> list[Location]:
     """A list keeps its order. Patterns and folders give their files in natural order."""
     files: list[Location] = []
     for place in path if isinstance(path, list | tuple) else [path]:
-        if not (found := matches(whole(locate(place)))):
+        if not (found := matches(latest_complete(locate(place)))):
             raise InputError(f"{place} matches no file")
         for location in found:
             if not (_is_remote_store(location) or location.exists()):

@@ -14,9 +14,9 @@ from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.file_arrays import NpyArray
 from tnd.storage.arrays.joined import Piece, join
 from tnd.storage.arrays.labelled import default_dims, labelled
-from tnd.storage.arrays.readable import Recipe, readable_of
+from tnd.storage.arrays.readable import Provenance, readable_of
 from tnd.storage.files.locations import Location, stamp
-from tnd.storage.files.urls import remembering
+from tnd.storage.files.urls import cached_lookups
 from tnd.storage.formats import hdf5
 from tnd.storage.formats.images import open_image
 from tnd.storage.formats.netcdf import open_netcdf
@@ -27,11 +27,11 @@ from tnd.storage.tensor_files import files_of, format_of
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
 
-Place = str | os.PathLike[str] | Location
-
 
 def open_tensor(
-    path: Place | Sequence[Place] | Store, variable: str | None = None, **options: Any
+    path: str | os.PathLike[str] | Location | Sequence[str | os.PathLike[str] | Location] | Store,
+    variable: str | None = None,
+    **options: Any,
 ) -> xr.DataArray:
     """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz, a picture or a long table as a lazy `xarray.DataArray`.
 
@@ -48,12 +48,12 @@ def open_tensor(
     parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
         return _named(open_zarr_tensor(path, parsed.variable, parsed.valid_range), parsed.dim_names, path)
-    with remembering():
+    with cached_lookups():
         files = files_of(path)
         # Before anything is read, so that what was learned from a file never passes for a newer one's.
         states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
         x = _open_files(files, parsed)
-    readable_of(x).recipe = Recipe(parsed.record(), states)
+    readable_of(x).provenance = Provenance(parsed.record(), states)
     return x
 
 

@@ -19,7 +19,6 @@ from tnd.engine.tensors.cache import layout_of
 from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow
-from tnd.storage.arrays.chunk_sizes import merged_evenly
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
@@ -101,7 +100,7 @@ def chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping
     while math.prod(unit) > 2 * limit:
         longest = unit.index(max(unit))
         unit[longest] = math.ceil(unit[longest] / 2)
-    sizes = dict(zip(dims, merged_evenly(unit, layout.shape, limit), strict=True))
+    sizes = dict(zip(dims, grow(unit, layout.shape, limit, evenly=True), strict=True))
     if isinstance(chunks, Mapping):
         for dim in chunks.keys() - sizes.keys():
             raise unknown_name("dim", dim, dims)

@@ -18,7 +18,7 @@ from tnd.pipeline import runner
 from tnd.pipeline.figures import strict
 from tnd.pipeline.interrupts import keeping_interrupts
 from tnd.pipeline.jobs.job import CANCEL, LOG, RESULTS, SOURCE, STATUS, Job, local_log, timestamp
-from tnd.storage.files.heartbeat import heartbeat, presence
+from tnd.storage.files.heartbeat import heartbeat, heartbeat_record
 from tnd.storage.files.locations import locate, write_json, write_whole
 
 _BEAT_SECONDS, _BEAT_SECONDS_REMOTE = 1.0, 3.0
@@ -57,7 +57,7 @@ class _Reporter(ConsoleProgress):
                 content = local_log(self._job.folder).read_bytes()
                 write_whole(self._job.folder / LOG, content)
                 self._uploaded = len(content)
-            write_json(self._job.folder / STATUS, {**self._status, "process": presence()})
+            write_json(self._job.folder / STATUS, {**self._status, "process": heartbeat_record()})
 
     def beat(self) -> None:
         if (self._job.folder / CANCEL).exists():

@@ -17,7 +17,7 @@ from tnd.cluster import jobqueue, slurm
 from tnd.cluster.checks import check_installation, wait_for_workers
 from tnd.options.cluster import ClusterOptions, Profile
 from tnd.pipeline.jobs.job import ENDED, REQUEST, Job, local_log
-from tnd.storage.files.heartbeat import presence
+from tnd.storage.files.heartbeat import heartbeat_record
 from tnd.storage.files.locations import Location
 
 # -P keeps a stray module in the working directory from being imported.
@@ -50,7 +50,7 @@ def _spawn(folder: Location, *arguments: str, environment: dict[str, str] | None
             env={**os.environ, **(environment or {})},
             start_new_session=True,
         )
-    started = {"process": presence(process.pid)}
+    started = {"process": heartbeat_record(process.pid)}
     threading.Thread(target=process.wait, daemon=True).start()
     return started
 

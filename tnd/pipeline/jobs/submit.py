@@ -19,7 +19,7 @@ from tnd.pipeline.file import Pipeline
 from tnd.pipeline.jobs import launch
 from tnd.pipeline.jobs.job import ENDED, LAUNCH, REQUEST, SOURCE, Job, jobs_folder, timestamp
 from tnd.pipeline.parameters import Settings
-from tnd.storage.files.heartbeat import presence
+from tnd.storage.files.heartbeat import heartbeat_record
 from tnd.storage.files.locations import remove, write_json, write_whole
 
 
@@ -59,7 +59,7 @@ def submit(
         "begin": start,
         "after": earlier and earlier.id,
         "submitted": timestamp(),
-        "submitter": presence(),
+        "submitter": heartbeat_record(),
     }
     folder = jobs_folder() / f"{datetime.now():%y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     if isinstance(folder, Path):

@@ -11,7 +11,7 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, extent, split, whole, within
-from tnd.storage.arrays.chunks.fetching import REQUEST_BYTES, Place, fetch
+from tnd.storage.arrays.chunks.fetching import REQUEST_BYTES, ByteRange, fetch
 from tnd.storage.arrays.readable import (
     RUN_BYTES,
     FillingReadable,
@@ -71,7 +71,7 @@ class RawArray(FillingReadable):
         step = (*[1] * mode, 4 * RUN_BYTES // sizes[mode], *shape[mode + 1 :])
         parts = list(split(box, step))
         places = [
-            Place(
+            ByteRange(
                 url.name,
                 self._start
                 + sum(side.start * size for side, size in zip(part, sizes[: mode + 1], strict=False)),

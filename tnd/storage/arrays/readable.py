@@ -10,7 +10,6 @@ import dask.array as da
 import numpy as np
 
 from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
-from tnd.storage.arrays.chunk_sizes import merged_evenly
 
 BLOCK_BYTES = 32 * 2**20
 RUN_BYTES = 256 * 2**10
@@ -18,7 +17,7 @@ _TILE_SIDE = 128
 _PREFIX = "tnd-read-"
 
 
-class Recipe(NamedTuple):
+class Provenance(NamedTuple):
     options: dict[str, Any]
     #: The files in order, each with its stamp from before it was opened; None for a store or a URL.
     files: dict[str, str | None]
@@ -34,7 +33,7 @@ class Readable(ABC):
     #: Where the data lives, so that no output replaces it.
     path: str | None = None
     #: Set where the values depend on nothing but files, so that an ingest of them can resume.
-    recipe: Recipe | None = None
+    provenance: Provenance | None = None
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -128,7 +127,7 @@ def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
     limit = min(max(nbytes // 64, 2**20), BLOCK_BYTES) // readable.dtype.itemsize
     return da.from_array(
         readable,
-        chunks=chunks or merged_evenly(best_unit(readable.units, 2 * limit), readable.shape, limit),
+        chunks=chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit, evenly=True),
         name=_PREFIX + uuid.uuid4().hex,
         meta=np.empty((0,) * readable.ndim, readable.dtype),
     )

@@ -19,7 +19,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape
 from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid, chunks_in
 from tnd.storage.arrays.chunks.decoding import Coding
-from tnd.storage.arrays.chunks.fetching import Place, fetch, is_local
+from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local
 from tnd.storage.arrays.readable import contiguous_unit, native
 
 #: Codecs of format 3 that numcodecs decodes without their settings, and those that are its own.
@@ -113,7 +113,7 @@ class ZarrArray(ChunkedArray):
     def _require_whole_shards(self, box: Box) -> None:
         """zarr takes a chunk that lies past the end of its shard, and an empty shard, for absent."""
         places = sorted(filter(None, self.places(chunks_in(box, self.chunks))))
-        ends = {key: Place(key, start + (size or 0) - 1, 1) for key, start, size in places}
+        ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in places}
         deque(fetch(self.store, list(ends.values())), 0)
 
     def fill_value(self, index: Shape) -> Any:
@@ -121,19 +121,19 @@ class ZarrArray(ChunkedArray):
             raise EOFError(f"{self._key(index)} is missing")
         return 0 if self.array.fill_value is None else self.array.fill_value
 
-    def places(self, indices: Sequence[Shape]) -> Sequence[Place | None]:
+    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None]:
         if not self._sharding:
-            return [Place(self._key(index)) for index in indices]
+            return [ByteRange(self._key(index)) for index in indices]
         outer, inner = np.divmod(indices, chunk_grid(self.units[0], self.chunks))
         shards, members = np.unique(outer, axis=0, return_inverse=True)
         keys = [self._key(tuple(shard)) for shard in shards.tolist()]
-        places: list[Place | None] = [None] * len(indices)
+        places: list[ByteRange | None] = [None] * len(indices)
         with closing(fetch(self.store, list(map(self._place_of_index, keys)))) as streams:
             for shard, (key, stream) in enumerate(zip(keys, streams, strict=True)):
                 numbers = np.flatnonzero(members.ravel() == shard)
                 ranges = [] if stream is None else self._index(stream)[tuple(inner[numbers].T)].tolist()
                 for number, (start, size) in zip(numbers, ranges, strict=False):
-                    places[number] = None if start == _ABSENT else Place(key, start, size)
+                    places[number] = None if start == _ABSENT else ByteRange(key, start, size)
         return places
 
     def _find_index_coding(self) -> Coding | None:
@@ -143,11 +143,11 @@ class ZarrArray(ChunkedArray):
         is_usual = coding and coding.codecs in ([], [{"id": "crc32c"}])
         return coding if is_usual else None
 
-    def _place_of_index(self, key: str) -> Place:
+    def _place_of_index(self, key: str) -> ByteRange:
         coding = self._index_coding
         size = math.prod(coding.shape) * 8 + 4 * len(coding.codecs)
         location = self._sharding["index_location"]
-        return Place(key, 0 if getattr(location, "value", location) == "start" else -size, size)
+        return ByteRange(key, 0 if getattr(location, "value", location) == "start" else -size, size)
 
     def _index(self, stream: BinaryIO) -> np.ndarray:
         coding = self._index_coding

@@ -33,7 +33,7 @@ def _birth(pid: int) -> float:
     return -psutil.boot_time() + psutil.Process(pid).create_time()
 
 
-def presence(pid: int | None = None) -> dict[str, Any]:
+def heartbeat_record(pid: int | None = None) -> dict[str, Any]:
     """Which process this is, and when it was last heard of."""
     pid = pid or os.getpid()
     host = socket.gethostname()

@@ -10,7 +10,7 @@ from pathlib import Path
 import dask.config
 
 from tnd.errors import ClusterError
-from tnd.storage.files.heartbeat import is_alive, presence
+from tnd.storage.files.heartbeat import heartbeat_record, is_alive
 from tnd.storage.files.locations import read_json, write_json
 
 _PREFIX, _OWNER = "tnd-scratch-", "owner.json"
@@ -33,7 +33,7 @@ class Scratch:
         home = Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
         _clear_abandoned(home)
         self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
-        write_json(self._folder / _OWNER, presence())
+        write_json(self._folder / _OWNER, heartbeat_record())
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
     def __truediv__(self, name: str) -> Path:

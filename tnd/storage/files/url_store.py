@@ -9,7 +9,8 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, WrapperStore
 
-from tnd.storage.files.urls import CONNECTIONS, Patience, Url
+from tnd.storage.files.retries import Backoff
+from tnd.storage.files.urls import CONNECTIONS, Url
 
 
 def zarr_store(location: Path | Url | Store) -> Path | Store:
@@ -58,12 +59,12 @@ class UrlStore(WrapperStore[FsspecStore]):
         return self.url.is_listable
 
     async def _retried(self, request: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-        patience = Patience(self.url)
+        backoff = Backoff(self.url)
         while True:
             try:
                 return await request(*arguments)
             except Exception as error:
-                await asyncio.sleep(patience.after(error))
+                await asyncio.sleep(backoff.after(error))
 
     async def _listed(self, listing: Callable[[str], AsyncIterator[str]], prefix: str) -> AsyncIterator[str]:
         async def whole() -> list[str]:

@@ -1,8 +1,7 @@
 """Places on object stores and other fsspec file systems. Every request is retried through passing errors."""
 
 import asyncio
-import errno
-import logging
+import io
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,69 +9,24 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from pkgutil import resolve_name
-from typing import Any, BinaryIO, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
-import dask.config
-
-from tnd.errors import InputError, TndError, install_command
+from tnd.errors import InputError, install_command
+from tnd.storage.files.retries import Backoff, StorageError
 
 #: How many requests to one server can be under way at a time.
 CONNECTIONS = 64
-_RETRY_SECONDS, _TIDYING_SECONDS = 120, 2
-_FIRST_PAUSE, _LOGGED_PAUSE, _LONGEST_PAUSE = 1 / 16, 1 / 4, 5.0
-#: What the server said about the place, and not a failure to ask it.
-_ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+#: The least that a file asks for at once. Most headers fit in it.
+_BUFFER_BYTES = 256 * 2**10
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
-_LASTING = (ValueError, TypeError, NotImplementedError, ImportError)
-
-
-class StorageError(TndError):
-    """A server stays out of reach. It is no `OSError`, so that nothing takes it for an absent file."""
-
-
-class Patience:
-    """The pauses between the tries of one request."""
-
-    def __init__(self, url: object) -> None:
-        self._url, self._pause, self._started = url, _FIRST_PAUSE, time.monotonic()
-
-    def after(self, error: Exception) -> float:
-        """The seconds to wait before the next try. It raises where another try is of no use."""
-        if isinstance(error, (*_ANSWERS, TndError)):
-            raise error
-        status = getattr(error, "status", None)
-        if (
-            isinstance(error, PermissionError)
-            or "Credentials" in type(error).__name__
-            or status in (401, 403)
-        ):
-            raise InputError(
-                f"no access to {self._url}: {error}; credentials come from the environment"
-            ) from error
-        limit = float(dask.config.get("tnd.retry-seconds", _RETRY_SECONDS))
-        lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.EINVAL
-        if lasting or time.monotonic() - self._started > limit:
-            raise StorageError(f"a request to {self._url} failed: {error}") from error
-        if self._pause == _LOGGED_PAUSE:
-            logging.getLogger("tnd").info("a request to %s failed; trying again", self._url)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        return self._pause
-
-
-@contextmanager
-def tidying() -> Iterator[None]:
-    """For clearing up: it neither waits long for a server that is down, nor hides the error before it."""
-    with dask.config.set({"tnd.retry-seconds": _TIDYING_SECONDS}), suppress(TndError, OSError):
-        yield
 
 
 _memory: ContextVar[dict[Any, Any] | None] = ContextVar("remembered", default=None)
 
 
 @contextmanager
-def remembering() -> Iterator[None]:
+def cached_lookups() -> Iterator[None]:
     """Opening a file asks several times what it is and how it begins. In here, that costs one request."""
     token = _memory.set({})
     try:
@@ -154,12 +108,12 @@ class Url:
 
     def request(self, action: Callable[[Any, str], Any]) -> Any:
         """The result of `action(filesystem, path)`, which must be safe to repeat."""
-        patience = Patience(self)
+        backoff = Backoff(self)
         while True:
             try:
                 return action(*self.filesystem())
             except Exception as error:
-                time.sleep(patience.after(error))
+                time.sleep(backoff.after(error))
 
     def _remembered(self, slot: object, ask: Callable[[], Any]) -> Any:
         if (memory := _memory.get()) is None:
@@ -210,8 +164,8 @@ class Url:
     def stat(self) -> FileStatus:
         return FileStatus.of(self._info())
 
-    def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return resolve_name("tnd.storage.files.url_files:UrlFile")(self)
+    def open(self, mode: Literal["rb"]) -> "UrlFile":
+        return UrlFile(self)
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         content = self.request(lambda fs, path: fs.cat_file(path, start=start, end=end))
@@ -259,3 +213,41 @@ class Url:
                     else [getattr(fs, method)(*paths) for paths in batch]
                 )
             )
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, url: Url) -> None:
+        self._url, self._size, self._position = url, url.stat().st_size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._size)
+        if stop <= self._position:
+            return 0
+        if self._position < _BUFFER_BYTES and len(buffer) <= _BUFFER_BYTES:
+            content = self._url.beginning(min(_BUFFER_BYTES, self._size))[self._position : stop]
+        else:
+            content = self._url.read_bytes(self._position, stop)
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+class UrlFile(io.BufferedReader):
+    """Unlike fsspec's own files, it retries each request, and is pickled as its URL alone."""
+
+    def __init__(self, url: Url) -> None:
+        super().__init__(_Ranges(url), _BUFFER_BYTES)
+        self.url = url
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.url,)

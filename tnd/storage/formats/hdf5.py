@@ -14,10 +14,10 @@ from tnd.kernels.boxes import Box, extent
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.labelled import default_dims, labelled, only_array
 from tnd.storage.arrays.readable import Readable, contiguous_unit, native
-from tnd.storage.files.extras import library
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import marks_missing, unpack
-from tnd.storage.formats.hdf5_file import filters_of, opened, quickest, unwritten_chunks
+from tnd.storage.formats.extras import library
+from tnd.storage.formats.hdf5_file import direct_reader, filters_of, opened, unwritten_chunks
 
 _LZF = 32000  # the one further filter that h5py brings along
 _BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS"}
@@ -115,5 +115,5 @@ def open_hdf5(path: Location, variable: str | None, reading: RangeReading) -> xr
         if dataset.dtype.kind in "iuf" and marks_missing(dataset.fillvalue):
             attrs.setdefault("_FillValue", dataset.fillvalue)
         dims, raw = _labels(dataset)
-        values = unpack(quickest(path, file, name, Hdf5Array(path, name, dataset)), attrs, reading)
+        values = unpack(direct_reader(path, file, name, Hdf5Array(path, name, dataset)), attrs, reading)
     return labelled(values, dims, name.rpartition("/")[2], attrs, raw)

@@ -14,12 +14,12 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape
 from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid
 from tnd.storage.arrays.chunks.decoding import Coding
-from tnd.storage.arrays.chunks.fetching import Place
+from tnd.storage.arrays.chunks.fetching import ByteRange
 from tnd.storage.arrays.file_arrays import NpyHeader, RawArray
 from tnd.storage.arrays.readable import Readable
-from tnd.storage.files.extras import library
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import UrlStore
+from tnd.storage.formats.extras import library
 
 _DEFLATE, _SHUFFLE = 1, 2
 
@@ -49,7 +49,7 @@ def is_partly_written(file: Any, name: str, shape: Shape) -> bool:
     return bool(getattr(dataset, "chunks", None) and (dataset.shape != shape or unwritten_chunks(dataset)))
 
 
-def quickest(path: Location, file: Any, name: str, by_library: Readable) -> Readable:
+def direct_reader(path: Location, file: Any, name: str, by_library: Readable) -> Readable:
     """What reads the dataset `name` directly, or `by_library` if only that can."""
     h5py, dataset = library("h5py", path), file.get(name)
     is_plain = (
@@ -105,14 +105,14 @@ class _Chunks(ChunkedArray):
             LocalStore(folder, read_only=True) if isinstance(path, Path) else UrlStore.at(folder, True)
         )
 
-    def places(self, indices: Sequence[Shape]) -> Sequence[Place | None] | None:
+    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
         status: Any = self._file.stat()
         version = status.st_size, status.st_ctime_ns if isinstance(self._file, Path) else status.version
         coding, ranges = _listing(self._file, self._name, version)
         if coding != self.coding:
             return None
         found = ranges[tuple(np.transpose(indices))].tolist()
-        return [Place(self._file.name, start, size) if size else None for start, size in found]
+        return [ByteRange(self._file.name, start, size) if size else None for start, size in found]
 
     def fill_value(self, index: Shape) -> Any:
         return self._fill

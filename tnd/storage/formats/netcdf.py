@@ -3,22 +3,22 @@
 import math
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
-from tnd.errors import InputError
+from tnd.errors import InputError, install_command
 from tnd.kernels.boxes import Box
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.file_arrays import VariableArray
 from tnd.storage.arrays.labelled import labelled, only_variable
 from tnd.storage.arrays.readable import Readable
-from tnd.storage.files.extras import library
 from tnd.storage.files.locations import Location
-from tnd.storage.files.url_files import netcdf_at
 from tnd.storage.formats.cf.packing import unpack
-from tnd.storage.formats.hdf5_file import is_partly_written, opened, quickest
+from tnd.storage.formats.extras import library
+from tnd.storage.formats.hdf5_file import direct_reader, is_partly_written, opened
 
 
 class NetcdfArray(Readable):
@@ -43,10 +43,22 @@ class NetcdfArray(Readable):
             raise InputError(f"cannot read {self._name} from {self.path}: {error}") from error
 
 
+def source_and_engine(path: Location) -> tuple[Any, str]:
+    """What xarray opens a file from, and with which engine. The netCDF4 library reads only file systems."""
+    if isinstance(path, Path):
+        return path, "netcdf4"
+    if not (find_spec("h5netcdf") and find_spec("h5py")):
+        raise InputError(f"{path} is NetCDF at a URL, which needs: {install_command('netcdf')}")
+    file = path.open("rb")
+    if file.peek(3)[:3] == b"CDF":
+        raise InputError(f"{path} is NetCDF-3, which is read only from a file system; download it first")
+    return file, "h5netcdf"
+
+
 def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> xr.DataArray:
     default_fills = library("netCDF4", path).default_fillvals
     group, _, name = (variable or "").rpartition("/")
-    source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
+    source, engine = source_and_engine(path)
     try:
         raw = xr.open_dataset(
             source,
@@ -72,7 +84,7 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
             values = VariableArray(stored, str(path))
         if find_spec("h5py") and "chunksizes" in stored.encoding:  # only NetCDF-4 has the setting
             with opened(path) as file:
-                values = quickest(path, file, inside, values)
+                values = direct_reader(path, file, inside, values)
                 # Among integers the default can be a reading, so it counts only where cells surely hold it.
                 may_have_missing = may_have_missing or is_partly_written(file, inside, stored.shape)
         if may_have_missing and stored.dtype.kind in "iuf":

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, split, whole
-from tnd.storage.files.extras import library
 from tnd.storage.files.locations import Location
-from tnd.storage.files.url_files import netcdf_at
 from tnd.storage.formats.cf import valid_range
+from tnd.storage.formats.extras import library
+from tnd.storage.formats.netcdf import source_and_engine
 from tnd.storage.output import encoding, saved
 from tnd.storage.output.destination import Destination, is_own_output
 
@@ -31,7 +30,7 @@ def is_own_tensor(path: Location, kind: str) -> bool:
     if not path.is_file():
         return is_own_output(path, kind)
     try:
-        source, engine = (path, "netcdf4") if isinstance(path, Path) else netcdf_at(path)
+        source, engine = source_and_engine(path)
         with xr.open_datatree(source, engine=engine, decode_cf=False) as file:
             return {*file.variables, *file.children} <= {*json.loads(file.attrs[saved.MARKER])["names"]}
     except (ImportError, OSError, ValueError, KeyError, TypeError):

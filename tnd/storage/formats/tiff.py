@@ -17,9 +17,9 @@ from tnd.errors import InputError, install_command
 from tnd.kernels.boxes import Box, Shape, extent, split, within
 from tnd.storage.arrays.labelled import labelled, only_array
 from tnd.storage.arrays.readable import Readable, contiguous_unit, native
-from tnd.storage.files.extras import library
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import unpack
+from tnd.storage.formats.extras import library
 
 _AXES = {"S": "sample", "I": "page", "Q": "page"}
 

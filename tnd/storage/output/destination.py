@@ -19,7 +19,8 @@ from tnd.storage.files.locations import (
     remove,
     resolved,
 )
-from tnd.storage.files.urls import Url, tidying
+from tnd.storage.files.retries import best_effort
+from tnd.storage.files.urls import Url
 from tnd.storage.output import leases, replacement, saved
 
 
@@ -76,7 +77,7 @@ class Destination:
                     f"the output {self.location} overlaps the input {source}; choose another path"
                 )
         require_writable(path)
-        found = replacement.whole(path)
+        found = replacement.latest_complete(path)
         if found.exists() and not (found.is_dir() and not children(found)):
             if not self.replaceable(found, self.kind):
                 raise InputError(
@@ -87,9 +88,9 @@ class Destination:
                 raise InputError(f"{self.location} exists; choose another path, or overwrite it")
 
     @contextmanager
-    def claimed(self) -> Iterator[Location]:
+    def leased(self) -> Iterator[Location]:
         """Inside this block, another command that would write here is refused."""
-        with leases.claim(self.path.with_name(f".{self.path.name}.claims"), self.location) as note:
+        with leases.hold(self.path.with_name(f".{self.path.name}.claims"), self.location) as note:
             replacement.clear_leftovers(self.path)
             yield note
 
@@ -108,8 +109,10 @@ class Destination:
             leases.confirm()
             replacement.replace(path, new)
         except BaseException:
-            with tidying():
-                if replacement.whole(path) != new:  # once the swap has begun, it is the only whole one
+            with best_effort():
+                if (
+                    replacement.latest_complete(path) != new
+                ):  # once the swap has begun, it is the only whole one
                     remove(new)
             raise
 

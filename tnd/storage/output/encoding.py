@@ -8,11 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError
-from tnd.storage.formats.cf import cf_encoding
 
 # Attributes that xarray would act on when it opens the store.
 _CF_ATTRIBUTES = {
-    *cf_encoding.ATTRIBUTES,
+    *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
     *("coordinates", "calendar", "dtype", "bounds", "_ARRAY_DIMENSIONS"),
 }
 

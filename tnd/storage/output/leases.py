@@ -12,28 +12,28 @@ from contextvars import ContextVar
 from typing import Any
 
 from tnd.errors import InputError, TndError
-from tnd.storage.files.heartbeat import heartbeat, is_alive, lease_seconds, presence
+from tnd.storage.files.heartbeat import heartbeat, heartbeat_record, is_alive, lease_seconds
 from tnd.storage.files.locations import Location, children, read_json, remove, write_json
-from tnd.storage.files.urls import tidying
+from tnd.storage.files.retries import best_effort
 
 _TRIES = 4
 _BEATS_A_LEASE = 10
 #: No clock is taken to be off by more than this.
 _CLOCK_SKEW_SECONDS = 600
 
-_held: ContextVar[tuple[Location, ...]] = ContextVar("claims", default=())
+_held: ContextVar[tuple[Location, ...]] = ContextVar("leases", default=())
 #: Notes of this process that it could not remove, as when the server was down.
 _given_up: set[Location] = set()
 
 
 @contextmanager
-def claim(folder: Location, output: object) -> Iterator[Location]:
+def hold(folder: Location, output: object) -> Iterator[Location]:
     """Hold `output` while inside this block, by a note in `folder`. A dead run's note is removed."""
     own = folder / f"{uuid.uuid4().hex}.json"
 
     def renew() -> None:
         if own.exists():
-            write_json(own, presence())
+            write_json(own, heartbeat_record())
 
     token = _held.set((*_held.get(), own))
     try:
@@ -43,7 +43,7 @@ def claim(folder: Location, output: object) -> Iterator[Location]:
     finally:
         _held.reset(token)
         _given_up.add(own)
-        with tidying():
+        with best_effort():
             remove(own)
             _given_up.discard(own)
             folder.rmdir()
@@ -60,7 +60,7 @@ def _take(own: Location, output: object) -> None:
         holder = _holder(own)
         if holder is None:
             with suppress(FileNotFoundError):  # the last holder may be removing the folder
-                write_json(own, presence())
+                write_json(own, heartbeat_record())
                 if (holder := _holder(own)) is None:
                     return
             remove(own)  # two began at once; both step back, each for its own while

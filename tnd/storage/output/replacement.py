@@ -25,7 +25,7 @@ def _note(place: Location) -> Location:
     return place.with_name(f"{place.name}.incoming")
 
 
-def whole(place: Location) -> Location:
+def latest_complete(place: Location) -> Location:
     """Where the latest whole result for `place` is: nearly always, there."""
     if not place.name or place.parent == place or (isinstance(place, Url) and not place.is_listable):
         return place
@@ -44,7 +44,7 @@ def replace(place: Location, new: Location) -> None:
 
 def finish(place: Location) -> None:
     """Complete a swap that has begun. It is safe to repeat."""
-    new = whole(place)
+    new = latest_complete(place)
     if new == place:
         if _is_beside(place, str(_note(place).is_file() and read_json(_note(place)).get("replacement"))):
             remove(_note(place))

@@ -72,7 +72,7 @@ def write(
 
 
 def _whole(location: Location | Store) -> Any:
-    return location if isinstance(location, Store) else zarr_store(replacement.whole(location))
+    return location if isinstance(location, Store) else zarr_store(replacement.latest_complete(location))
 
 
 def marker(location: Location | Store) -> dict[str, Any] | None:

@@ -37,7 +37,7 @@ def _state(source: Readable, before: Mapping[str, str | None]) -> dict[str, str 
 
 def is_resumable(source: object) -> bool:
     """Whether it is read straight from files whose changes can be seen."""
-    if not isinstance(source, Readable) or source.recipe is None:
+    if not isinstance(source, Readable) or source.provenance is None:
         return False
     place = locate(source.paths[0])
     return isinstance(place, Path) or stamp(place) == stamp(place)
@@ -79,16 +79,16 @@ class Unfinished:
 @contextmanager
 def unfinished(output: Location, source: Readable, chunk: Shape) -> Iterator[Unfinished]:
     """The chunks stay if the block is interrupted, unless bad input is the cause."""
-    assert source.recipe is not None
-    state = _state(source, source.recipe.files)
-    described = (version("tnd"), source.recipe, state, source.shape, source.dtype.str, chunk)
+    assert source.provenance is not None
+    state = _state(source, source.provenance.files)
+    described = (version("tnd"), source.provenance, state, source.shape, source.dtype.str, chunk)
     folder = output.with_name(f"{output.name}.unfinished")
     place = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
     if folder.is_file():
         raise InputError(
             f"{folder} is in the way of ingest's working folder; move it, or choose another output"
         )
-    with leases.claim(output.with_name(f".{folder.name}.claims"), output):
+    with leases.hold(output.with_name(f".{folder.name}.claims"), output):
         for other in children(folder):
             if other != place and re.fullmatch("[0-9a-f]{32}", other.name):
                 remove(other)

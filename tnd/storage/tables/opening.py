@@ -9,7 +9,7 @@ from tnd.options.tables import TableOptions
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.urls import Url
 from tnd.storage.output import saved
-from tnd.storage.output.replacement import whole
+from tnd.storage.output.replacement import latest_complete
 from tnd.storage.tables import text
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
@@ -31,7 +31,7 @@ def open_table(source: Any, **options: Any) -> Table:
 def open_in_parts(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
     """`text_bytes` bounds the parts of a text file."""
     if isinstance(source, str | os.PathLike | Url):
-        table = _open_path(whole(locate(source)), parsed, text_bytes)
+        table = _open_path(latest_complete(locate(source)), parsed, text_bytes)
     else:
         table = source if isinstance(source, Table) else frame_table(source)
     if not table.is_text and (unused := parsed.model_fields_set - {"missing"}):

@@ -13,7 +13,7 @@ from zarr.abc.store import Store
 from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Box, Shape
 from tnd.storage.arrays.chunks.decoding import Coding, Decoder
-from tnd.storage.arrays.chunks.fetching import Place, fetch
+from tnd.storage.arrays.chunks.fetching import ByteRange, fetch
 from tnd.storage.arrays.readable import FillingReadable
 
 
@@ -23,7 +23,7 @@ class ChunkedArray(FillingReadable):
     coding: Coding | None
 
     @abstractmethod
-    def places(self, indices: Sequence[Shape]) -> Sequence[Place | None] | None:
+    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
         """Where each of these chunks is, unless it is known to be absent. None leaves them to the library."""
 
     @abstractmethod

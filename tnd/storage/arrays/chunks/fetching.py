@@ -13,7 +13,8 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import LocalStore
 
-from tnd.storage.files.urls import CONNECTIONS, StorageError
+from tnd.storage.files.retries import StorageError
+from tnd.storage.files.urls import CONNECTIONS
 
 #: Ranges this close are fetched together, up to a request of the second size.
 _GAP_BYTES, REQUEST_BYTES = 2**16, 2**22
@@ -21,7 +22,7 @@ _GAP_BYTES, REQUEST_BYTES = 2**16, 2**22
 Streams = Generator[BinaryIO | None, None, None]
 
 
-class Place(NamedTuple):
+class ByteRange(NamedTuple):
     """A whole file of a store, or a range of one. A negative `start` counts from the end."""
 
     key: str
@@ -33,7 +34,7 @@ def is_local(store: Store) -> bool:
     return type(store) is LocalStore
 
 
-def fetch(store: Store, places: Sequence[Place], at_once: int = CONNECTIONS) -> Streams:
+def fetch(store: Store, places: Sequence[ByteRange], at_once: int = CONNECTIONS) -> Streams:
     """The bytes at each place, or None where there is no file. For a range inside one, that is an error.
 
     `at_once` bounds how many places are requested ahead. A stream lasts until the next is taken.
@@ -41,7 +42,7 @@ def fetch(store: Store, places: Sequence[Place], at_once: int = CONNECTIONS) -> 
     return _from_files(store, places) if is_local(store) else _from_server(store, places, at_once)
 
 
-def _from_files(store: Any, places: Sequence[Place]) -> Streams:
+def _from_files(store: Any, places: Sequence[ByteRange]) -> Streams:
     root = str(store.root)
     for key, wanted in groupby(places, lambda place: place.key):
         try:
@@ -59,7 +60,7 @@ def _from_files(store: Any, places: Sequence[Place]) -> Streams:
                 yield _part(file.read(max(0, min(place.size, end - start))), place, 0)
 
 
-def _part(content: bytes | memoryview | None, place: Place, at: int) -> BinaryIO | None:
+def _part(content: bytes | memoryview | None, place: ByteRange, at: int) -> BinaryIO | None:
     if content is None and place.start > 0:
         raise EOFError(f"{place.key} is missing")
     if content is None or place.size is None:
@@ -69,8 +70,8 @@ def _part(content: bytes | memoryview | None, place: Place, at: int) -> BinaryIO
     return io.BytesIO(content[at : at + place.size])
 
 
-def _neighbours(places: Iterable[Place]) -> Iterator[list[Place]]:
-    group: list[Place] = []
+def _neighbours(places: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
+    group: list[ByteRange] = []
     for place in places:
         if group and not _continues(group, place):
             yield group
@@ -80,7 +81,7 @@ def _neighbours(places: Iterable[Place]) -> Iterator[list[Place]]:
         yield group
 
 
-def _continues(group: list[Place], place: Place) -> bool:
+def _continues(group: list[ByteRange], place: ByteRange) -> bool:
     last = group[-1]
     if place.key != last.key or place.size is None or last.size is None or last.start < 0:
         return False
@@ -88,7 +89,7 @@ def _continues(group: list[Place], place: Place) -> bool:
     return 0 <= gap <= _GAP_BYTES and place.start + place.size - group[0].start <= REQUEST_BYTES
 
 
-async def _request(store: Store, group: list[Place]) -> memoryview | None:
+async def _request(store: Store, group: list[ByteRange]) -> memoryview | None:
     first, last = group[0], group[-1]
     wanted: Any = None
     if last.size is not None:
@@ -104,9 +105,9 @@ async def _running_loop() -> asyncio.AbstractEventLoop:
     return asyncio.get_running_loop()
 
 
-def _from_server(store: Store, places: Sequence[Place], at_once: int) -> Streams:
+def _from_server(store: Store, places: Sequence[ByteRange], at_once: int) -> Streams:
     loop, groups = sync(_running_loop()), deque(_neighbours(places))
-    pending: deque[tuple[list[Place], Future[memoryview | None]]] = deque()
+    pending: deque[tuple[list[ByteRange], Future[memoryview | None]]] = deque()
     ahead = 0
     try:
         while groups or pending:
