@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
 TIME := $(BENCH)/bin/python -m benchmarks
+# The tests start hundreds of processes. None should compile tnd anew, or let idle BLAS threads spin.
+PYTEST_SETTINGS := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1
+# Each process gets a run of neighbouring tests, which share compiled functions and clusters.
+ON_ALL_CORES := --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 .PHONY: demo test lint reference bench bench-large
 
@@ -10,7 +14,7 @@ demo: $(VENV)/installed-netcdf
 	$(BIN)/tnd run pipelines/quickstart.yaml --overwrite
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest
+	$(PYTEST_SETTINGS) $(BIN)/python -m pytest $(ON_ALL_CORES)
 
 lint: $(VENV)/installed-lint $(VENV)/installed-test
 	$(BIN)/ruff check .

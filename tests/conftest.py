@@ -1,3 +1,5 @@
+"""Settings and fixtures of all tests. Helpers that several folders share are in `tests.support`."""
+
 import json
 import os
 from pathlib import Path
@@ -8,9 +10,12 @@ from hypothesis import HealthCheck, settings
 from matplotlib import pyplot
 
 from tnd.cli import main
-from tnd.cluster.local import local_client
 
-pytest_plugins = [f"tests.support.{name}" for name in ("density", "embedding", "results", "services")]
+# So that a failed assertion in a helper shows its values, as one in a test does.
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.density", "tests.support.embedding", "tests.support.services"]
+
+pyplot.switch_backend("agg")
 
 settings.register_profile(
     "tnd",
@@ -24,14 +29,17 @@ settings.load_profile("tnd")
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(tmp_path, monkeypatch):
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """A test works in an empty folder, never meets the user's jobs, and leaves no figure open."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state-home"))
+    monkeypatch.delenv("TND_JOBS", raising=False)
     yield
     pyplot.close("all")
 
 
 @pytest.fixture(autouse=True)
-def no_scheduler_left_behind():
+def _no_scheduler_left_behind():
     """One that outlived its client would break all later work of a program."""
     before = dask.config.get("scheduler", None)
     yield
@@ -42,28 +50,10 @@ def no_scheduler_left_behind():
 
 @pytest.fixture(scope="session")
 def public_data():
+    """The folder of the data sets that are not part of the repository."""
     if not (folder := os.environ.get("TND_TEST_DATA")):
         pytest.skip("set TND_TEST_DATA to the folder of public data sets")
     return Path(folder).absolute()
-
-
-@pytest.fixture(scope="session")
-def scheduler():
-    """The address of a real cluster of two worker processes."""
-    with dask.config.set({"tnd.memory": "4GiB"}):
-        starting = local_client(2, set_as_default=False)
-        cluster = starting.__enter__()
-    yield cluster.scheduler.address
-    starting.__exit__(None, None, None)
-
-
-@pytest.fixture
-def client(scheduler):
-    """Makes that cluster the active one for a test."""
-    from distributed import Client
-
-    with Client(scheduler) as active:
-        yield active
 
 
 @pytest.fixture

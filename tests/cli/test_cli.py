@@ -21,9 +21,8 @@ from tnd.options.cluster import ClusterOptions
 
 
 @pytest.fixture(autouse=True)
-def data(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.save("x.npy", planted((12, 10, 8), 3, 0.1))
+def _small_tensor(tmp_path):
+    np.save(tmp_path / "x.npy", planted((12, 10, 8), 3, 0.1))
 
 
 def test_from_generating_to_reconstructing(cli):

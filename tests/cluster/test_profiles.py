@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tnd
-from tests.support.processes import LONG, ROOT, assert_same_fit, long_fit, until, write_yaml
+from tests.support.processes import LONG, ROOT, assert_same_fit, long_fit, until, write_tensor, write_yaml
 from tnd.cluster.connect import connect
 from tnd.cluster.jobqueue import shell_word
 from tnd.cluster.managed import class_and_arguments
 from tnd.cluster.resources import active_client
 from tnd.options.cluster import ClusterOptions, Profile
 
+pytestmark = pytest.mark.usefixtures("state_folder")
 AWKWARD = "a \"b\" 'c' $(touch ran) `touch ran`;\ntouch ran"
 
 
@@ -86,12 +87,14 @@ def test_any_text_is_one_shell_word(text):
         ({"type": "os:system", "options": {"command": "true"}}, "not a dask cluster class"),
     ],
 )
-def test_a_bad_profile_is_refused(tmp_path, data, refused, document, message):
+def test_a_bad_profile_is_refused(tmp_path, refused, document, message):
+    data = write_tensor(tmp_path / "x.zarr", (20, 4, 3))
     profile = write_yaml(tmp_path / "profile.yaml", **document)
     assert message in refused("cp", data, "--rank=1", "-o", tmp_path / "m.zarr", "--cluster", profile)
 
 
-def test_any_cluster_class_can_be_named_and_gets_tls(tmp_path, data):
+def test_any_cluster_class_can_be_named_and_gets_tls(tmp_path):
+    data = write_tensor(tmp_path / "x.zarr")
     options = {"n_workers": 0, "host": "127.0.0.1", "threads_per_worker": 1, "processes": True}
     profile = write_yaml(tmp_path / "c.yaml", type="distributed:LocalCluster", workers=1, options=options)
     with connect(ClusterOptions(cluster=str(profile))):

@@ -71,6 +71,12 @@ def finished(job):
     return job
 
 
+def slurm_queue(field="%T"):
+    """That field, by default the state, of each job in the queue."""
+    listing = subprocess.run(["squeue", "--noheader", f"--format={field}"], capture_output=True, check=True)
+    return listing.stdout.decode().split()
+
+
 def checkpoints(output, step="fit"):
     return list((output / ".tnd/checkpoints" / step).glob("*.npz"))
 

@@ -1,4 +1,5 @@
-import matplotlib
+"""A small labelled tensor, and a fit of each kind, for the tests of results and plots."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,8 +7,6 @@ import xarray as xr
 
 import tnd
 from tests.support.oracles import planted
-
-matplotlib.use("agg")
 
 #: Each would be run or garbled by a spreadsheet, a browser or matplotlib.
 SITES = ["=1+1", "$a^^b$", "<script>alert(1)</script>", 'say "a,b"', "@home", "007"]
@@ -25,11 +24,13 @@ FITS = {
 
 @pytest.fixture(params=FITS)
 def fit(request):
+    """Each kind of decomposition in turn, as a function of a tensor and options."""
     return FITS[request.param]
 
 
 @pytest.fixture
 def x():
+    """Rank 3 with noise, over dates, awkward names and uneven depths."""
     coords = {
         "time": pd.date_range("2020-01-01", periods=12, freq="MS"),
         "site": SITES,

@@ -22,6 +22,7 @@ from tests.support.processes import (
     write_tensor,
     write_yaml,
 )
+from tests.support.services import s3_server
 
 #: Runs a pipeline in forks of one process, each killed just before its n-th change to a file whose name has
 #: a given word. Forking saves each the time that the imports take.
@@ -124,7 +125,10 @@ def test_a_failed_write(pipeline, tmp_path):
     assert_nothing_left_over(output)
 
 
-def test_a_restart_of_the_s3_server_is_waited_out(s3, data, tmp_path, monkeypatch, every_pass_saved):
+def test_a_restart_of_the_s3_server_is_waited_out(
+    stoppable_s3, data, tmp_path, monkeypatch, every_pass_saved
+):
+    s3 = stoppable_s3
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that it is tnd that retries
     s3.files.put(str(data), f"{s3.url}/x.zarr", recursive=True)
     steps = {
@@ -133,11 +137,9 @@ def test_a_restart_of_the_s3_server_is_waited_out(s3, data, tmp_path, monkeypatc
     }
     job = tnd.submit(write_yaml(tmp_path / "p.yaml", output=f"{s3.url}/out", memory="16MiB", steps=steps))
     while_running(job, lambda: len(s3.files.find(f"{s3.url}/out/.tnd/checkpoints")) >= 2, "it is fitting")
-    s3.server("stop")
-    try:
-        while_running(job, lambda: "trying again" in job.logs(), "a request has failed")
-    finally:
-        s3.server("start")
+    s3_server("stop", s3.server_folder)
+    while_running(job, lambda: "trying again" in job.logs(), "a request has failed")
+    s3_server("start", s3.server_folder)
     finished(job)
     assert_same_fit(f"{s3.url}/out/fit.zarr", long_fit(data))
     assert (tnd.open_tensor(f"{s3.url}/out/first.zarr") == tnd.generate(shape=(4, 5), rank=1)).all()

@@ -24,6 +24,12 @@ from tests.support.processes import (
 )
 
 
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with dask_cluster(tmp_path_factory.mktemp("cluster"), workers=2) as running:
+        yield running
+
+
 @pytest.fixture
 def pipeline(data, tmp_path, cluster):
     steps = {"fit": {**LONG, "input": data}}

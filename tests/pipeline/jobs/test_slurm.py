@@ -20,6 +20,7 @@ from tests.support.processes import (
     command,
     finished,
     long_fit,
+    slurm_queue,
     submitted,
     until,
     while_running,
@@ -37,12 +38,7 @@ def profile(folder, workers=2, **options):
     return write_yaml(folder / "slurm.yaml", type="slurm", workers=workers, options=options)
 
 
-def queue(field="%T"):
-    listing = subprocess.run(["squeue", "--noheader", f"--format={field}"], capture_output=True, check=True)
-    return listing.stdout.decode().split()
-
-
-def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, data, tmp_path, own_state):
+def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, data, tmp_path, state_folder):
     s3.files.put(str(data), f"{s3.url}/x.zarr", recursive=True)
     steps = {
         "fit": {**LONG, "input": f"{s3.url}/x.zarr"},
@@ -56,7 +52,7 @@ def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, dat
     job = submitted(pipeline)
 
     while_running(job, lambda: "2 workers joined" in job.logs(), "the workers join")
-    assert queue() == ["RUNNING"] * 3
+    assert slurm_queue() == ["RUNNING"] * 3
     scheduler = re.search(r"tls://127\.0\.0\.1:\d+", job.logs())[0]
     everyone = psutil.process_iter(["cmdline"])
     nannies = [process for process in everyone if scheduler in (process.info["cmdline"] or ())]
@@ -64,17 +60,17 @@ def test_sbatch_runs_a_pipeline_on_slurm_workers_over_tls_from_and_to_s3(s3, dat
     family = [psutil.Process(job.status().pid), *nannies, *(c for n in nannies for c in n.children())]
     sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-    assert {stat.S_IMODE(key.stat().st_mode) for key in own_state.glob("keys/.*")} == {0o600}
+    assert {stat.S_IMODE(key.stat().st_mode) for key in state_folder.glob("keys/.*")} == {0o600}
 
     finished(job)
     expected = long_fit(data)
     assert_same_fit(f"{s3.url}/out/fit.zarr", expected)
     assert job.results()["score"]["relative_error"] == pytest.approx(expected.info.relative_error)
     assert abs(tnd.open_tensor(f"{s3.url}/out/smooth.zarr") - expected.reconstruct()).max() < 1e-7
-    until(lambda: not queue(), "all jobs have left the queue")
-    assert not list((own_state / "keys").iterdir())
+    until(lambda: not slurm_queue(), "all jobs have left the queue")
+    assert not list((state_folder / "keys").iterdir())
     assert not list(tmp_path.rglob("ran"))
-    written = [path.read_bytes() for path in own_state.rglob("*") if path.is_file()]
+    written = [path.read_bytes() for path in state_folder.rglob("*") if path.is_file()]
     written += s3.files.cat(s3.files.glob(f"{s3.url}/out/**/*.json")).values()
     assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in content for content in written)
 
@@ -88,7 +84,7 @@ def test_after_slurms_termination_signal_submitting_again_resumes(data, tmp_path
     status = job.wait(PATIENCE, check=False)
     assert (status.state, status.step) == ("failed", "fit")
     assert "SIGTERM" in status.error
-    until(lambda: not queue(), "the workers' jobs are cancelled too")
+    until(lambda: not slurm_queue(), "the workers' jobs are cancelled too")
 
     assert_resumes(pipeline, data, 40)
 
@@ -99,7 +95,7 @@ def test_slurm_holds_scheduled_jobs_and_cancels_them(data, tmp_path):
     )
     first = tnd.submit(pipeline, begin="+1h")
     second = tnd.submit(pipeline, after=first)
-    until(lambda: sorted(queue("%r")) == ["BeginTime", "Dependency"], "Slurm holds both")
+    until(lambda: sorted(slurm_queue("%r")) == ["BeginTime", "Dependency"], "Slurm holds both")
     assert [job.status().state for job in (first, second)] == ["queued", "queued"]
     assert "cancelled" in command("cancel", first.id)
     assert f"{first.id} was cancelled" in command("wait", second.id, code=1)
@@ -121,7 +117,7 @@ def test_a_job_of_workers_that_ends_early_is_replaced(tmp_path):
         connect(ClusterOptions(cluster=str(profile(tmp_path, 1)))) as client,
     ):
         first = set(client.nthreads())
-        subprocess.run(["scancel", *queue("%i")], check=True)
+        subprocess.run(["scancel", *slurm_queue("%i")], check=True)
         until(lambda: set(client.nthreads()) - first, "another worker joins")
 
 

@@ -1,0 +1,2 @@
+from tests.support.results import fit as fit
+from tests.support.results import x as x
