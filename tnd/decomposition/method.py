@@ -27,7 +27,9 @@ from tnd.models.base import FitInfo
 from tnd.models.decompositions.base import Decomposition
 from tnd.options.decomposition import DecompositionOptions
 
-_ATTEMPTS = 3
+# A fit whose measured error misses max_error is done again with a tighter bound.
+_ATTEMPTS, _TIGHTENING = 3, 0.8
+# With totals up to this size, the driver's own algebra gains nothing from threads.
 _LIGHT_BYTES = 32 * 2**20
 log = logging.getLogger("tnd")
 
@@ -71,7 +73,9 @@ class Fit:
     """Making one checks and plans everything, and reads nothing."""
 
     def __init__(self, problem: Problem, source: Source) -> None:
-        self.problem, self.source, self._hiding = problem, source, source.adjustments
+        self.problem, self.source = problem, source
+        #: Masks that hold cells out. They are no part of the model.
+        self._hiding = source.adjustments
         if problem.max_error is not None and problem.max_error < 10 * eps(source.result_dtype):
             raise InputError(
                 f"max_error {problem.max_error:g} is finer than {source.result_dtype} can hold; ask for "
@@ -82,17 +86,16 @@ class Fit:
         self.route = choose_route(problem, source, learning)
         specs = [*self.route.specs(), *learning]
         self.plan = Plan.make(source, self.route.name, specs, self.route.passes + len(learning))
-        #: Whether the driver's own algebra is too small to gain from threads.
         self.is_light = max(spec.nbytes(source.shape, source.dtype) for spec in specs) <= _LIGHT_BYTES
         self.missing: MissingPattern | None = None
 
     def adjust(self) -> None:
-        """Learn the preprocessing, and count the gaps if the source shows any."""
+        """Learn the preprocessing, and count the missing cells if the source shows any."""
         source, problem = self.source, self.problem
         source.adjust(self._hiding)
         self.preprocessor.learn(source)
         if source.has_missing:
-            self.missing = find_missing(source, problem.factor_modes(), problem.places())
+            self.missing = find_missing(source, problem.factor_modes(), problem.fibre_modes())
 
     def solve(self) -> Solution:
         problem, source, missing = self.problem, self.source, self.missing
@@ -115,7 +118,7 @@ class Fit:
             error = model.info.relative_error or 0.0
             if max_error is None or error <= max_error:
                 return model
-            self.problem.max_error = (self.problem.max_error or 0) * 0.8 * max_error / error
+            self.problem.max_error = (self.problem.max_error or 0) * _TIGHTENING * max_error / error
         dtype = self.source.result_dtype
         raise InputError(f"max_error {max_error:g} cannot be met in {dtype}: the error stays at {error:.2g}")
 

@@ -123,9 +123,9 @@ def _average_spec(order: int, modes: Modes) -> PassSpec:
     return PassSpec([Total(others(order, modes))] * 2, scratch=2)
 
 
-def _sums(modes: Modes, gaps: bool, squared: bool, block: np.ndarray) -> Sums:
+def _sums(modes: Modes, has_missing: bool, squared: bool, block: np.ndarray) -> Sums:
     counts = np.full([block.shape[mode] for mode in others(block.ndim, modes)], cells(block.shape, modes))
-    if gaps:
+    if has_missing:
         counts, block = counts - np.count_nonzero(np.isnan(block), axis=modes), zero_missing(block.copy())
     values = np.square(np.abs(block), dtype=np.float64) if squared else block
     return [

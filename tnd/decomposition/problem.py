@@ -5,13 +5,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from tnd.engine import progress
 from tnd.engine.passes import PassSpec
-from tnd.engine.tensors.residuals import relative_error
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes, others
@@ -72,8 +70,8 @@ class Problem(ABC):
         """The modes that each factor runs along."""
         return [(mode,) for mode in range(len(self.labels.dims))]
 
-    def places(self) -> Modes:
-        """The modes of a place, such as a point on land, that may be missing from every sample."""
+    def fibre_modes(self) -> Modes:
+        """The modes that locate a fibre along the samples. A whole fibre may be missing, as on land."""
         return others(len(self.labels.dims), [self.labels.sample_mode])
 
     def with_rank(self, rank: Any) -> "Problem":
@@ -153,23 +151,6 @@ def choose_route(problem: Problem, source: Source, besides: Sequence[PassSpec]) 
     return route
 
 
-class _Round(Protocol):
-    @property
-    def converged(self) -> bool: ...
-
-
-Round = TypeVar("Round", bound=_Round)
-
-
-def iterate(source: Source, rounds: Callable[[], Iterator[Round]], limit: int) -> Round:
-    """The first round that has converged. While gaps are being filled, each call takes one more round."""
-    if source.resume is not None:
-        if "rounds" not in source.resume:
-            source.resume["rounds"] = rounds()
-        return next(source.resume["rounds"])
-    return next(found for number, found in enumerate(rounds(), 1) if found.converged or number >= limit)
-
-
 def require_real(source: Source) -> None:
     if source.dtype.kind == "c":
         raise InputError("nonnegative needs real data, and this is complex")
@@ -180,20 +161,3 @@ def in_type_of(source: Source, factors: Sequence[np.ndarray]) -> list[np.ndarray
     if source.dtype.kind != "c" and any(np.iscomplexobj(factor) for factor in factors):
         raise InputError("init is complex, but the data is real")
     return [factor.astype(np.promote_types(source.dtype, np.float64)) for factor in factors]
-
-
-def report_error(source: Source, error_energy: float) -> None:
-    progress.current().note(f"error {relative_error(error_energy, source.energy):.6g}")
-
-
-def remaining_gain(errors: Any, span: int) -> Any:
-    """How much further a falling error will fall, if it keeps slowing as it did over the last two spans."""
-    earlier, later = errors[-1 - 2 * span] - errors[-1 - span], np.abs(errors[-1 - span] - errors[-1])
-    rate = later / np.maximum(earlier, later / 0.98 + 1e-300)
-    return later * np.maximum(rate / (1 - rate), 0.1)
-
-
-def negligible(source: Source, error_energy: Any, tol: float) -> Any:
-    """The gain in squared error that is not worth another iteration."""
-    rounding = (eps(source.result_dtype) / 2) ** 2 + (5 * eps(float)) ** 2
-    return 2 * tol * error_energy + rounding * source.energy

@@ -1,6 +1,9 @@
 """TT-SVD: split cores off from the left, each by a truncated SVD. Oseledets, 2011.
 
-Only the first split reads the data. It takes as many leading modes as leave a remainder that fits in memory.
+The model is X[i₁, …, i_N] = G₁[i₁] ⋯ G_N[i_N], with cores of shape (left rank, size, right rank). A split
+takes the leading left singular vectors U of the remainder R as a core, and goes on with Uᴴ R, so the squared
+errors add up. Only the first split reads the data. It takes as many modes as leave a remainder that fits in
+memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from tnd.decomposition.convergence import worst
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution
 from tnd.decomposition.svd.krylov import (
@@ -20,7 +24,6 @@ from tnd.decomposition.svd.krylov import (
 )
 from tnd.decomposition.svd.long_mode import long_mode_routes
 from tnd.decomposition.svd.unfolding import Unfolding, gram_passes, gram_specs
-from tnd.decomposition.tucker.hosvd import worst
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.kernels.canonical import train_form

@@ -163,7 +163,7 @@ def _nbytes(arrays: Sums) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _room(data_bytes: int) -> float:
+def _room(data_bytes: float) -> float:
     configured = dask.config.get("tnd.checkpoint-space", None)
     if configured is not None:
         return parse_bytes(configured)

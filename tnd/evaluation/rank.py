@@ -15,12 +15,13 @@ import numpy as np
 import pandas as pd
 from toolz import partition
 
+from tnd.decomposition.convergence import negligible
 from tnd.decomposition.cp.als import alternate
 from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.cp.problem import CpProblem
 from tnd.decomposition.method import Fit, open_source
 from tnd.decomposition.missing.filling import term
-from tnd.decomposition.problem import Solution, negligible
+from tnd.decomposition.problem import Solution
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
 from tnd.decomposition.tucker.hosvd import project_source

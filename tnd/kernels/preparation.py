@@ -60,7 +60,7 @@ def adjust(block: np.ndarray, kind: AdjustmentKind, modes: Modes, values: np.nda
 
 
 def restore(block: np.ndarray, adjustments: Sequence[Adjustment], box: Box) -> np.ndarray:
-    """Undo the adjustments. A cell that had no weight, or whose place was never observed, is NaN."""
+    """Undo the adjustments. A cell that had no weight, or whose fibre was never observed, is NaN."""
     for step in reversed(adjustments):
         values = _spread(step.values.take(box), step.values.modes, block.ndim)
         if step.kind == "observed":
@@ -95,7 +95,7 @@ class Rescale:
 
 @dataclass(frozen=True)
 class Completion:
-    """Replaces a block with gaps by `guess + step · (block − guess)`, and by the guess in the gaps.
+    """Replaces a block with missing cells by `guess + step · (block − guess)`, and by the guess in those.
 
     The guess is a sum of models, each given as its weight, its expansion and its number of parts.
     """
@@ -126,7 +126,7 @@ class Preparation:
     steps: tuple[tuple[AdjustmentKind, Modes], ...] = ()
     rescale: Rescale = Rescale()
     #: Whether NaN is a missing cell and no error. Without a completion, the kernel sees it.
-    gaps: bool = False
+    has_missing: bool = False
     completion: Completion | None = None
 
     def apply(self, raw: np.ndarray, operands: Iterator[np.ndarray]) -> tuple[np.ndarray, float]:
@@ -137,14 +137,19 @@ class Preparation:
         return self.completion.apply(block, operands) if self.completion else (block, 0.0)
 
     def run(
-        self, kernel: Callable[..., Any], surveying: bool, raw: np.ndarray, box: Box, *operands: np.ndarray
+        self,
+        kernel: Callable[..., Any],
+        with_statistics: bool,
+        raw: np.ndarray,
+        box: Box,
+        *operands: np.ndarray,
     ) -> list[np.ndarray]:
-        """The kernel's results, then the survey's. The kernel gets the operands that are left over."""
+        """The kernel's results, then the block's statistics. The kernel gets the remaining operands."""
         remaining = iter(operands)
-        with np.errstate(all="ignore"):  # the survey finds what overflows
+        with np.errstate(all="ignore"):  # the statistics find what overflows
             block, error = self.apply(raw, remaining)
-            if not surveying:
+            if not with_statistics:
                 return list(kernel(block, *remaining))
-            numbers = zero_missing(block.copy()) if self.gaps and not self.completion else block
-            found = block_statistics(numbers, raw, box, self.gaps)
+            numbers = zero_missing(block.copy()) if self.has_missing and not self.completion else block
+            found = block_statistics(numbers, raw, box, self.has_missing)
             return [*kernel(block, *remaining), *found, np.array(error)]

@@ -1,19 +1,28 @@
-"""Alternating least squares for CP, on several starts at once, in memory or over passes.
+"""Alternating least squares for CP, on several starts at once. Kolda and Bader, 2009, section 3.4.
 
-Factors have shape (starts, rank, size). Momentum with restarts follows Mitchell, Ye and De Sterck, 2020.
+The model is X ≈ Σᵣ a₁[r] ∘ … ∘ a_N[r], and each factor aₙ has shape (starts, rank, size of mode n).
+A sweep solves, for each mode n in turn, the normal equations
+
+    (Γₙ + ridge · I) aₙ = Mₙ
+
+where Γₙ is the elementwise product of the other factors' Gram matrices, and Mₙ is the MTTKRP: X summed
+against the other factors. The modes of a window share one product with X. Non-negative modes take HALS steps.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.problem import remaining_gain
+from tnd.decomposition.convergence import Momentum, remaining_gain
 from tnd.kernels.boxes import Modes
 from tnd.kernels.cp import contract_inside, normal_matrix, row_gram, unit_rows
 from tnd.kernels.least_squares import damped_solve, hals
 
 Starts = list[np.ndarray]
+# A start leaves the race if this many times its remaining gain would not bring it level with the best.
+_CATCH_UP = 20
 
 
 def stacked(factor: np.ndarray) -> np.ndarray:
@@ -68,20 +77,22 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Result:
+class CpFit:
     #: The best start first.
     factors: Starts
     #: The lowest squared error, with any penalty, after each sweep.
     errors: list[float]
     converged: bool
     final_errors: list[float]
-    #: How far off the last error may be, where factors reach beyond the bases that the data was seen in.
-    doubt: float = 0.0
+    #: How far off the last error may be, where factors reach beyond the bases that the data was projected on.
+    uncertainty: float = 0.0
 
 
 def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:
+    """The factors after one sweep, and each start's squared error with any penalty."""
     *factors, explained = objective.condensed(start, lambda: _updated(objective, start))
-    errors, constraints = objective.errors(factors, explained), objective.constraints
+    errors = objective.errors(factors, explained)
+    constraints = objective.constraints
     if not constraints.ridge:
         return factors, errors
     # The penalty is least when a component's vectors are equally long, which sweeps alone reach slowly.
@@ -93,23 +104,24 @@ def sweep(objective: Objective, start: Starts) -> tuple[Starts, np.ndarray]:
 
 def _updated(objective: Objective, start: Starts) -> list[np.ndarray]:
     """The factors after one sweep, and then what each start explains."""
-    factors, grams = list(start), [row_gram(factor) for factor in start]
+    factors = list(start)
+    grams = [row_gram(factor) for factor in start]
     constraints, bases = objective.constraints, objective.bases
 
-    def seen(mode: int) -> np.ndarray:
+    def projected(mode: int) -> np.ndarray:
         return stacked(factors[mode]) @ bases[mode] if mode in bases else stacked(factors[mode])
 
     for window in objective.windows:
-        partial = objective.contract(
-            window, [seen(mode) for mode in range(len(factors)) if mode not in window]
+        contracted = objective.contract(
+            window, [projected(mode) for mode in range(len(factors)) if mode not in window]
         )
         for position, mode in enumerate(window):
-            mttkrp = contract_inside(partial, [seen(m) for m in window], position)
+            mttkrp = contract_inside(contracted, [projected(m) for m in window], position)
             mttkrp = (mttkrp @ bases[mode].T if mode in bases else mttkrp).reshape(factors[mode].shape)
             normal = normal_matrix(grams, mode)
             factors[mode] = constraints.update(mode, constraints.penalised(normal), mttkrp, factors[mode])
             grams[mode] = row_gram(factors[mode])
-        del partial
+        del contracted
     count = len(mttkrp)
     inner = np.vecdot(factors[mode].reshape(count, -1), mttkrp.reshape(count, -1))
     explained = 2 * inner.real - (normal * grams[mode]).sum(axis=(1, 2)).real
@@ -118,55 +130,46 @@ def _updated(objective: Objective, start: Starts) -> list[np.ndarray]:
 
 def alternate(
     objective: Objective, starts: Starts, max_sweeps: int, span: int, momentum: bool, race: bool = True
-) -> Result:
+) -> CpFit:
     """Sweep until each start has converged or, in a `race`, cannot catch up, judging by `2·span` sweeps."""
+    count = len(starts[0])
     final = [factor.copy() for factor in starts]
-    final_errors, converged = np.full(len(starts[0]), np.inf), np.zeros(len(starts[0]), bool)
-    active, streak = np.arange(len(starts[0])), np.zeros(len(starts[0]))
-    factors = previous = starts
+    final_errors = np.full(count, np.inf)
+    converged = np.zeros(count, bool)
+    active = np.arange(count)
+    fits = Momentum(starts, momentum)
     history: list[np.ndarray] = []
     best: list[float] = []
     for number in range(1, max_sweeps + 1):
-        push = (streak / (streak + 3))[:, None, None]
-        ahead = [f + push * (f - p) for f, p in zip(factors, previous, strict=True)] if momentum else factors
-        proposed, errors = sweep(objective, ahead)
-        # A step that momentum made worse is undone, and the momentum starts from nothing.
-        if momentum and history and (worse := (errors > history[-1]) & (streak > 0)).any():
-            proposed = [
-                np.where(worse[:, None, None], f, new) for f, new in zip(factors, proposed, strict=True)
-            ]
-            errors, streak = np.where(worse, history[-1], errors), np.where(worse, -1, streak)
-        previous, factors, streak = factors, proposed, streak + (number > 1)
-        streak = np.maximum(streak, 0)
+        fits.step(partial(sweep, objective))
+        final_errors[active] = errors = fits.error
+        best.append(float(final_errors.min()))
         # Until there is an earlier span to compare with, the gains are taken not to slow.
         history = [*(history[-2 * span :] or [errors] * span), errors]
-        final_errors[active] = errors
-        best.append(float(final_errors.min()))
         leaving = np.full(len(active), number == max_sweeps)
         if number > span and (number - 1) % span == 0:
             remaining = remaining_gain(history, span)
             enough = objective.enough(errors)
             # An error that is lost in rounding looks level at once, while sweeps still gain digits.
-            converged[active] = (np.minimum(remaining, errors) < enough) & (
-                (number > 2 * span) | (errors > enough)
-            )
-            hopeless = race & (errors - 20 * remaining > best[-1])
-            leaving |= converged[active] | hopeless
-            # Once one start is as good as can be told, the others have nothing to add.
-            leaving |= race and bool((converged[active] & (errors <= enough)).any())
+            is_judged = (number > 2 * span) | (errors > enough)
+            converged[active] = (np.minimum(remaining, errors) < enough) & is_judged
+            leaving |= converged[active]
+            if race:
+                leaving |= errors - _CATCH_UP * remaining > best[-1]
+                # Once one start is as good as can be told, the others have nothing to add.
+                leaving |= (converged[active] & (errors <= enough)).any()
         if leaving.any():
-            for result, factor in zip(final, factors, strict=True):
+            for result, factor in zip(final, fits.arrays, strict=True):
                 result[active[leaving]] = factor[leaving]
-            factors, previous, history = (
-                [array[~leaving] for array in group] for group in (factors, previous, history)
-            )
-            active, streak = active[~leaving], streak[~leaving]
-            if not len(active):
+            if leaving.all():
                 break
+            fits.keep(~leaving)
+            history = [errors[~leaving] for errors in history]
+            active = active[~leaving]
     # Among starts that tie, take the first, so that rounding does not choose.
     tied = final_errors <= best[-1] + objective.enough(np.array(best[-1]))
     order = np.argsort(np.where(tied, -1, final_errors), kind="stable")
     best[-1] = float(final_errors[order[0]])
-    return Result(
+    return CpFit(
         [factor[order] for factor in final], best, bool(converged[order[0]]), final_errors[order].tolist()
     )

@@ -1,7 +1,8 @@
 """CP in few passes: run ALS on a small core in memory, and read the data only to improve its bases.
 
-Each new basis holds the factor and its exact full-size MTTKRP, so a fixed point is a stationary point of
-the full problem.
+A round takes one `Compression` pass, fits the core, and gets each mode's exact full-size MTTKRP from the
+projections. Each new basis holds the factor and that MTTKRP, so a fixed point is a stationary point of the
+full problem. Factors here have shape (rank, size), or (starts, rank, size).
 """
 
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tnd.decomposition.cp.als import Constraints, Result, Starts, alternate
+from tnd.decomposition.convergence import negligible, report_error
+from tnd.decomposition.cp.als import Constraints, CpFit, Starts, alternate
 from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
-from tnd.decomposition.problem import negligible, report_error
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
 from tnd.decomposition.tucker.hosvd import strongest_bases
@@ -22,8 +23,9 @@ from tnd.options.decomposition import CpOptions
 
 # The bases follow the best start, so few others can catch up.
 _FINALISTS = 3
+# In so many rounds the bases change enough for a new search to find a better start.
 _SEARCHED_ROUNDS = 3
-# By then the data changes more between rounds, as gaps are filled, than further sweeps would gain.
+# By then the data changes more between rounds, as missing cells are filled, than further sweeps would gain.
 _THOROUGH_ROUNDS, _LATE_SWEEPS = 10, 30
 
 
@@ -40,7 +42,8 @@ def _updates(
     factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints, error: float
 ) -> tuple[list[np.ndarray], list[float]]:
     """For each mode on its own, the next full-size factor and what it gains."""
-    grams, updates, gains = [row_gram(factor) for factor in factors], [], []
+    grams = [row_gram(factor) for factor in factors]
+    updates, gains = [], []
     for mode, (factor, mttkrp) in enumerate(zip(factors, mttkrps, strict=True)):
         normal = constraints.penalised(normal_matrix(grams, mode))
         updates.append(constraints.update(mode, normal, mttkrp, factor))
@@ -51,31 +54,31 @@ def _updates(
     return updates, gains
 
 
-def _doubt(
+def _uncertainty(
     compressed: Compression, factors: list[np.ndarray], update: np.ndarray, mode: int, outside: float
 ) -> float:
     """A bound on the model's overlap with the data beyond two or more bases, which no pass has seen."""
     weights, units = unit_rows([*factors[:mode], update, *factors[mode + 1 :]])
-    strays = np.array([np.linalg.norm(compressed.beyond(m, unit.T), axis=0) for m, unit in enumerate(units)])
-    pairs = np.prod(1 + strays, axis=0) - 1 - strays.sum(axis=0)
+    beyond = np.array([np.linalg.norm(compressed.beyond(m, unit.T), axis=0) for m, unit in enumerate(units)])
+    pairs = np.prod(1 + beyond, axis=0) - 1 - beyond.sum(axis=0)
     return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
 
 
 def _first_compression(
     source: Source, ranks: dict[int, int], searching: bool, rng: np.random.Generator, options: CpOptions
 ) -> Compression:
-    bases, is_clean = Compression.sketch(source, compression.narrow(source, ranks), rng).first_bases(
-        ranks, rng
-    )
-    compressed, widest = Compression.take(source, bases), compression.wide(source, ranks)
+    """In bases from a sketch, or from the HOSVD where the sketch may have missed a strong component."""
+    sketch = Compression.sketch(source, compression.narrow(source, ranks), rng)
+    bases, is_clean = sketch.first_bases(ranks, rng)
+    compressed = Compression.take(source, bases)
+    widest = compression.wide(source, ranks)
     # Bases this narrow have no room for the components that a sketch has passed over.
-    cramped = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
-    in_doubt = cramped and not is_clean and searching and source.resume is None
-    if in_doubt and not compression.has_clean_gaps(compressed.core, ranks, source.shape):
-        clipped = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
-        if strongest := strongest_bases(source, clipped, widest, options):
-            return Compression.take(source, strongest)
-    return compressed
+    is_narrow = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
+    needs_gap = is_narrow and searching and source.resume is None
+    if not needs_gap or is_clean or compression.has_clean_gaps(compressed.core, ranks, source.shape):
+        return compressed
+    strongest = strongest_bases(source, ranks, widest, options)
+    return Compression.take(source, strongest) if strongest else compressed
 
 
 def cp_rounds(
@@ -85,10 +88,11 @@ def cp_rounds(
     constraints: Constraints,
     rng: np.random.Generator,
     options: CpOptions,
-) -> Iterator[Result]:
+) -> Iterator[CpFit]:
     """The fit after each pass. `init` is "svd", "random", or "given" to keep the first start as it is."""
     ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
-    searching, tol = len(starts[0]) > 1, options.tol
+    searching = len(starts[0]) > 1
+    tol = options.tol
     if init == "given":
         widths = compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
@@ -122,11 +126,17 @@ def cp_rounds(
         best = int(np.argmax(gains))
         errors.append(outside + fit.errors[-1] - unseen - gains[best])
         report_error(source, errors[-1])
-        stalled = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
-        converged = (fit.converged or stalled) and sum(gains) <= negligible(source, errors[-1], tol / 4)
+        is_level = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
+        converged = (fit.converged or is_level) and sum(gains) <= negligible(source, errors[-1], tol / 4)
         improved = [factor[None] for factor in (*factors[:best], updates[best], *factors[best + 1 :])]
-        doubt = _doubt(compressed, factors, updates[best], best, outside) if constraints.nonnegative else 0.0
-        yield replace(fit, factors=improved, errors=list(errors), converged=converged, doubt=doubt)
+        uncertainty = (
+            _uncertainty(compressed, factors, updates[best], best, outside)
+            if constraints.nonnegative
+            else 0.0
+        )
+        yield replace(
+            fit, factors=improved, errors=list(errors), converged=converged, uncertainty=uncertainty
+        )
         source.promote_if_close(errors[-1])
         widths = (
             widths if len(errors) == 1 and not constraints.nonnegative else compression.wide(source, ranks)

@@ -1,4 +1,8 @@
-"""CP of a compressed tensor in memory, and the search for a good start."""
+"""CP of a compressed tensor in memory, and the search for a good start.
+
+For orthonormal bases Qₙ and the core G = X ×ₙ Qₙᴴ, a CP model of G with factors bₙ is one of X with factors
+Qₙ bₙ, and its squared error there is larger by ‖X‖² − ‖G‖². Bro and Andersson, 1998.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,19 +10,24 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tnd.decomposition.cp.als import Constraints, Objective, Result, Starts, alternate
-from tnd.decomposition.problem import negligible
+from tnd.decomposition.convergence import negligible
+from tnd.decomposition.cp.als import Constraints, CpFit, Objective, Starts, alternate
 from tnd.decomposition.tucker.compression import CLEAN_GAP, gap
 from tnd.engine.tensors.source import Source
 from tnd.kernels.cp import balanced_cut, contract_outside, expand, normal_matrix, row_gram, unit_rows
 from tnd.kernels.linalg import cancellation_floor, gaussian, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import Factors, project, singular_bases
 
+#: The most sweeps over a core, and how many of them progress is judged by.
 CORE_SWEEPS, SPAN = 300, 5
+# Extra components need only to show which are the strongest, so they get few sweeps.
 _OVERFIT_SWEEPS, _MOST_EXTRA = 20, 16
-_SUSPECT = -0.25
-# A challenge that lowers the error by this share earns another.
-_WORTHWHILE, _MOST_CHALLENGES = 1e-3, 4
+# Two components whose product of cosines is below this work against each other.
+_PARTLY_CANCELLING = -0.25
+# Growing and pruning is done again while it lowers the error by this share.
+_WORTHWHILE, _MOST_PRUNINGS = 1e-3, 4
+# An error below this share of the energy is lost in ‖G‖² − ‖model‖², and is measured directly.
+_CANCELLED = 1e-10
 
 
 @dataclass(frozen=True)
@@ -48,12 +57,13 @@ class Core:
 
     @cached_property
     def objective(self) -> Objective:
-        tensor, energy, cut = self.tensor, squared_norm(self.tensor), balanced_cut(self.tensor.shape)
+        tensor = self.tensor
+        energy = squared_norm(tensor)
         bases = {mode: self.bases[mode] for mode in self.constraints.nonnegative & self.bases.keys()}
 
         def errors(factors: Starts, explained: np.ndarray) -> np.ndarray:
             found = energy - explained
-            for start in np.flatnonzero(found < 1e-10 * energy) if not bases else ():  # it has cancelled
+            for start in np.flatnonzero(found < _CANCELLED * energy) if not bases else ():
                 columns = [factor[start].T for factor in factors]
                 found[start] = squared_norm(tensor - expand(np.ones(columns[0].shape[1]), *columns))
             return found
@@ -61,13 +71,14 @@ class Core:
         def enough(error: np.ndarray) -> np.ndarray:
             return negligible(self.source, self.outside + error, self.tol) + 1e-15 * energy * bool(bases)
 
+        cut = balanced_cut(tensor.shape)
         windows = [tuple(range(cut)), tuple(range(cut, tensor.ndim))]
         contract = partial(contract_outside, np.ascontiguousarray(tensor))
         return Objective(contract, windows, errors, enough, self.constraints, bases)
 
 
-def _unbeatable(core: Core, rank: int) -> float | None:
-    """An error that no other start would better, where each mode's spectrum has a clean gap after the rank.
+def _best_possible_error(core: Core, rank: int) -> float | None:
+    """An error that no other start would better, where each mode has a clean spectral gap after the rank.
 
     No CP model beats the Tucker model of its rank, which fits the noise in its core besides.
     """
@@ -95,7 +106,8 @@ def led_by(starts: Starts, vectors: Factors, nonnegative: frozenset[int]) -> Sta
 
 def with_singular_start(starts: Starts, core: Core) -> Starts:
     counts = {mode: min(starts[0].shape[1], size) for mode, size in enumerate(core.tensor.shape)}
-    vectors, nonnegative = singular_bases(core.tensor, counts), core.constraints.nonnegative
+    vectors = singular_bases(core.tensor, counts)
+    nonnegative = core.constraints.nonnegative
     at_full_size = {mode: core.bases[mode] @ vectors[mode] for mode in nonnegative & core.bases.keys()}
     return led_by(starts, vectors | at_full_size, nonnegative)
 
@@ -126,17 +138,19 @@ def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
     """
     weights, units = unit_rows(rows)
     while len(weights) > rank:
-        grams, damping = [row_gram(factor) for factor in units], 1e-6 * np.eye(len(weights))
+        grams = [row_gram(factor) for factor in units]
+        damping = 1e-6 * np.eye(len(weights))
         inverses = np.linalg.inv([normal_matrix(grams, mode) + damping for mode in range(len(units))])
         losses = weights**2 / np.einsum("mii->mi", inverses).real
         mode, least = np.unravel_index(np.argmin(losses), losses.shape)
-        refitted, shares = units[mode] * weights[:, None], inverses[mode, :, least]
+        refitted = units[mode] * weights[:, None]
+        shares = inverses[mode, :, least]
         units[mode] = refitted - np.outer(shares / shares[least], refitted[least])
         weights, units = unit_rows([np.delete(factor, least, axis=0) for factor in units])
     return [factor * weights[:, None] ** (1 / len(units)) for factor in units]
 
 
-def challenged(core: Core, fit: Result, count: int, rng: np.random.Generator) -> Result:
+def _grown_and_pruned(core: Core, fit: CpFit, count: int, rng: np.random.Generator) -> CpFit:
     """Give the best start further random components, fit, prune, and see if that beats it.
 
     Where the data has more components than the rank, this finds the strongest; a random start finds any.
@@ -150,7 +164,7 @@ def challenged(core: Core, fit: Result, count: int, rng: np.random.Generator) ->
     children = []
     for best, new in zip(fit.factors, (factor / 10 ** (1 / order) for factor in fresh), strict=True):
         children.append(np.concatenate([np.repeat(best[:1], count, axis=0), new[:, 1:]], axis=1))
-        if congruence < _SUSPECT:
+        if congruence < _PARTLY_CANCELLING:
             children[-1][-1, cancelling] = new[-1, 0]
     # By halves, so that a component that many of the extra ones share can gather in those that are left.
     while extra:
@@ -162,20 +176,21 @@ def challenged(core: Core, fit: Result, count: int, rng: np.random.Generator) ->
     return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
 
 
-def search(core: Core, starts: Starts, rng: np.random.Generator) -> Result:
-    """The best fit from these starts and their challengers. It ends early at one that is unbeatable."""
+def search(core: Core, starts: Starts, rng: np.random.Generator) -> CpFit:
+    """The best fit from these starts, improved by growing and pruning until no fit could be better."""
     fit_from = partial(alternate, core.objective, max_sweeps=CORE_SWEEPS, span=SPAN, momentum=True)
-    bound, count = _unbeatable(core, starts[0].shape[1]), len(starts[0])
+    bound = _best_possible_error(core, starts[0].shape[1])
     if bound is not None:
         first = fit_from([factor[:1] for factor in starts])
         if first.errors[-1] <= bound:
             return first
         starts = [np.concatenate([new, old[1:]]) for new, old in zip(first.factors, starts, strict=True)]
     fit = fit_from(starts)
-    for _ in range(_MOST_CHALLENGES):
+    for _ in range(_MOST_PRUNINGS):
         if bound is not None and fit.errors[-1] <= bound:
             break
-        before, fit = fit.errors[-1], challenged(core, fit, 2 if count > 2 else 1, rng)
+        before = fit.errors[-1]
+        fit = _grown_and_pruned(core, fit, 2 if len(starts[0]) > 2 else 1, rng)
         if before - fit.errors[-1] <= negligible(core.source, core.outside + before, _WORTHWHILE):
             break
     return fit

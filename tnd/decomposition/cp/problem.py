@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.cp.als import Constraints, Result, Starts
+from tnd.decomposition.convergence import iterate
+from tnd.decomposition.cp.als import Constraints, CpFit, Starts
 from tnd.decomposition.cp.compressed import cp_rounds
 from tnd.decomposition.cp.core import (
     Core,
@@ -19,15 +20,7 @@ from tnd.decomposition.cp.core import (
 )
 from tnd.decomposition.cp.sweeps import cp_sweeps, window_spec
 from tnd.decomposition.method import Method
-from tnd.decomposition.problem import (
-    Problem,
-    Route,
-    Solution,
-    in_type_of,
-    is_named_start,
-    iterate,
-    require_real,
-)
+from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
 from tnd.decomposition.svd.long_mode import long_mode_routes
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.hosvd import project_source, strongest_bases
@@ -49,7 +42,8 @@ _MOST_STARTS, _FEWEST_STARTS = 8, 2
 _STARTS_WORK = 4e8
 # ALS holds each start's factors as they are, were, will be, and ended.
 _FACTOR_COPIES = 6
-_DOUBT_SHARE = 1e-3
+# A squared error that is known to within this share needs no pass to measure it.
+_TRUSTED_UNCERTAINTY = 1e-3
 # For each cell of a core: it and its working copies, in double precision.
 _CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
@@ -120,7 +114,7 @@ class CpProblem(Problem):
         return starts
 
     def _compressed(self, source: Source) -> Solution:
-        def rounds() -> Iterator[Result]:
+        def rounds() -> Iterator[CpFit]:
             rng = np.random.default_rng(self.options.seed)
             starts = self.first_starts(source, rng)
             return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
@@ -130,27 +124,29 @@ class CpProblem(Problem):
     def _searched_start(self, source: Source, rng: np.random.Generator) -> tuple[Starts, int]:
         """The best start in a Tucker core, and the number of sweeps by which to judge its progress."""
         ranks = {mode: min(self.options.rank, size) for mode, size in enumerate(source.shape)}
-        narrow, starts = compression.narrow(source, ranks), self.first_starts(source, rng)
+        narrow = compression.narrow(source, ranks)
+        starts = self.first_starts(source, rng)
+        constraints = self.constraints(source)
         widths = narrow if _core_fits(source, narrow) else ranks
         opening = SketchedSweeps.if_room(source, ranks, rng) if widths is narrow else None
         if opening and opening.finds_clean_gaps():
             bases, tensor, span = opening.factors, opening.core, 1
         elif (strongest := strongest_bases(source, ranks, widths, self.options)) is None:
-            return self.constraints(source).sized(starts, source.energy), 2
+            return constraints.sized(starts, source.energy), 2
         elif _core_fits(source, widths):
             bases, tensor, span = strongest, double(project_source(source, strongest)), 2
         else:
-            return self.constraints(source).sized(
-                led_by(starts, strongest, self.nonnegative), source.energy
-            ), 2
+            return constraints.sized(led_by(starts, strongest, self.nonnegative), source.energy), 2
         outside = max(source.energy - squared_norm(tensor), 0.0)
-        core = Core(source, tensor, bases, outside, self.constraints(source), self.options.tol / 10)
+        core = Core(source, tensor, bases, outside, constraints, self.options.tol / 10)
         fit = search(core, opening_starts(starts, core, self.init), rng)
         return core.full([factor[:1] for factor in fit.factors]), span
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
-        options, constraints, resume = self.options, self.constraints(source), source.resume
-        rng, span = np.random.default_rng(options.seed), 2
+        options, resume = self.options, source.resume
+        constraints = self.constraints(source)
+        rng = np.random.default_rng(options.seed)
+        span = 2
         if resume:
             starts = resume["starts"]
         elif options.method == "auto" and self.given is None and resume is None:
@@ -168,7 +164,7 @@ class CpProblem(Problem):
             resume["starts"] = result.factors
         return self.canonical(source, result)
 
-    def canonical(self, source: Source, result: Result, start: int = 0) -> Solution:
+    def canonical(self, source: Source, result: CpFit, start: int = 0) -> Solution:
         """Unit columns in falling order of weight, with signs fixed."""
         fitted = [factor[start] for factor in result.factors]
         signed = sorted(
@@ -179,7 +175,7 @@ class CpProblem(Problem):
             cp_parts(weights, factors),
             result.errors,
             "converged" if result.converged else "max_iter",
-            exact=not self.penalised and result.doubt <= _DOUBT_SHARE * abs(result.errors[-1]),
+            exact=not self.penalised and result.uncertainty <= _TRUSTED_UNCERTAINTY * abs(result.errors[-1]),
             penalty=self.constraints(source).weight * sum(map(squared_norm, fitted)),
             warnings=_degeneracy(factors),
         )

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.cp.als import Constraints, Objective, Result, Starts, alternate
-from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.convergence import negligible, report_error
+from tnd.decomposition.cp.als import Constraints, CpFit, Objective, Starts, alternate
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
 from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Aligned, Modes, others
@@ -31,7 +31,7 @@ def cp_sweeps(
     span: int,
     tol: float,
     momentum: bool,
-) -> Result:
+) -> CpFit:
     sweeps = 0
 
     def contract(window: Modes, factors: list[np.ndarray]) -> np.ndarray:
@@ -45,7 +45,8 @@ def cp_sweeps(
 
     def errors(factors: Starts, explained: np.ndarray) -> np.ndarray:
         nonlocal sweeps
-        found, sweeps = np.maximum(source.energy - explained, 0), sweeps + 1
+        sweeps += 1
+        found = np.maximum(source.energy - explained, 0)
         report_error(source, found.min())
         if sweeps < max_sweeps:
             source.promote_if_close(found.min())

@@ -13,17 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tnd.decomposition.convergence import momentum_weight, negligible, remaining_gain, report_error
 from tnd.decomposition.missing.pattern import MissingPattern
 from tnd.decomposition.missing.rows import RowFitter, has_small_rows
-from tnd.decomposition.problem import (
-    Problem,
-    Solution,
-    choose_route,
-    negligible,
-    next_rank,
-    remaining_gain,
-    report_error,
-)
+from tnd.decomposition.problem import Problem, Solution, choose_route, next_rank
 from tnd.engine.tensors.source import Source, Term
 from tnd.errors import MemoryBudgetError
 from tnd.kernels.linalg import double, eps, left_singular
@@ -106,7 +99,7 @@ def _fill_and_refit(
             break
         streak, span = (streak + 1, _LONG_SPAN) if (slow or streak) and not repeating else (0, span)
         step, repeating = step if repeating else min(longest, 1.02 * step), False
-        push = streak / (streak + 3)
+        push = momentum_weight(streak)
         guess = [term(problem, latest, 1 + push), *([term(problem, previous, -push)] if push else [])]
     source.resume = None
     errors.append(errors[-1] if errors else 0.0)

@@ -11,8 +11,9 @@ from functools import partial, reduce
 
 import numpy as np
 
+from tnd.decomposition.convergence import Momentum, negligible, remaining_gain, report_error
 from tnd.decomposition.missing.pattern import MissingPattern
-from tnd.decomposition.problem import Problem, Solution, negligible, remaining_gain, report_error
+from tnd.decomposition.problem import Problem, Solution
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
 from tnd.engine.tensors.source import Source
 from tnd.kernels.block_statistics import zero_missing
@@ -181,19 +182,18 @@ class RowFitter:
         source = self.source
         source.promote()
         source.show_missing()
-        parts = previous = [Aligned(np.asarray(part.array, source.dtype), part.modes) for part in start.parts]
-        errors, streak, reason = start.errors[-1:], 0, "max_iter"
+        modes = [part.modes for part in start.parts]
+        fit = Momentum([np.asarray(part.array, source.dtype) for part in start.parts])
+        errors, reason = start.errors[-1:], "max_iter"
+
+        def sweep(arrays: list[np.ndarray]) -> tuple[list[np.ndarray], float]:
+            parts, error = self._sweep(list(map(Aligned, arrays, modes)), errors[-1])
+            return [part.array for part in parts], error
+
         for _ in range(self.problem.options.sweeps):
-            push = streak / (streak + 3)
-            ahead = [
-                Aligned(new.array + push * (new.array - old.array), new.modes)
-                for new, old in zip(parts, previous, strict=True)
-            ]
-            proposed, error = self._sweep(ahead, errors[-1])
-            if streak and error > errors[-1]:
-                streak = 0
+            if not fit.step(sweep):
                 continue
-            previous, parts, streak = parts, proposed, streak + (len(errors) > 1)
+            error = fit.error
             errors.append(error)
             report_error(source, error)
             judged, enough = len(errors) > max(3, 2 * span), negligible(source, error, tol)
@@ -204,4 +204,6 @@ class RowFitter:
             ):
                 reason = "converged"
                 break
-        return Solution(parts, [*start.errors, *errors[1:]], reason, exact=False)
+        return Solution(
+            list(map(Aligned, fit.arrays, modes)), [*start.errors, *errors[1:]], reason, exact=False
+        )

@@ -1,8 +1,9 @@
 """The leading left singular vectors of unfoldings, by randomized block Krylov iteration.
 
-A sketch gives a first basis Q. Each step multiplies by A Aᴴ, and takes the singular vectors of A V,
-where V is an orthonormal basis of all Aᴴ Q so far (the Nyström approximation). Only arrays as long as a
-column of A are kept. Musco and Musco, "Randomized block Krylov methods", NeurIPS 2015.
+A sketch A Ω gives a first basis Q of shape (rows of A, rank + spare columns).
+Each step multiplies by A Aᴴ, and takes the singular vectors of A V, where V is an orthonormal basis of all
+Aᴴ Q so far (the Nyström approximation). Only arrays as long as a column of A are kept.
+Musco and Musco, "Randomized block Krylov methods", NeurIPS 2015.
 """
 
 import math
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.convergence import negligible, report_error
 from tnd.decomposition.svd.unfolding import Products, Unfolding, apply_gram
 from tnd.engine.passes import Pass
 from tnd.engine.tensors.source import Source
@@ -29,8 +30,14 @@ from tnd.kernels.linalg import (
 )
 from tnd.options.decomposition import DecompositionOptions
 
+# A sketch this wide tells which rank an error bound needs, for most data.
 _SIZING_WIDTH = 64
+# Beyond this many blocks the iteration restarts from its best vectors, which bounds its memory.
 _MOST_BLOCKS = 5
+# Where the spectrum is flat, values are taken to converge at this rate.
+_SLOWEST_RATE = 0.85
+# With an error bound, values that lack less than this share of it would not lower the rank.
+_SHORTFALL_WITHIN_BOUND = 0.1
 #: The rank that plans assume when an error bound chooses it.
 TYPICAL_RANK = 16
 
@@ -68,7 +75,7 @@ class Subspace:
     stop_reason: str
     errors: list[float] = field(default_factory=list)
     #: The conjugated right singular vectors, where the goal asked for them and one step has given them.
-    partners: np.ndarray | None = None
+    right_vectors: np.ndarray | None = None
 
     @property
     def basis(self) -> np.ndarray:
@@ -134,7 +141,7 @@ class _Search:
         self.errors: list[float] = []
 
     def resume(self) -> bool:
-        """Start where the last run ended, if the source is being refitted with its gaps filled anew."""
+        """Start where the last run ended, if the source is being refitted with missing cells filled anew."""
         vectors = None if self.unfolding.reduced else (self.source.resume or {}).get(self.unfolding.rows)
         if vectors is not None:
             self._restart(vectors, self.goal.width(self.unfolding))
@@ -175,10 +182,12 @@ class _Search:
         image, inner = products.image, products.inner
         cross = adjoint(self.basis) @ image
         self.inner = np.block([[self.inner, cross], [adjoint(cross), inner]])
-        self.basis, self.images = np.hstack([self.basis, self.block]), np.hstack([self.images, image])
+        self.basis = np.hstack([self.basis, self.block])
+        self.images = np.hstack([self.images, image])
         to_basis = whitening(self.inner, 100 * eps(self.source.dtype))
         vectors, energies = left_singular(self.images @ _nonempty(to_basis))
-        width, complete = self.block.shape[1], self.basis.shape[1] >= self.unfolding.largest_rank
+        width = self.block.shape[1]
+        complete = self.basis.shape[1] >= self.unfolding.largest_rank
         outside = self._outside(energies, complete)
         rank = self.goal.rank or rank_within(energies, self.allowed - outside)
         self.errors.append(self.goal.spent + outside + float(energies[rank:].sum()))
@@ -191,7 +200,8 @@ class _Search:
         shortfall, rate = self._shortfall(energies, rank, adjoint(to_basis) @ self.inner, complete)
         if self.source.resume is not None:
             # The next filling changes the data, so one step is all that pays.
-            self.source.resume[self.unfolding.rows], shortfall = vectors, 0 * shortfall
+            self.source.resume[self.unfolding.rows] = vectors
+            shortfall = 0 * shortfall
         converged = self._is_small(shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.rounds:
             reason = "converged" if converged else "max_iter"
@@ -200,7 +210,7 @@ class _Search:
             )
             usable = self.goal.both_sides and self.basis.shape[1] == width == to_basis.shape[1] >= rank
             if usable and self.errors[-1] > self.source.floor and self._is_small(shortfall, energies):
-                self.found.partners = self._partners(products, to_basis, vectors[:, :rank])
+                self.found.right_vectors = self._right_vectors(products, to_basis, vectors[:, :rank])
             return
         # Products between blocks are only as exact as the largest value allows.
         resolved = energies[min(rank, len(energies) - 1)] > 300 * eps(self.source.dtype) * energies[0]
@@ -214,7 +224,9 @@ class _Search:
                 vectors, self.unfolding.largest_rank if self.unfolding.largest_rank < 2 * width else width
             )
 
-    def _partners(self, products: Products, to_basis: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
+    def _right_vectors(
+        self, products: Products, to_basis: np.ndarray, vectors: np.ndarray
+    ) -> np.ndarray | None:
         """V = Z̄ T is orthonormal and A V = U S Wᴴ, so the right singular vectors are V W."""
         coefficients = products.coefficients
         if coefficients is None:
@@ -252,13 +264,13 @@ class _Search:
         before = np.clip(np.linalg.svdvals(coefficients)[:rank] ** 2, 1e-6 * after, after)
         moved = np.maximum(after - before - noise * (self.errors[-1] > self.source.floor), 0) * after / before
         unwanted = energies[min((rank + self.block.shape[1]) // 2, len(energies) - 1)]
-        rate = np.minimum(unwanted / after, 0.85)
+        rate = np.minimum(unwanted / after, _SLOWEST_RATE)
         return moved * rate / (1 - rate), rate
 
     def _is_small(self, shortfall: np.ndarray, energies: np.ndarray) -> bool:
         tol, values = self.options.tol, energies[: len(shortfall)]
         if self.goal.rank is None and not self.goal.values:
-            return bool(shortfall.sum() <= 0.1 * self.allowed)
+            return bool(shortfall.sum() <= _SHORTFALL_WITHIN_BOUND * self.allowed)
         if self.goal.values and np.any(
             shortfall > min(10 * tol, 1e-3) * values + negligible(self.source, 0, tol)
         ):

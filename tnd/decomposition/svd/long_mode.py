@@ -19,6 +19,7 @@ from tnd.kernels.linalg import eps, whitening
 Routes = Callable[[Source], Iterator[Route]]
 # Up to this many other cells the route is the quickest; up to the second, it still saves memory.
 _QUICK_CELLS, _MOST_CELLS = 512, 4096
+# A shorter factor costs too little to be worth a pass.
 _LONG = 2**16
 
 

@@ -1,4 +1,8 @@
-"""Truncated SVD: iterate on the shorter side of the unfolding, and get the longer one from a last pass."""
+"""Truncated SVD: X ≈ U S Vᴴ, with U along the row modes and V along the others.
+
+With A the unfolding whose rows are the shorter side, Krylov iteration finds its leading left singular vectors
+Q. The longer side and the values come from the thin SVD of Qᴴ A, which a last pass gives.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -69,8 +73,8 @@ class SvdProblem(Problem):
     def _solve(self, source: Source, goal: Goal) -> Solution:
         unfolding = self.unfolding
         (found,) = leading_subspaces(source, [(unfolding, goal)], self.options)
-        if found.partners is not None:
-            short, values, long = found.basis, np.sqrt(found.energies[: found.rank]), found.partners
+        if found.right_vectors is not None:
+            short, values, long = found.basis, np.sqrt(found.energies[: found.rank]), found.right_vectors
         elif source.fits(unfolding.right_spec(found.rank)):
             (coefficients,) = source.run(unfolding.coefficients(found.basis))
             long, values, rotation = thin_svd(coefficients.reshape(-1, found.rank))

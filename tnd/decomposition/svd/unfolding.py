@@ -112,6 +112,10 @@ class Products:
     coefficients: np.ndarray | None = None
 
 
+#: Unfoldings, each with its basis Q.
+Jobs = Sequence[tuple[Unfolding, np.ndarray]]
+
+
 def _matrix(rows: Modes, reduced: Modes, block: np.ndarray, bases: Sequence[np.ndarray]) -> np.ndarray:
     block = project(block, dict(zip(reduced, bases, strict=True)))
     order = (*rows, *others(block.ndim, (*rows, *reduced)), *reduced)
@@ -184,41 +188,59 @@ def gram_passes(source: Source, unfolding: Unfolding, width: int) -> int:
     return 1 if source.can_span(unfolding.both_spec(width)) else 2
 
 
-def apply_gram(
-    source: Source, jobs: Sequence[tuple[Unfolding, np.ndarray]], keep: bool = False
-) -> list[Products]:
+def apply_gram(source: Source, jobs: Jobs, keep: bool = False) -> list[Products]:
     """The products for each unfolding and basis, in as few reads as memory allows."""
-    widths = [basis.shape[1] for _, basis in jobs]
+    return (
+        _in_one_read(source, jobs, keep)
+        or _by_strips(source, jobs, keep)
+        or _in_two_passes(source, jobs, keep)
+    )
+
+
+def _in_one_read(source: Source, jobs: Jobs, keep: bool) -> list[Products] | None:
+    """Where blocks can span the rows."""
     for keeping in dict.fromkeys([keep, False]):
         fused = Pass.join([unfolding.both(basis, keeping) for unfolding, basis in jobs])
         if source.can_span(fused.spec):
             groups = partition(len(fused.spec.totals) // len(jobs), source.run(fused))
-            return [
-                Products(image.reshape(-1, k), *rest)
-                for (image, *rest), k in zip(groups, widths, strict=True)
-            ]
-    for keeping in dict.fromkeys([keep, False]) if len(jobs) == 1 else ():
-        by_strips = jobs[0][0].both_by_strips(jobs[0][1], keeping)
-        if source.can_reread(by_strips.spec):
-            image, *rest = source.run(by_strips)
-            return [Products(image.reshape(-1, widths[0]), *rest)]
+            return [Products(_as_matrix(image), *rest) for image, *rest in groups]
+    return None
+
+
+def _by_strips(source: Source, jobs: Jobs, keep: bool) -> list[Products] | None:
+    """For one unfolding, where tasks can read their strips twice."""
+    (unfolding, basis), *more = jobs
+    for keeping in () if more else dict.fromkeys([keep, False]):
+        work = unfolding.both_by_strips(basis, keeping)
+        if source.can_reread(work.spec):
+            image, *rest = source.run(work)
+            return [Products(_as_matrix(image), *rest)]
+    return None
+
+
+def _in_two_passes(source: Source, jobs: Jobs, keep: bool) -> list[Products]:
+    """The coefficients go by way of the driver, a slab at a time where they do not fit."""
     first = Pass.join([unfolding.coefficients(basis) for unfolding, basis in jobs])
-    spec = PassSpec.join([first.spec, replace(fused.spec, spanning=())])
+    both = PassSpec.join([unfolding.both_spec(basis.shape[1]) for unfolding, basis in jobs])
+    spec = PassSpec.join([first.spec, replace(both, spanning=())])
     if len(jobs) > 1 and (source.layout.kind == "memory" or not source.fits(spec)):
         return [products for job in jobs for products in apply_gram(source, [job], keep)]
-    # The coefficients are as long as a row of A; where they do not fit, they are made a slab at a time.
     slabs = source.slabs(spec, jobs[0][0].columns)
     sums = [Products(np.zeros(()), np.zeros(()))] * len(jobs)
     for slab in slabs:
         region = slab if len(slabs) > 1 else None
         found = source.run(first, region)
-        second = Pass.join([job[0].image(z, slab, k) for job, z, k in zip(jobs, found, widths, strict=True)])
+        images = [each.image(z, slab, basis.shape[1]) for (each, basis), z in zip(jobs, found, strict=True)]
         sums = [
             Products(
-                so_far.image + image.reshape(-1, k),
-                so_far.inner + gram(z.reshape(-1, k)).conj(),
+                so_far.image + _as_matrix(image),
+                so_far.inner + gram(z.reshape(-1, image.shape[-1])).conj(),
                 z if keep and region is None else None,
             )
-            for so_far, z, image, k in zip(sums, found, source.run(second, region), widths, strict=True)
+            for so_far, z, image in zip(sums, found, source.run(Pass.join(images), region), strict=True)
         ]
     return sums
+
+
+def _as_matrix(folded: np.ndarray) -> np.ndarray:
+    return folded.reshape(-1, folded.shape[-1])

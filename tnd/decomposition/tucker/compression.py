@@ -1,6 +1,7 @@
 """The pass that HOOI and CP share: the tensor projected on a basis for every mode but one.
 
-It gives a small core to fit a model to, and for that model the exact update of each full-size factor.
+Given orthonormal bases Qₘ of shape (size, width), it gives Yₙ = X ×ₘ Qₘᴴ over all m ≠ n, for each n. They
+hold a small core Yₙ ×ₙ Qₙᴴ to fit a model to, and for that model the exact update of each full-size factor.
 """
 
 import math
@@ -33,6 +34,7 @@ def _kernel(modes: Modes, block: np.ndarray, *bases: np.ndarray) -> Sums:
 
 
 def narrow(source: Source, ranks: Widths) -> dict[int, int]:
+    """Room for the factor, and enough spare columns to show a spectral gap."""
     return {mode: min(rank + max(4, rank // 4), source.shape[mode]) for mode, rank in ranks.items()}
 
 
@@ -59,6 +61,7 @@ def is_cheap(source: Source, widths: Widths) -> bool:
 
 
 def affordable(source: Source, wanted: Widths, least: Widths) -> dict[int, int]:
+    """The wanted widths, shrunk towards the least ones until the pass is cheap and fits."""
     widths = {mode: min(max(width, least[mode]), source.shape[mode]) for mode, width in wanted.items()}
     while widths != least and not (is_cheap(source, widths) and source.fits(spec(source.order, widths))):
         widths = {mode: max(least[mode], math.floor(0.85 * width)) for mode, width in widths.items()}
@@ -107,7 +110,8 @@ class Compression:
 
     def first_bases(self, ranks: Widths, rng: np.random.Generator) -> tuple[dict[int, np.ndarray], bool]:
         """From a sketch: bases whose widths follow each mode's spectrum, and whether all gaps are clean."""
-        least, widest = narrow(self.source, ranks), wide(self.source, ranks)
+        least = narrow(self.source, ranks)
+        widest = wide(self.source, ranks)
         vectors, clean, tails = {}, {}, []
         for mode, rank in ranks.items():
             matrix = self.matrix(mode)

@@ -1,49 +1,61 @@
-"""HOOI in few passes: iterate on a small core in memory, and read the data only to improve its bases."""
+"""HOOI in few passes: iterate on a small core in memory, and read the data only to improve its bases.
+
+A round takes one `Compression` pass, runs HOOI on its core, and gets each factor's exact full-size update
+from the projections. Each new basis holds the factor and that update, so a fixed point is one of plain HOOI.
+With an error bound, the ranks are those of the core's trimmed HOSVD, and the bases grow until that is met.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 
 import numpy as np
 
-from tnd.decomposition.problem import negligible, remaining_gain, report_error
+from tnd.decomposition.convergence import first_converged, negligible, report_error
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
 from tnd.decomposition.tucker.hosvd import Ranks, Tucker, planned, strongest_bases
 from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
-from tnd.decomposition.tucker.sweeps import random_factors, sweep
+from tnd.decomposition.tucker.sweeps import hooi_fits, is_level, random_factors, sweep
 from tnd.engine.tensors.source import Source
 from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
 from tnd.kernels.tucker import Factors, expand, project, singular_bases, trimmed_bases, without
 from tnd.options.decomposition import DecompositionOptions
 
-_CORE_SWEEPS, _SEARCHED_ROUNDS = 200, 2
+_CORE_SWEEPS = 200
+# In so many rounds the bases change enough for a new start to end elsewhere.
+_SEARCHED_ROUNDS = 2
 # A large core gets fewer sweeps between passes: about this many cells are visited in all.
 _CORE_WORK = 2e7
 # A spectrum is flat if this share of the last wanted energy is left halfway through the spare columns.
 _FLAT = 0.25
+# With an error bound, a gain below this share of it would not lower a rank.
+_GAIN_WITHIN_BOUND = 0.05
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _CoreFit:
     core: np.ndarray
     factors: dict[int, np.ndarray]
     error: float
-    settled: bool
+    converged: bool
 
 
-def _fit_core(source: Source, core: np.ndarray, outside: float, start: Factors, tol: float) -> _Fit:
+def _fit_core(source: Source, core: np.ndarray, outside: float, start: Factors, tol: float) -> _CoreFit:
     """HOOI in memory, on a core that lacks the energy `outside`."""
     factors, modes = dict(start), tuple(start)
     windows = [modes[: len(modes) // 2], modes[len(modes) // 2 :]]
-    energy, errors, settled = squared_norm(core), [], False
-    for _ in range(int(np.clip(_CORE_WORK / core.size, 4, _CORE_SWEEPS))):
-        small = sweep(lambda bases: project(core, bases), factors, windows)
-        errors.append(max(energy - squared_norm(small), 0.0))
-        enough = negligible(source, outside + errors[-1], tol) + 1e-14 * energy
-        if len(errors) > 2 and (settled := remaining_gain(errors, 1) <= enough):
-            break
-    return _Fit(small, factors, squared_norm(core - expand(small, factors)), bool(settled))
+    energy = squared_norm(core)
+
+    def enough(error: float) -> float:
+        return negligible(source, outside + error, tol) + 1e-14 * energy
+
+    cores = (sweep(partial(project, core), factors, windows) for _ in count())
+    fits = hooi_fits(cores, factors, lambda: energy, partial(is_level, enough))
+    fit = first_converged(fits, int(np.clip(_CORE_WORK / core.size, 4, _CORE_SWEEPS)))
+    return _CoreFit(fit.core, factors, squared_norm(core - expand(fit.core, factors)), fit.converged)
 
 
 def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float], outside: float) -> Factors:
@@ -66,9 +78,9 @@ def dense_hooi(
         fit = _fit_core(source, tensor, 0.0, factors, options.tol / 4)
         factors = fit.factors
         errors.append(fit.error)
-        if fit.settled:
+        if fit.converged:
             break
-    return Tucker(fit.core, fit.factors, errors, "converged" if fit.settled else "max_iter")
+    return Tucker(fit.core, fit.factors, errors, "converged" if fit.converged else "max_iter")
 
 
 def _ranks_for(compressed: Compression, allowed: float) -> dict[int, int]:
@@ -80,13 +92,13 @@ def _ranks_for(compressed: Compression, allowed: float) -> dict[int, int]:
     return ranks
 
 
-def _roomy(source: Source, ranks: Mapping[int, int]) -> dict[int, int]:
+def _widths_for(source: Source, ranks: Mapping[int, int]) -> dict[int, int]:
     """Widths for ranks that are still a guess."""
     wanted = {mode: math.ceil(1.5 * rank) + 6 for mode, rank in ranks.items()}
     return compression.affordable(source, wanted, compression.narrow(source, ranks))
 
 
-def _updates(compressed: Compression, fit: _Fit) -> dict[int, _Fit]:
+def _updates(compressed: Compression, fit: _CoreFit) -> dict[int, _CoreFit]:
     """For each mode, the model after the exact HOOI update of that mode's full-size factor."""
     factors = {mode: compressed.bases[mode] @ small for mode, small in fit.factors.items()}
     updates = {}
@@ -95,8 +107,8 @@ def _updates(compressed: Compression, fit: _Fit) -> dict[int, _Fit]:
         matrix = unfold(projection, (mode,))
         new, _ = left_singular(matrix, old.shape[1])
         before, after = (squared_norm(matrix - basis @ (adjoint(basis) @ matrix)) for basis in (old, new))
-        updates[mode] = _Fit(
-            project(projection, {mode: new}), {**factors, mode: new}, after - before, fit.settled
+        updates[mode] = _CoreFit(
+            project(projection, {mode: new}), {**factors, mode: new}, after - before, fit.converged
         )
     return updates
 
@@ -121,11 +133,11 @@ def _first_bases(
 
 
 def _leading_bases(compressed: Compression, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
-    widths = _roomy(compressed.source, ranks)
+    widths = _widths_for(compressed.source, ranks)
     return {mode: left_singular(compressed.matrix(mode), width)[0] for mode, width in widths.items()}
 
 
-def _best_fit(compressed: Compression, outside: float, starts: list[Factors], tol: float) -> _Fit:
+def _best_fit(compressed: Compression, outside: float, starts: list[Factors], tol: float) -> _CoreFit:
     """Among starts that tie, the first, so that rounding does not choose."""
     fits = [_fit_core(compressed.source, compressed.core, outside, start, tol) for start in starts]
     least = min(fit.error for fit in fits)
@@ -134,11 +146,12 @@ def _best_fit(compressed: Compression, outside: float, starts: list[Factors], to
     )
 
 
-def _is_contested(compressed: Compression, fit: _Fit, outside: float, tol: float) -> bool:
+def _has_flat_tail(compressed: Compression, fit: _CoreFit, outside: float, tol: float) -> bool:
     """Whether components that the bases lack might be stronger than the model's weakest, and that matters."""
     source = compressed.source
     for mode, small in fit.factors.items():
-        (width, rank), energies = small.shape, left_singular(unfold(compressed.core, (mode,)))[1]
+        width, rank = small.shape
+        energies = left_singular(unfold(compressed.core, (mode,)))[1]
         later = energies[min((rank + width) // 2, len(energies) - 1)]
         weakest = left_singular(unfold(fit.core, (mode,)))[1][-1]
         matters = weakest > negligible(source, outside + fit.error, tol)
@@ -155,8 +168,10 @@ def hooi_rounds(
     options: DecompositionOptions,
 ) -> Iterator[Tucker]:
     """The fit after each pass."""
-    rng, by_error = np.random.default_rng(options.seed), None in ranks.values()
-    sizes, sketch = planned(source.shape, ranks), None
+    rng = np.random.default_rng(options.seed)
+    by_error = None in ranks.values()
+    sizes = planned(source.shape, ranks)
+    sketch = None
     sketched = start is None and not by_error and source.resume is None
     sweeps = SketchedSweeps.if_light(source, sizes, rng) if sketched else None
     if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
@@ -167,9 +182,10 @@ def hooi_rounds(
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)
-        outside, widths = compressed.outside(), {mode: basis.shape[1] for mode, basis in bases.items()}
-        partial = [mode for mode in ranks if widths[mode] < source.shape[mode]]
-        if by_error and partial and outside > allowed():
+        outside = compressed.outside()
+        widths = {mode: basis.shape[1] for mode, basis in bases.items()}
+        truncated = [mode for mode in ranks if widths[mode] < source.shape[mode]]
+        if by_error and truncated and outside > allowed():
             needed = _ranks_for(compressed, allowed() / len(ranks))
             bases = _leading_bases(compressed, {m: max(w, min(needed[m], 2 * w)) for m, w in widths.items()})
             continue
@@ -182,12 +198,14 @@ def hooi_rounds(
             # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
             starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
         fit = _best_fit(compressed, outside, starts, options.tol / 10)
-        if sketched and _is_contested(compressed, fit, outside, options.tol):
-            sketched = False
-            if strongest := strongest_bases(source, sizes, compression.wide(source, sizes), options):
-                bases, start = strongest, {m: strongest[m][:, : sizes[m]] for m in ranks}
-                continue
+        needs_hosvd = sketched and _has_flat_tail(compressed, fit, outside, options.tol)
         sketched = False
+        if needs_hosvd and (
+            strongest := strongest_bases(source, sizes, compression.wide(source, sizes), options)
+        ):
+            bases = strongest
+            start = {mode: strongest[mode][:, : sizes[mode]] for mode in ranks}
+            continue
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         errors.append(outside + fit.error + best.error)
@@ -195,10 +213,12 @@ def hooi_rounds(
         gain = -sum(update.error for update in updates.values())
         found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}
         if by_error:
-            converged = gain <= 0.05 * allowed() and all(found[mode] < widths[mode] for mode in partial)
-            widths = {mode: max(widths[mode], width) for mode, width in _roomy(source, found).items()}
+            converged = gain <= _GAIN_WITHIN_BOUND * allowed() and all(
+                found[mode] < widths[mode] for mode in truncated
+            )
+            widths = {mode: max(widths[mode], width) for mode, width in _widths_for(source, found).items()}
         else:
-            converged = fit.settled and gain <= negligible(source, errors[-1], options.tol / 4)
+            converged = fit.converged and gain <= negligible(source, errors[-1], options.tol / 4)
             widths = widths if len(errors) == 1 else compression.wide(source, sizes)
         yield Tucker(best.core, best.factors, list(errors), "converged" if converged else "max_iter")
         source.promote_if_close(errors[-1])

@@ -1,6 +1,8 @@
 """HOSVD and sequentially truncated HOSVD: each factor is the leading singular vectors of an unfolding.
 
-De Lathauwer, De Moor and Vandewalle, 2000; Vannieuwenhoven, Vandebril and Meerbergen, 2012.
+HOSVD takes each Uₙ (size, rank) from X itself (De Lathauwer, De Moor and Vandewalle, 2000). ST-HOSVD takes it
+from X projected on the factors before it, so the squared errors of its steps add up exactly (Vannieuwenhoven,
+Vandebril and Meerbergen, 2012). In both, the core is X ×ₙ Uₙᴴ.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from tnd.decomposition.convergence import worst
 from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
 from tnd.decomposition.svd.unfolding import Unfolding, gram_specs
 from tnd.engine.passes import Pass, PassSpec, Total
@@ -20,6 +23,7 @@ from tnd.options.decomposition import DecompositionOptions
 
 #: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
 Ranks = Mapping[int, int | None]
+# A start is improved anyway, so it gets few passes.
 _FOR_A_START = {"max_iter": 4, "tol": 4e-4}
 
 
@@ -65,17 +69,14 @@ def project_on_each(source: Source, choices: Sequence[Factors]) -> Iterator[np.n
 
 def specs(source: Source, ranks: Ranks, sequential: bool) -> list[PassSpec]:
     sizes = planned(source.shape, ranks)
-    needed, sketches = [projection_spec(source.order, sizes)], []
+    needed = [projection_spec(source.order, sizes)]
+    sketches = []
     for mode, rank in sizes.items():
         unfolding = Unfolding(source.shape, (mode,))
         width = Goal(rank, float).width(unfolding)
         needed += gram_specs(source, unfolding, width)
         sketches.append(unfolding.left_spec(width))
     return needed if sequential else [*needed, PassSpec.join(sketches)]
-
-
-def worst(reasons: list[str]) -> str:
-    return min(reasons, key=["max_iter", "converged", "exact"].index)
 
 
 def hosvd(
@@ -99,10 +100,12 @@ def strongest_bases(
 
     A sketch is cheaper, but among many components of like strength it keeps any, and iteration stays there.
     """
+    ranks = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
     _, *each, together = specs(source, ranks, sequential=False)
     if not all(map(source.fits, each)):
         return None
-    options, rng = options.model_copy(update=_FOR_A_START), np.random.default_rng(options.seed)
+    options = options.model_copy(update=_FOR_A_START)
+    rng = np.random.default_rng(options.seed)
     jobs = [(Unfolding(source.shape, (mode,)), Goal(rank, float)) for mode, rank in ranks.items()]
     groups = [jobs] if source.fits(together) else [[job] for job in jobs]
     found = (subspace for group in groups for subspace in leading_subspaces(source, group, options))

@@ -6,17 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from tnd.decomposition.convergence import iterate, negligible
 from tnd.decomposition.method import Method
-from tnd.decomposition.problem import (
-    Problem,
-    Route,
-    Solution,
-    in_type_of,
-    is_named_start,
-    iterate,
-    negligible,
-    require_real,
-)
+from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
 from tnd.decomposition.svd.long_mode import long_mode_routes
 from tnd.decomposition.tucker import compression, hosvd
 from tnd.decomposition.tucker.hooi import dense_hooi, hooi_rounds
@@ -89,8 +81,10 @@ class TuckerProblem(Problem):
         return random_factors(source.shape, hosvd.planned(source.shape, self.ranks), source.dtype, rng)
 
     def _routes(self, source: Source) -> Iterator[Route]:
-        ranks, options, allowed = self.ranks, self.options, partial(self.allowed, source)
-        sizes, start = hosvd.planned(source.shape, ranks), self._start(source)
+        ranks, options = self.ranks, self.options
+        allowed = partial(self.allowed, source)
+        sizes = hosvd.planned(source.shape, ranks)
+        start = self._start(source)
         narrow = compression.narrow(source, sizes)
 
         def route(
@@ -113,11 +107,11 @@ class TuckerProblem(Problem):
             return [source.dense_spec() if source.is_small else compression.spec(source.order, narrow)]
 
         def sweeps(windows: list[Modes]) -> Iterator[Tucker]:
-            factors, rng = start, np.random.default_rng(options.seed)
+            factors = start
+            rng = np.random.default_rng(options.seed)
             if factors is None and source.is_small:
                 factors = singular_bases(source.dense(), sizes)
-            may_sketch = factors is None and options.method == "hooi" and source.resume is None
-            if may_sketch:
+            if factors is None and options.method == "hooi" and source.resume is None:
                 if (opening := SketchedSweeps.if_room(source, sizes, rng)) and opening.finds_clean_gaps():
                     yield from opening.rounds(options.tol)
                     factors = opening.factors
@@ -145,10 +139,10 @@ class TuckerProblem(Problem):
     def _nonnegative_routes(self, source: Source) -> Iterator[Route]:
         require_real(source)
         sizes, options = hosvd.planned(source.shape, self.ranks), self.options
-        roomy = {
+        higher = {
             self.labels.dims[mode]: min(2 * rank + 4, source.shape[mode]) for mode, rank in sizes.items()
         }
-        changes = {"rank": roomy, "dims": None, "nonnegative": False, "tol": max(options.tol, 1e-3)}
+        changes = {"rank": higher, "dims": None, "nonnegative": False, "tol": max(options.tol, 1e-3)}
 
         def solve(compress: Route) -> Solution:
             found = compress.solve()

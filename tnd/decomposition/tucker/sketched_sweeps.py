@@ -1,7 +1,8 @@
 """HOOI sweeps from a random start, which a gap in the spectrum lets stop after one and a half.
 
-The first sweep is a sketch, so it sees each mode's gap. Where all are clean there is one optimum, and each
-further pass gains at most the gap's share of what the one before it gained.
+The first sweep has spare columns, so it is a sketch that sees each mode's gap σ²[rank] / σ²[rank − 1].
+Where all are clean there is one optimum, and each further pass gains at most the gap's share of what the one
+before it gained.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,11 @@ from typing import Self
 
 import numpy as np
 
-from tnd.decomposition.problem import negligible, report_error
+from tnd.decomposition.convergence import negligible
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import CLEAN_GAP, Compression, Widths
 from tnd.decomposition.tucker.hosvd import Tucker, project_on_each, project_source
-from tnd.decomposition.tucker.sweeps import update_window, window_choices, window_spec
+from tnd.decomposition.tucker.sweeps import streamed_fits, update_window, window_choices, window_spec
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Modes
@@ -43,7 +44,9 @@ class SketchedSweeps:
         self.source, self.ranks, self.windows, self.rng = source, ranks, windows, rng
         self.widths = compression.narrow(source, ranks)
         self.factors = compression.random_bases(source, self.widths, rng)
-        self.gap, self._unseen = 0.0, list(windows)
+        #: The least clean of the gaps that have been seen.
+        self.gap = 0.0
+        self._unseen = list(windows)
 
     @classmethod
     def if_room(cls, source: Source, ranks: Widths, rng: np.random.Generator) -> Self | None:
@@ -72,14 +75,14 @@ class SketchedSweeps:
     def sketch_unless_clean(self) -> Compression | None:
         """Visit the first window. If it shows no gap, the same read gives the sketch that is needed then."""
         random = dict(self.factors)
-        partials = project_on_each(self.source, [without(random, *window) for window in self.windows])
-        first = next(partials)
+        by_window = project_on_each(self.source, [without(random, *window) for window in self.windows])
+        first = next(by_window)
         self._first_visit(first)
         if self.is_clean:
             return None
         projections = {}
-        for window, partial in zip(self.windows, (first, *partials), strict=True):
-            found = project_all_but_one(partial, {m: random[m].astype(partial.dtype) for m in window})
+        for window, projected in zip(self.windows, (first, *by_window), strict=True):
+            found = project_all_but_one(projected, {m: random[m].astype(projected.dtype) for m in window})
             projections.update({mode: double(projection) for mode, projection in found.items()})
         return Compression(self.source, random, projections)
 
@@ -89,16 +92,16 @@ class SketchedSweeps:
     def _leading(self, matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         return leading_subspace(matrix, count, self.rng)
 
-    def _update(self, partial: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        return update_window(partial, self.factors, widths, self._leading)
+    def _update(self, projected: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        return update_window(projected, self.factors, widths, self._leading)
 
-    def _first_visit(self, partial: np.ndarray) -> None:
+    def _first_visit(self, projected: np.ndarray) -> None:
         widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}
-        core, spectra = self._update(partial, widths)
+        core, spectra = self._update(projected, widths)
         gaps = (compression.gap(spectra[m], self.ranks[m], self.source.shape[m]) for m in widths)
         self.gap = max(self.gap, *gaps)
         # The window's first factor was fitted against random ones.
-        self.core = self._update(partial, widths)[0] if len(widths) > 1 else core
+        self.core = self._update(projected, widths)[0] if len(widths) > 1 else core
 
     def finds_clean_gaps(self) -> bool:
         """End the first sweep, and look at its core."""
@@ -108,20 +111,23 @@ class SketchedSweeps:
 
     def rounds(self, tol: float) -> Iterator[Tucker]:
         """Where the gaps are clean: the fit after the first sweep, and after each further window."""
-        source, errors = self.source, []
-        core = self.core[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
+        source = self.source
         self.factors = {mode: factor[:, : self.ranks[mode]] for mode, factor in self.factors.items()}
-        for window in cycle(self.windows):
-            errors.append(max(source.energy - squared_norm(core), 0.0))
-            report_error(source, errors[-1])
+
+        def cores() -> Iterator[np.ndarray]:
+            core = self.core[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
+            for window in cycle(self.windows):
+                yield core
+                if source.energy - squared_norm(core) <= source.floor:
+                    return
+                core, _ = self._update(self._project(window), {m: self.ranks[m] for m in window})
+
+        def has_converged(errors: list[float]) -> bool:
             # The error must be known to the precision that it is judged by.
-            converged = (
+            return (
                 len(errors) > 1
                 and errors[-1] > source.floor
                 and abs(errors[-2] - errors[-1]) * self.gap <= negligible(source, errors[-1], tol / 4)
             )
-            yield Tucker(core, dict(self.factors), list(errors), "converged" if converged else "max_iter")
-            source.promote_if_close(errors[-1])
-            if errors[-1] <= source.floor:
-                return
-            core, _ = self._update(self._project(window), {m: self.ranks[m] for m in window})
+
+        return streamed_fits(source, cores(), self.factors, has_converged)

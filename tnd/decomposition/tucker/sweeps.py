@@ -1,13 +1,16 @@
-"""Plain HOOI sweeps. De Lathauwer, De Moor and Vandewalle, 2000.
+"""Higher-order orthogonal iteration. De Lathauwer, De Moor and Vandewalle, 2000.
 
-A sweep takes the modes in windows. One projection on the factors outside a window serves all of its modes.
+The model is X ≈ G ×ₙ Uₙ, with orthonormal factors Uₙ of shape (size, rank) and the core G = X ×ₙ Uₙᴴ, so its
+squared error is ‖X‖² − ‖G‖². A sweep makes each Uₙ in turn the leading left singular vectors of X projected
+on the other factors. It takes the modes in windows: one projection of X serves all the modes of a window.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.problem import negligible, remaining_gain, report_error
+from tnd.decomposition.convergence import negligible, remaining_gain, report_error
 from tnd.decomposition.tucker.hosvd import Tucker, project_source, projection_spec
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
@@ -34,7 +37,7 @@ def window_spec(order: int, ranks: Mapping[int, int], window: Modes) -> PassSpec
 
 
 def update_window(
-    partial: np.ndarray,
+    projected: np.ndarray,
     factors: dict[int, np.ndarray],
     ranks: Mapping[int, int],
     leading: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] = left_singular,
@@ -46,7 +49,7 @@ def update_window(
     spectra = {}
     for mode, rank in ranks.items():
         projection = double(
-            project(partial, {m: factors[m].astype(partial.dtype) for m in ranks if m != mode})
+            project(projected, {m: factors[m].astype(projected.dtype) for m in ranks if m != mode})
         )
         factors[mode], spectra[mode] = leading(unfold(projection, (mode,)), rank)
     return project(projection, {mode: factors[mode]}), spectra
@@ -68,19 +71,51 @@ def random_factors(
     return {mode: orthonormal(gaussian(rng, (shape[mode], rank), dtype)) for mode, rank in ranks.items()}
 
 
+def hooi_fits(
+    cores: Iterable[np.ndarray],
+    factors: Factors,
+    energy: Callable[[], float],
+    has_converged: Callable[[list[float]], bool],
+) -> Iterator[Tucker]:
+    """The fit after each step of an iteration that updates `factors` in place, and gives their cores."""
+    errors = []
+    for core in cores:
+        errors.append(max(energy() - squared_norm(core), 0.0))
+        yield Tucker(core, dict(factors), list(errors), "converged" if has_converged(errors) else "max_iter")
+
+
+def is_level(enough: Callable[[float], float], errors: list[float]) -> bool:
+    """Whether sweeps have no more to gain than `enough(error)`."""
+    return len(errors) > 2 and bool(remaining_gain(errors, 1) <= enough(errors[-1]))
+
+
+def streamed_fits(
+    source: Source,
+    cores: Iterable[np.ndarray],
+    factors: Factors,
+    has_converged: Callable[[list[float]], bool],
+) -> Iterator[Tucker]:
+    """`hooi_fits` for steps that are passes."""
+    for fit in hooi_fits(cores, factors, lambda: source.energy, has_converged):
+        report_error(source, fit.errors[-1])
+        yield fit
+        source.promote_if_close(fit.errors[-1])
+
+
 def hooi_sweeps(source: Source, start: Factors, windows: Sequence[Modes], tol: float) -> Iterator[Tucker]:
-    """The fit after each sweep."""
-    factors, errors = dict(start), []
+    """The fit after each sweep over the data."""
+    factors = dict(start)
 
     def swept() -> list[np.ndarray]:
-        return [sweep(lambda bases: project_source(source, bases), factors, windows), *factors.values()]
+        return [sweep(partial(project_source, source), factors, windows), *factors.values()]
 
-    while True:
-        core, *updated = source.condensed(list(factors.values()), swept)
-        factors.update(zip(list(factors), updated, strict=True))
-        errors.append(max(source.energy - squared_norm(core), 0.0))
-        report_error(source, errors[-1])
-        enough = negligible(source, errors[-1], tol) + source.floor * tol
-        converged = len(errors) > 2 and remaining_gain(errors, 1) < enough
-        yield Tucker(core, dict(factors), list(errors), "converged" if converged else "max_iter")
-        source.promote_if_close(errors[-1])
+    def cores() -> Iterator[np.ndarray]:
+        while True:
+            core, *updated = source.condensed(list(factors.values()), swept)
+            factors.update(zip(list(factors), updated, strict=True))
+            yield core
+
+    def enough(error: float) -> float:
+        return negligible(source, error, tol) + source.floor * tol
+
+    return streamed_fits(source, cores(), factors, partial(is_level, enough))

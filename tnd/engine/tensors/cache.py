@@ -38,6 +38,8 @@ def layout_of(data: Data) -> Layout:
 
 
 class Cache:
+    """`data` and `layout` say how the next pass gets the values."""
+
     def __init__(self, data: Data, resources: Resources) -> None:
         self._origin = self.data = data
         self.layout, self.resources = self._streaming = layout_of(self.data), resources
@@ -62,9 +64,9 @@ class Cache:
         if self.is_kept and not self._pending:
             return
         self.stream()
-        shape, itemsize, nbytes = self.layout.shape, self.layout.itemsize, self.layout.nbytes
+        nbytes = self.layout.nbytes
         if self.resources.client is None or nbytes <= _GATHER_BYTES:
-            self.layout = Layout("memory", shape, itemsize, cached_bytes=nbytes)
+            self.layout = Layout("memory", self.layout.shape, self.layout.itemsize, cached_bytes=nbytes)
             self.resources = self.resources if self.resources.client is None else thread_resources()
         else:
             self.layout = replace(layout_of(self.in_blocks()), cached_bytes=nbytes)
@@ -75,9 +77,11 @@ class Cache:
             self.stream()
 
     def stream(self) -> None:
-        self.data, (self.layout, self.resources), self._pending = self._origin, self._streaming, False
+        self.data = self._origin
+        self.layout, self.resources = self._streaming
+        self._pending = False
 
-    def settle(self) -> bool:
+    def fill(self) -> bool:
         """Read the data if it is to be kept and has not been read yet, and say whether that happened."""
         if not self._pending:
             return False

@@ -87,7 +87,7 @@ def _on_threads(schedule: Schedule, reader: Callable[[], Any], run: Callable[...
     """Each run's box and `run(blocks, read)`, in order. An error or Ctrl-C stops all at their next block."""
     report, stop, runs = progress.current(), threading.Event(), schedule.all_runs
 
-    def watched(read: Callable[[Box], Any], block: Box) -> Any:
+    def reported(read: Callable[[Box], Any], block: Box) -> Any:
         if stop.is_set():
             raise CancelledError
         values = read(block)
@@ -96,7 +96,7 @@ def _on_threads(schedule: Schedule, reader: Callable[[], Any], run: Callable[...
 
     def guarded(box: Box) -> tuple[Box, Any] | None:
         try:
-            return box, run(schedule.blocks(box), partial(watched, reader()))
+            return box, run(schedule.blocks(box), partial(reported, reader()))
         except BaseException as error:
             if stop.is_set() and isinstance(error, CancelledError):
                 return None  # the run that failed says why

@@ -26,7 +26,7 @@ class _Products:
     extra: Shape
     #: The first operands are masks of the cells that the model knows.
     masks: int
-    gaps: bool
+    has_missing: bool
 
     def _patterns(self, box: Box, operands: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
         count = math.prod(self.extra)
@@ -42,20 +42,20 @@ class _Products:
 
     def __call__(self, block: np.ndarray, *operands: np.ndarray) -> Sums:
         count, rows = math.prod(self.extra), cells(block.shape, self.samples)
-        room = max(block.size, 2**16) * rows // (count**2 if self.gaps else count)
+        room = max(block.size, 2**16) * rows // (count**2 if self.has_missing else count)
         products: np.ndarray | float = 0.0
         normals: np.ndarray | float = 0.0
         for box in split(whole(block.shape), slab(block.shape, room, self.samples)):
             patterns, matrix = self._patterns(box, operands, block.dtype), unfold(block[box], self.samples)
-            if self.gaps:
+            if self.has_missing:
                 pairs = (patterns[:, None] * patterns.conj()).reshape(count**2, -1)
                 normals = normals + double((~np.isnan(matrix)).astype(pairs.dtype) @ pairs.T)
                 matrix = zero_missing(matrix.copy())
             else:
                 normals = normals + double(patterns) @ adjoint(double(patterns))
             products = products + double(matrix @ adjoint(patterns))
-        # Without gaps each block repeats its columns' share, once for each of its samples.
-        return [np.asarray(products), np.asarray(normals if self.gaps else normals * rows)]
+        # Where no cell is missing, each block repeats its columns' share for each of its samples.
+        return [np.asarray(products), np.asarray(normals if self.has_missing else normals * rows)]
 
 
 def project_samples(
@@ -66,22 +66,24 @@ def project_samples(
     extra = parts[slot].array.shape[len(samples) :]
     operands, count = [*masks, *parts[:slot], *parts[slot + 1 :]], math.prod(extra)
     # Patterns are squared, so no part may bring the data's magnitude into them.
-    gaps, size = source.has_missing, 1.0
+    has_missing, size = source.has_missing, 1.0
     for number in range(len(masks), len(operands)):
         if isinstance(array := operands[number].array, np.ndarray) and (peak := float(np.abs(array).max())):
             operands[number], size = Aligned(double(array) / peak, operands[number].modes), size * peak
-    kernel = _Products(expand, [each.modes for each in operands], samples, slot, extra, len(masks), gaps)
-    totals = [Total(samples, (count,)), Total(samples if gaps else (), (count, count))]
+    kernel = _Products(
+        expand, [each.modes for each in operands], samples, slot, extra, len(masks), has_missing
+    )
+    totals = [Total(samples, (count,)), Total(samples if has_missing else (), (count, count))]
     products, normals = source.run(Pass(kernel, operands, PassSpec(totals, preferred=samples, scratch=3)))
-    normals = normals if gaps else normals / cells(source.shape, samples)
+    normals = normals if has_missing else normals / cells(source.shape, samples)
     lengths = np.sqrt(np.einsum("...ii->...i", normals).real)
-    observed = lengths.any(axis=-1, keepdims=True) | (not gaps)
+    observed = lengths.any(axis=-1, keepdims=True) | (not has_missing)
     # A pattern that is only rounding gets a score of zero.
     lengths = np.where(
         lengths > 30 * eps(source.result_dtype) * lengths.max(-1, keepdims=True), lengths, np.inf
     )
     scaled = normals / lengths[..., None] / lengths[..., None, :]
-    inverse = np.linalg.pinv(scaled, rcond=10 * eps(source.dtype if gaps else float), hermitian=True)
+    inverse = np.linalg.pinv(scaled, rcond=10 * eps(source.dtype if has_missing else float), hermitian=True)
     scores = ((products / lengths)[..., None, :] @ inverse)[..., 0, :] / lengths
     return source.rescale.undo(np.where(observed, scores / size, np.nan)).reshape(
         *products.shape[:-1], *extra

@@ -15,7 +15,9 @@ from tnd.errors import MemoryBudgetError
 from tnd.kernels.boxes import Box, Grid, Shape, cells, extent, grow, slab, whole
 from tnd.storage.arrays.readable import BLOCK_BYTES, best_unit
 
+# Several runs a thread even out the load.
 _RUNS_PER_THREAD = 4
+# Blocks cover the preferred modes only if that leaves this many cells along the others.
 _SHORTEST_RUN = 256
 # Where nothing is read, blocks may be small enough that a second product finds them in the cache.
 _CACHED_BYTES = 16 * 2**20
@@ -120,7 +122,7 @@ class Schedule:
         return sum(map(self.total_bytes, self.all_runs))
 
     @property
-    def swelling(self) -> float:
+    def result_ratio(self) -> float:
         """The size of a tile's results, as a multiple of its own."""
         return self.spec.nbytes(self.tile, self.dtype) / (math.prod(self.tile) * self.dtype.itemsize)
 
@@ -177,8 +179,8 @@ def _block_shape(layout: Layout, spec: PassSpec, limit: float, threads: int) -> 
     # Give every thread some blocks, unless that makes them too small to be worth a task.
     limit = min(limit, max(math.prod(layout.shape) / (2 * threads), 2**18))
     if layout.kind == "memory":
-        roomy = _SHORTEST_RUN * cells(layout.shape, spec.preferred) <= limit
-        return slab(layout.shape, limit, {*spec.spanning, *(spec.preferred if roomy else ())})
+        can_cover = _SHORTEST_RUN * cells(layout.shape, spec.preferred) <= limit
+        return slab(layout.shape, limit, {*spec.spanning, *(spec.preferred if can_cover else ())})
     spanned = [
         layout.shape[mode] if mode in spec.spanning else size
         for mode, size in enumerate(layout.unit(2 * limit))
@@ -199,12 +201,12 @@ def schedule_pass(
     within = partial(_schedule_within, layout, spec, dtype, resources, region, block)
     schedule = within(limit)
     # At a high rank a block's results outweigh it, and adding them up takes longer than computing them.
-    while block is None and layout.kind != "graph" and schedule.swelling > 1:
+    while block is None and layout.kind != "graph" and schedule.result_ratio > 1:
         larger = within(limit := 2 * limit)
         if (
             not larger.fits
             or larger.threads_each < schedule.threads_each
-            or larger.swelling > 0.9 * schedule.swelling
+            or larger.result_ratio > 0.9 * schedule.result_ratio
         ):
             break
         schedule = larger

@@ -69,7 +69,7 @@ class Source:
 
     @property
     def has_missing(self) -> bool:
-        return self._preparation.gaps
+        return self._preparation.has_missing
 
     @property
     def passes(self) -> int:
@@ -125,13 +125,13 @@ class Source:
     def show_missing(self) -> None:
         """From now on NaN is no error, and kernels see it."""
         self._guess = ()
-        self._prepare(gaps=True, completion=None)
+        self._prepare(has_missing=True, completion=None)
 
     def complete(self, guess: Sequence[Term], step: float = 1.0) -> None:
         """From now on kernels see the sum of the terms in the gaps; see `Completion`."""
         self._guess = [part for _, _, parts in guess for part in parts]
         terms = tuple((weight, expand, len(parts)) for weight, expand, parts in guess)
-        self._preparation = replace(self._preparation, gaps=True, completion=Completion(terms, step))
+        self._preparation = replace(self._preparation, has_missing=True, completion=Completion(terms, step))
         self._surveyed = False  # until the next pass, the last energy serves as an estimate
 
     def _preparing(self) -> list[Aligned]:
@@ -174,7 +174,7 @@ class Source:
 
     def run(self, work: Pass, region: Box | None = None) -> Sums:
         """The totals of one pass over the tensor, or over only a `region` of it."""
-        self._cells_read += self.size * self.cache.settle()
+        self._cells_read += self.size * self.cache.fill()
         # The survey needs every cell; in memory it is quicker on contiguous tiles than on a pass's own.
         apart = region is not None or (self.layout.kind == "memory" and not self.has_missing)
         if apart and work.kernel is not _nothing:
