@@ -63,13 +63,13 @@ def tnd_gradient(model: str, rank: int) -> Callable[[np.ndarray], object]:
     from tnd.budget import thread_resources
     from tnd.density.cores import Likelihood
     from tnd.density.plans import form_of
-    from tnd.engine.training.shards import Rows
+    from tnd.engine.training.rows import WeightedRows
     from tnd.options.density import DensityOptions
 
     form = form_of(DensityOptions(model=model, rank=rank), [CATEGORIES] * COLUMNS, thread_resources())
     objective = Likelihood(form, np.full(COLUMNS * CATEGORIES, 1 / CATEGORIES), np.arange(COLUMNS))
     params = objective.random_start(np.random.default_rng(0))
-    return lambda rows: objective.gradient(params, objective.prepare(Rows(rows + 1)))
+    return lambda rows: objective.gradient(params, objective.prepare(WeightedRows(rows + 1)))
 
 
 def speeds(make: Callable[[str, int], Callable[[np.ndarray], object]]) -> list[float]:

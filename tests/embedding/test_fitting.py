@@ -10,7 +10,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import tnd
 from tests.support.embedding import QUICK, field, gappy, long_form, rms
-from tnd.embedding.sources import take_survey, training_sources
+from tnd.embedding.parts import data_parts
+from tnd.embedding.statistics import cell_statistics
 from tnd.labels.observations import observe
 from tnd.options.embedding import EmbeddingOptions
 from tnd.storage.cells.sorted_cells import SortedCells
@@ -125,9 +126,9 @@ def test_a_long_tables_dims_are_told_from_its_other_columns_across_parts():
     cells = np.argwhere(rng.random((8, 200, 150)) < 0.25)
     table = pd.DataFrame(cells, columns=list("ijk")).assign(v=1.0, batch=rng.integers(3, size=len(cells)))
     table = dd.from_pandas(pd.concat([table, table[:500].assign(batch=3)], ignore_index=True), npartitions=9)
-    assert take_survey(observe(table[[*"ijk", "v"]], options, None)).cells == len(cells) + 500
+    assert cell_statistics(observe(table[[*"ijk", "v"]], options, None)).cells == len(cells) + 500
     with pytest.raises(tnd.InputError, match="without 'batch'; name those"):
-        take_survey(observe(table, options, None))
+        cell_statistics(observe(table, options, None))
     assert observe(pd.DataFrame({"i": range(30), "v": 1.0}), options, None).labels.shape == (30,)
 
 
@@ -156,7 +157,7 @@ def test_channels_may_be_a_dim_or_columns_and_each_may_have_gaps():
         assert tnd.evaluate(model, table)["rms_error"] == pytest.approx(rms(found - seen.values), rel=1e-3)
 
 
-def test_held_out_data_is_watched_and_never_fitted():
+def test_held_out_data_is_validated_on_and_never_fitted():
     held = long_form(field().where(gappy().isnull())).dropna()[::3]
     held = held[held.site != "s0"]
     model = tnd.fit_embedding(gappy(), validation=held, **BRIEF)
@@ -170,8 +171,8 @@ def test_held_out_data_is_watched_and_never_fitted():
 def test_split_by_holds_out_contiguous_runs():
     options = EmbeddingOptions(split_by="dim_1", validation=0.2)
     data = observe(np.ones((40, 250)), options, None)
-    (source,) = training_sources(data, None, take_survey(data), options)
-    held = (source.load(source.part)[1] < 0.2).reshape(40, 25, 10)
+    (part,) = data_parts(data, None, cell_statistics(data), options)
+    held = (part.load(part.part)[1] < 0.2).reshape(40, 25, 10)
     assert (held == held[..., :1]).all()
     assert 0.15 < held.mean() < 0.25
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.density import dense_masses, observed
 from tnd.density.cores import Likelihood, _compiled_gradient
-from tnd.density.hmm import Markov, _expectation
-from tnd.engine.training.shards import Rows
+from tnd.density.hmm import BaumWelch, _expectation
+from tnd.engine.training.rows import WeightedRows
 from tnd.kernels.chain import draws
 from tnd.kernels.chain.batches import Form
 from tnd.kernels.chain.exact import Chain
@@ -85,7 +85,7 @@ def test_training_gradient_matches_differences_of_the_exact_loss(sizes, rank, ki
     objective = Likelihood(form, 1 / np.repeat(sizes, sizes), np.arange(len(sizes)))
     codes, weights = random_codes(sizes, rows, 0.1, rng), rng.random(rows)
     params = objective.random_start(rng)
-    loss, gradient = objective.gradient(params, objective.prepare(Rows(codes.T, weights)))
+    loss, gradient = objective.gradient(params, objective.prepare(WeightedRows(codes.T, weights)))
 
     def exact(params):
         return -weights @ objective.chain(params).log_prob(codes)
@@ -106,7 +106,7 @@ def test_training_gradient_matches_differences_of_the_exact_loss(sizes, rank, ki
 def test_a_row_of_very_rare_categories_does_not_underflow_in_merged_columns():
     objective = Likelihood(Form((2,) * 16, 2), np.tile([1, 1e-9], 16), np.arange(16))
     params, codes = objective.random_start(np.random.default_rng(0)), np.full((16, 40_000), 2, np.uint8)
-    loss = objective.loss(params, objective.prepare(Rows(codes.T))) / 40_000
+    loss = objective.loss(params, objective.prepare(WeightedRows(codes.T))) / 40_000
     assert loss == pytest.approx(-objective.chain(params).log_prob(codes[:, :1])[0], rel=1e-4)
 
 
@@ -122,12 +122,12 @@ def test_every_matrix_product_asks_for_full_precision(kind):
     sizes, rng, is_complex = (3, 8, 8, 8, 8, 2), np.random.default_rng(0), kind.startswith("complex")
     form = Form(sizes, 16, 1 + kind.endswith("lps"), is_complex, is_complex)
     given = form, 1 / np.repeat(sizes, sizes), np.arange(len(sizes))
-    objective = Markov(*given, rows=100) if kind == "hmm" else Likelihood(*given)
+    objective = BaumWelch(*given, rows=100) if kind == "hmm" else Likelihood(*given)
     compiled, fixed = (
         (_expectation, objective._prior) if kind == "hmm" else (_compiled_gradient, objective.scales)
     )
-    batch = objective.prepare(Rows(random_codes(sizes, 2000, 0.02, rng).T))
-    program = compiled.lower(objective.random_start(rng), fixed, form, *batch).as_text()
+    batch = objective.prepare(WeightedRows(random_codes(sizes, 2000, 0.02, rng).T))
+    program = compiled.lower(objective.random_start(rng), fixed, form, batch).as_text()
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert products
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []

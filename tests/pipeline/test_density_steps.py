@@ -10,7 +10,7 @@ import pytest
 
 import tnd
 from tests.support.processes import ROOT
-from tnd.engine.training.pools import Team
+from tnd.engine.training.pools import WorkerPool
 
 FIT = {"do": "density", "input": "survey.csv", "exclude": "id", "rank": 2}
 
@@ -30,16 +30,16 @@ def survey(tmp_path):
 )
 @pytest.mark.parametrize("overhead", ["inf", 1e-9], ids=["every look", "only on the signal"])
 def test_an_interrupted_training_ends_as_an_unbroken_one(pipeline, survey, monkeypatch, options, overhead):
-    path, ask, steps, limit = pipeline({"fit": FIT | options}), Team.ask, [], None
+    path, ask, steps, limit = pipeline({"fit": FIT | options}), WorkerPool.ask, [], None
 
-    def counted(team, method, *arguments):
+    def counted(pool, method, *arguments):
         if method == "gradient":
             if len(steps) == limit:
                 raise KeyboardInterrupt
             steps.append(arguments[1])
-        return ask(team, method, *arguments)
+        return ask(pool, method, *arguments)
 
-    monkeypatch.setattr(Team, "ask", counted)
+    monkeypatch.setattr(WorkerPool, "ask", counted)
     unbroken = tnd.run(path, set={"output": "unbroken"})["fit"]
     total, steps, limit = len(steps), [], len(steps) * 4 // 5
     with dask.config.set({"tnd.checkpoint-overhead": overhead}), pytest.raises(KeyboardInterrupt):

@@ -1,18 +1,24 @@
-"""The parameters of the five gradient-trained chains, and their likelihood."""
+"""The likelihood of the five chains that gradients train (Glasser et al., NeurIPS 2019, arXiv:1907.03741).
 
-from functools import partial
-from typing import Any
+    loss = Σ over rows of weight · (log Z − log T(x)),    Z = Σₓ T(x)
+
+    positive MPS    T(x) = A₁[x₁] ⋯ A_N[x_N], where each entry of A is a square
+    Born machine    T(x) = |A₁[x₁] ⋯ A_N[x_N]|², real or complex
+    LPS             T(x) = Σ over k₁ … k_N of |A₁[x₁, k₁] ⋯ A_N[x_N, k_N]|², real or complex
+
+The parameters have shape (1, or 2 if complex; categories of all columns; purification; rank; rank).
+"""
 
 import jax
 import numpy as np
 from jax import Array
 
-from tnd.engine.training.shards import Params, Rows
+from tnd.engine.training.rows import WeightedRows
+from tnd.engine.training.shards import Params
 from tnd.kernels.chain import walk
-from tnd.kernels.chain.batches import Arranger, Form, Pieces, Route
+from tnd.kernels.chain.batches import Arranger, ChainBatch, Form
 from tnd.kernels.chain.exact import Chain
-
-Batch = tuple[tuple[Route, ...], tuple[Pieces, ...]]
+from tnd.models.density.model import DensityModel
 
 
 def closed(cores: np.ndarray, form: Form) -> Chain:
@@ -36,17 +42,14 @@ def operators(params: Array, scales: Array, form: Form) -> Array:
     return scaled if form.squared else scaled**2
 
 
-def _loss(
-    params: Array, scales: Array, form: Form, routes: tuple[Route, ...], groups: tuple[Pieces, ...]
-) -> Array:
+def _loss(params: Array, scales: Array, form: Form, batch: ChainBatch) -> Array:
     with jax.default_matmul_precision("highest"):
         chain = operators(params, scales, form)
-        weight = sum(pieces.weights.sum() for pieces in groups)
-        return weight * walk.log_partition(chain, form) - walk.log_mass(chain, form, routes, groups)
+        return walk.total_weight(batch) * walk.log_partition(chain, form) - walk.log_mass(chain, form, batch)
 
 
-_compiled = partial(jax.jit, static_argnums=(2, 3))
-_compiled_loss, _compiled_gradient = _compiled(_loss), _compiled(jax.value_and_grad(_loss))
+_compiled_loss = jax.jit(_loss, static_argnums=2)
+_compiled_gradient = jax.jit(jax.value_and_grad(_loss), static_argnums=2)
 
 
 class Likelihood:
@@ -61,48 +64,47 @@ class Likelihood:
         self.scales = np.sqrt(frequencies / form.purification).astype(np.float32)[:, None, None, None]
         self._arrange = Arranger(form)
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self.form, self.frequencies, self._order)
-
     @property
-    def calm(self) -> float:
+    def damping(self) -> float:
         """Changes to all cores compound along the chain, so a long one starts closer and steps shorter."""
         return min(1, 32 / len(self.form.sizes)) ** 0.25
 
     @property
-    def has_signs(self) -> bool:
+    def has_real_amplitudes(self) -> bool:
         """A real amplitude cannot change sign without ruling a row out, so a wrong sign tends to stay."""
         return self.form.squared and self.form.purification == 1 and not self.form.is_complex
+
+    def start(self, number: int, seed: int, init: DensityModel | None) -> Params:
+        """The parameters that start `number` begins with: random, or for the first those of `init`."""
+        if init is not None and number == 0:
+            return self.start_from(init.chain)
+        return self.random_start(np.random.default_rng([seed, number]))
 
     def random_start(self, rng: np.random.Generator) -> Params:
         form = self.form
         shape = (1 + form.is_complex, sum(form.sizes), form.purification, form.rank, form.rank)
-        noise = 0.05 if self.has_signs else 0.3
-        params = rng.normal(scale=noise * self.calm / np.sqrt(form.rank * shape[0]), size=shape)
+        noise = 0.05 if self.has_real_amplitudes else 0.3
+        params = rng.normal(scale=noise * self.damping / np.sqrt(form.rank * shape[0]), size=shape)
         params[0] += np.eye(form.rank)
         return params.astype(np.float32)
 
     def start_from(self, chain: Chain) -> Params:
         cores = opened(chain, self.form)
-        parts = (
-            [cores.real, cores.imag][: 1 + self.form.is_complex] if self.form.squared else [np.sqrt(cores)]
-        )
-        return np.stack(parts) / self.scales
+        parts = [cores.real, cores.imag] if self.form.squared else [np.sqrt(cores)]
+        return np.stack(parts[: 1 + self.form.is_complex]) / self.scales
 
     def chain(self, params: Params) -> Chain:
         parts = np.asarray(params, float) * self.scales
         cores = parts[0] + 1j * parts[1] if self.form.is_complex else parts[0]
         return closed(cores if self.form.squared else cores**2, self.form)
 
-    def prepare(self, rows: Rows) -> Batch:
-        weights = (
-            np.ones(len(rows.cells), np.float32) if rows.weights is None else rows.weights.astype(np.float32)
-        )
-        return self._arrange(np.ascontiguousarray(rows.cells.T)[self._order], weights)
+    def prepare(self, rows: WeightedRows) -> ChainBatch:
+        codes = np.ascontiguousarray(rows.cells.T)[self._order]
+        return self._arrange(codes, rows.row_weights().astype(np.float32))
 
-    def loss(self, params: Params, batch: Batch) -> float:
-        return float(_compiled_loss(params, self.scales, self.form, *batch))
+    def loss(self, params: Params, batch: ChainBatch) -> float:
+        return float(_compiled_loss(params, self.scales, self.form, batch))
 
-    def gradient(self, params: Params, batch: Batch) -> tuple[float, Params]:
-        loss, gradient = _compiled_gradient(params, self.scales, self.form, *batch)
+    def gradient(self, params: Params, batch: ChainBatch) -> tuple[float, Params]:
+        loss, gradient = _compiled_gradient(params, self.scales, self.form, batch)
         return float(loss), np.asarray(gradient)

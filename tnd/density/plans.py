@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 
 from tnd.budget import Resources
 from tnd.cluster.resources import current_resources
-from tnd.density.sources import held_out_table
+from tnd.density.parts import validation_table
 from tnd.engine.passes import PassSpec, Total
 from tnd.engine.tables.categories import chosen_columns, is_counted
 from tnd.engine.tensors.plan import Plan
@@ -52,12 +52,8 @@ def starting_model(options: ChainOptions) -> DensityModel | None:
     if options.init is None:
         return None
     init = DensityModel.require(options.init)
-    purification = init.chain.cores[0].shape[1]
-    if (init.model, init.rank, options.purification or purification) != (
-        options.model,
-        options.rank,
-        purification,
-    ):
+    same_purification = options.purification in (None, init.chain.cores[0].shape[1])
+    if (init.model, init.rank) != (options.model, options.rank) or not same_purification:
         raise InputError(f"init is a {init.model} model of rank {init.rank}; ask for the same model and rank")
     return init
 
@@ -81,8 +77,9 @@ class TablePlan:
 def plan_density(source: Any, options: DensityOptions) -> TablePlan:
     table, init = open_table(source), starting_model(options)
     names = chosen_columns(table, options, [options.split_by] if options.split_by else [])
-    held_out_table(table, options)
-    counted, form = is_counted(table, options, names), None
+    validation_table(table, options)
+    counted = is_counted(table, options, names)
+    form = None
     if init is not None or (counted and not options.min_count):
         known = table.categories if init is None else init.chain_categories
         form = form_of(options, [len(c) for c in known if c.column in names], current_resources())
@@ -99,12 +96,13 @@ def plan_density(source: Any, options: DensityOptions) -> TablePlan:
 
 
 class TensorFit:
-    """Making one checks and plans everything, and reads nothing."""
+    """The checked and planned fit of a given tensor. Making it reads no data."""
 
     def __init__(self, x: Any, options: PmfOptions) -> None:
         self.init = starting_model(options)
         data, self.labels = take_labels(x)
-        self.categories, self.source = tuple(dim_categories(self.labels)), Source(data)
+        self.categories = tuple(dim_categories(self.labels))
+        self.source = Source(data)
         if self.init is not None and _labels(self.init.chain_categories) != _labels(self.categories):
             raise InputError("init has other dims or labels than the tensor, or has them in another order")
         self.form = form_of(options, self.source.shape, self.source.resources)

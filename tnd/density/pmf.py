@@ -1,4 +1,11 @@
-"""Fits a chain to a given non-negative tensor, by L-BFGS on KL(tensor ‖ model), in double precision."""
+"""Fits a chain to a given non-negative tensor, by L-BFGS (Liu and Nocedal 1989) in double precision.
+
+With p the tensor scaled to sum to 1, and T, Z and the parameters as in `cores`, the loss is
+
+    KL(p ‖ T / Z) = log Z − Σₓ p(x) log T(x) − entropy(p).
+
+Only the middle term needs the data. For a large tensor, a pass adds it and its gradient up block by block.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -27,9 +34,10 @@ from tnd.models.density.model import DensityModel
 from tnd.models.density.pmf import Totals, measure
 from tnd.options.density import PmfOptions
 
-_IN_ONE_PIECE = 2**18
+_IN_ONE_PIECE = 2**18  # cells; up to so many, one compiled call is quicker than a pass
 _EXACT = 1e-13  # below this, KL is rounding
-_LOOK_BACK = 25
+_LOOK_BACK = 25  # one iteration can gain next to nothing, so `tol` applies to so many together
+_CORRECTIONS = 30  # the past steps from which L-BFGS estimates the curvature
 
 Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -96,43 +104,32 @@ def _descend(loss: Loss, start: np.ndarray, options: PmfOptions) -> tuple[Optimi
         value, gradient = loss(flat.reshape(start.shape))
         return value, gradient.ravel()
 
-    def watch(intermediate_result: OptimizeResult) -> None:
+    def check(intermediate_result: OptimizeResult) -> None:
         history.append(kl := float(intermediate_result.fun))
         report.note(f"KL {kl:.5g}")
         report.advance(1)
         if kl < _EXACT or (len(history) > _LOOK_BACK and history[-1 - _LOOK_BACK] - kl < options.tol * kl):
             raise StopIteration
 
-    settings = {
-        "maxiter": options.max_iter,
-        "maxfun": 20 * options.max_iter + 40,
-        "maxcor": 30,
-        "ftol": 0,
-        "gtol": 0,
-    }
-    return minimize(
-        flat_loss, start.ravel(), jac=True, method="L-BFGS-B", callback=watch, options=settings
-    ), history
+    limits = {"maxiter": options.max_iter, "maxfun": 20 * options.max_iter + 40, "maxcor": _CORRECTIONS}
+    limits |= {"ftol": 0, "gtol": 0}  # `check` decides when to stop
+    result = minimize(flat_loss, start.ravel(), jac=True, method="L-BFGS-B", callback=check, options=limits)
+    return result, history
 
 
 def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     started = time.perf_counter()
     prepared = TensorFit(x, options)
-    init, source, form, categories = prepared.init, prepared.source, prepared.form, prepared.categories
+    source = prepared.source
     totals = measure(source, prepared.labels)
     frequencies = np.maximum(np.concatenate(totals.margins) / totals.total, 1e-12)
-    objective = Likelihood(form, frequencies, np.arange(source.order))
-    starts = [
-        objective.random_start(np.random.default_rng([options.seed, start]))
-        for start in range(options.starts)
-    ]
-    if init is not None:
-        starts[0] = objective.start_from(init.chain)
+    objective = Likelihood(prepared.form, frequencies, np.arange(source.order))
 
     fits = []
     with _double_precision(), single_threaded_blas:
         loss = _divergence(source, totals, objective)
-        for start in starts:
+        for number in range(options.starts):
+            start = objective.start(number, options.seed, prepared.init)
             fits.append(_descend(loss, start.astype(float), options))
             if fits[-1][0].fun < _EXACT:
                 break
@@ -152,12 +149,11 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
         options=options.record(),
         inputs=source.origin.paths,
     )
-    chain = objective.chain(best.x.reshape(starts[0].shape))
     return DensityModel(
         model=options.model,
         rank=options.rank,
-        chain=chain,
-        chain_categories=categories,
-        columns=tuple(column.column for column in categories),
+        chain=objective.chain(best.x.reshape(start.shape)),
+        chain_categories=prepared.categories,
+        columns=tuple(column.column for column in prepared.categories),
         info=info,
     )

@@ -1,8 +1,15 @@
 """The network's error on rows of cells, and the gradient that trains it, compiled by JAX.
 
-In training, a gauge beside the last layer learns each cell's spread s, and a cell costs error² / s + s. That
-is least where the prediction is the cell's mean and s its RMS error. So calm regions are not drowned by rough
-ones. Absolute errors would do that too, but would predict medians.
+After Roy Lederman's DeepTensor, a network f predicts the channels y of a cell from one vector for each of its
+indices, rows of a table (indices of all modes, rank). In training, a spread head h beside f's last layer
+learns the size s of each cell's error:
+
+    z = combine(vectors + noise · ε),    ε ~ N(0, 1),    s = 0.03 + softplus(h(z))
+    cost = Σ over cells of weight · Σ over observed channels of ((f(z) − y)² / s + s) / channels
+
+That is least where f is the cell's mean and s its RMS error, so a few rough regions do not outweigh the
+smooth ones. Absolute errors would do that too, but would predict medians. The loss that is reported and
+validated is the plain squared error.
 """
 
 import math
@@ -15,29 +22,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tnd.engine.training.shards import Rows
-from tnd.engine.training.sparse import Sent, Tabled
+from tnd.engine.training.rows import WeightedRows
+from tnd.engine.training.sparse import SparseParams, TouchedParams
 from tnd.kernels.network import Layers, features, input_width, paired
 from tnd.options.embedding import Combine
 
-_STARTING_SIZE = 0.3
-#: In units of the data's standard deviation.
-_LEAST_SPREAD = 0.03
-_NOISE_ROWS = 2**13
-#: A large batch goes through the network in pieces of this many rows, which stay in the cache.
-_PIECE = 1024
+_STARTING_SIZE = 0.3  # the standard deviation of a vector's entries
+_LEAST_SPREAD = 0.03  # in standard deviations of the data; it bounds the weight of an exact cell
+_NOISE_ROWS = 2**13  # each cell picks one of so many rows of noise, anew at each step
+_PIECE = 1024  # a large batch goes through the network in pieces of so many rows, which stay in the cache
 
 
-class Batch(NamedTuple):
+class CellBatch(NamedTuple):
     #: The numbers of the vectors that the cells use, ascending.
     touched: np.ndarray
-    #: Padded, as 32-bit words: a cell's places in `touched`, its values, its weight and its row of noise.
+    #: Padded, as 32-bit words: a cell's slots in `touched`, its values, its weight and its row of noise.
     cells: np.ndarray
 
 
 @dataclass(frozen=True)
 class Regression:
-    """The network is one flat array, so that a step moves few objects."""
+    """The training objective. The network is one flat array, so that a step moves few objects."""
 
     combine: Combine
     rank: int
@@ -50,7 +55,7 @@ class Regression:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of each layer's weights and biases, and then of the gauge's."""
+        """Of each layer's weights and biases, and then of the spread head's."""
         widths = [input_width(self.combine, self.rank, self.order), *self.hidden, self.channels]
         sides = [*pairwise(widths), (widths[-2], 1)]
         return [shape for ins, outs in sides for shape in ((outs, ins), (outs,))]
@@ -60,67 +65,70 @@ class Regression:
         return sum(map(math.prod, self.shapes))
 
     @property
-    def rest(self) -> float:
+    def origin(self) -> float:
         """Where vectors start and what they decay to. A product of many factors near 0 would vanish."""
         return float(self.combine in ("product", "outer"))
 
-    def layers_and_gauge(self, network: Any) -> Layers:
+    def all_layers(self, network: Any) -> Layers:
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         pieces = network.__array_namespace__().split(network, ends[:-1])
         return paired([piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=True)])
 
     def layers(self, network: np.ndarray) -> Layers:
-        return self.layers_and_gauge(network)[:-1]
+        return self.all_layers(network)[:-1]
 
     def _flat(self, arrays: list[np.ndarray]) -> np.ndarray:
-        """With a gauge that gives all cells one spread."""
+        """With a spread head that gives all cells one spread."""
         return np.concatenate([*arrays, *map(np.zeros, self.shapes[-2:])], axis=None, dtype=np.float32)
 
-    def random_start(self, indices: int) -> Tabled:
-        rng, shapes = np.random.default_rng([self.seed, 3]), self.shapes[:-2]
-        arrays = [(len(shape) - 1) * rng.normal(size=shape) / math.sqrt(shape[-1]) for shape in shapes]
+    def random_start(self, indices: int) -> SparseParams:
+        """Weights of variance 1 / inputs, and biases of zero."""
+        rng = np.random.default_rng([self.seed, 3])
+        arrays = [(len(s) - 1) * rng.normal(size=s) / math.sqrt(s[-1]) for s in self.shapes[:-2]]
         vectors = rng.standard_normal((indices, self.rank), np.float32) * np.float32(_STARTING_SIZE)
-        return Tabled(self._flat(arrays), vectors)
+        return SparseParams(self._flat(arrays), vectors)
 
-    def start_from(self, tables: list[np.ndarray], layers: Layers) -> Tabled:
+    def start_from(self, tables: list[np.ndarray], layers: Layers) -> SparseParams:
         network = self._flat([array for layer in layers for array in layer])
-        return Tabled(network, (np.concatenate(tables) - self.rest).astype(np.float32))
+        return SparseParams(network, (np.concatenate(tables) - self.origin).astype(np.float32))
 
-    def prepare(self, rows: Rows) -> Batch:
-        count, numbers = len(rows.cells), rows.cells[:, : self.order]
-        touched, places = _distinct(numbers)
+    def prepare(self, rows: WeightedRows) -> CellBatch:
+        count = len(rows.cells)
+        numbers = rows.cells[:, : self.order]
+        touched, slots = _distinct(numbers)
         cells = np.zeros((_padded(count), rows.cells.shape[1] + 2), np.uint32)
         cells[:count, :-2] = rows.cells
-        cells[:count, : self.order] = places
+        cells[:count, : self.order] = slots
         cells.view(np.float32)[:count, -2] = 1 if rows.weights is None else rows.weights
-        # By the cell and not by its place in a share, so that the number of workers makes no difference.
+        # By the cell and not by its place in a shard, so that the number of workers makes no difference.
         cells[:count, -1] = numbers @ _noise_factors(self.order)
-        return Batch(touched, cells)
+        return CellBatch(touched, cells)
 
-    def loss(self, params: Sent, batch: Batch) -> float:
+    def loss(self, params: TouchedParams, batch: CellBatch) -> float:
         return float(_compiled_loss(self, params.network, _padded_table(params.vectors), batch.cells))
 
-    def gradient(self, params: Sent, batch: Batch) -> tuple[float, Tabled]:
+    def gradient(self, params: TouchedParams, batch: CellBatch) -> tuple[float, SparseParams]:
         noise = _noise_table(self.seed, self.order * self.rank)
-        table, step = _padded_table(params.vectors), np.uint32(params.step)
+        table = _padded_table(params.vectors)
+        step = np.uint32(params.step)
         found = np.asarray(_compiled_gradient(self, params.network, table, batch.cells, noise, step))
         network, vectors = found[1 : 1 + len(params.network)], found[1 + len(params.network) :]
-        return float(found[0]), Tabled(network, vectors.reshape(table.shape)[: len(batch.touched)])
+        return float(found[0]), SparseParams(network, vectors.reshape(table.shape)[: len(batch.touched)])
 
 
 def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`np.unique` with its inverse. Marking beats sorting while the numbers are not much sparser."""
     if (size := int(numbers.max()) + 1) > 16 * numbers.size:
         return np.unique(numbers, return_inverse=True)
-    is_used, places = np.zeros(size, bool), np.empty(size, np.uint32)
+    is_used, slots = np.zeros(size, bool), np.empty(size, np.uint32)
     is_used[numbers] = True
     touched = np.flatnonzero(is_used).astype(np.uint32)
-    places[touched] = np.arange(len(touched))
-    return touched, places[numbers]
+    slots[touched] = np.arange(len(touched))
+    return touched, slots[numbers]
 
 
 def _padded(count: int) -> int:
-    """Few different sizes, since each is compiled."""
+    """`count` rounded up to one of few sizes, since each size is compiled."""
     unit = max(64, 2 ** (count.bit_length() - 4))
     unit = max(unit, _PIECE // 2) if count > _PIECE + unit else unit
     return -(-count // unit) * unit
@@ -153,7 +161,8 @@ def _inner(x: Any, weights: Any) -> Any:
 
 def _inner_backward(inputs: tuple[Any, Any], slopes: Any) -> tuple[Any, Any]:
     """On a CPU, transposing the narrower matrix by itself beats what XLA would fuse, by a sixth of a step."""
-    (x, weights), apart = inputs, jax.lax.optimization_barrier
+    x, weights = inputs
+    apart = jax.lax.optimization_barrier
     if x.shape[1] > slopes.shape[1]:
         return _dot(slopes, weights), _dot(apart(slopes.T), x)
     return _dot(slopes, weights), apart(_dot(apart(x.T), slopes)).T
@@ -162,15 +171,16 @@ def _inner_backward(inputs: tuple[Any, Any], slopes: Any) -> tuple[Any, Any]:
 _inner.defvjp(lambda *inputs: (_inner(*inputs), inputs), _inner_backward)
 
 
-def _errors(form: Regression, network: Any, vectors: Any, cells: Any) -> tuple[Any, Any]:
-    """What training lowers, and the squared error."""
-    numbers = jax.lax.bitcast_convert_type(cells[:, form.order : -1], jnp.float32)
+def _cost_and_error(model: Regression, network: Any, vectors: Any, cells: Any) -> tuple[Any, Any]:
+    """The cost and the squared error of `cells`, whose vectors are (cells, modes, rank)."""
+    numbers = jax.lax.bitcast_convert_type(cells[:, model.order : -1], jnp.float32)
     values, weights = numbers[:, :-1], numbers[:, -1]
-    *hidden, last, gauge = form.layers_and_gauge(network)
-    # Without hidden layers all cells have one spread, or the gauge would take a component from the fit.
-    outputs = jnp.concatenate([last[0], gauge[0] * bool(hidden)])
-    x = features(jnp.unstack(vectors + form.rest, axis=1), hidden, form.combine, _inner)
-    found, is_seen = _inner(x, outputs) + jnp.concatenate([last[1], gauge[1]]), ~jnp.isnan(values)
+    *hidden, last, head = model.all_layers(network)
+    # Without hidden layers all cells have one spread, or the head would take a component from the fit.
+    outputs = jnp.concatenate([last[0], head[0] * bool(hidden)])
+    x = features(jnp.unstack(vectors + model.origin, axis=1), hidden, model.combine, _inner)
+    found = _inner(x, outputs) + jnp.concatenate([last[1], head[1]])
+    is_seen = ~jnp.isnan(values)
     squares = jnp.mean(jnp.where(is_seen, found[:, :-1] - values, 0) ** 2, axis=1)
     spread = _LEAST_SPREAD + jax.nn.softplus(found[:, -1])
     costs = squares / spread + spread * is_seen.mean(axis=1, dtype=jnp.float32)
@@ -183,26 +193,25 @@ def _in_pieces(cells: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled_loss(form: Regression, network: Any, table: Any, cells: Any) -> Any:
+def _compiled_loss(model: Regression, network: Any, table: Any, cells: Any) -> Any:
     def error(piece: Any) -> Any:
-        return _errors(form, network, table[piece[:, : form.order]], piece)[1]
+        return _cost_and_error(model, network, table[piece[:, : model.order]], piece)[1]
 
     return jax.lax.map(error, _in_pieces(cells)).sum()
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled_gradient(form: Regression, network: Any, table: Any, cells: Any, noise: Any, step: Any) -> Any:
+def _compiled_gradient(model: Regression, network: Any, table: Any, cells: Any, noise: Any, step: Any) -> Any:
     """The squared error, the network's gradient and the table's, in one array."""
-
-    slopes = jax.grad(partial(_errors, form), (0, 1), has_aux=True)
+    slopes = jax.grad(partial(_cost_and_error, model), (0, 1), has_aux=True)
 
     def add(totals: Any, piece: Any) -> Any:
         key = (piece[:, -1] + step * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
         rows = ((key ^ (key >> 15)) * np.uint32(0xC2B2AE35)) >> (33 - _NOISE_ROWS.bit_length())
-        places = piece[:, : form.order]
-        vectors = table[places] + form.noise * noise[rows].reshape(-1, form.order, form.rank)
+        slots = piece[:, : model.order]
+        vectors = table[slots] + model.noise * noise[rows].reshape(-1, model.order, model.rank)
         (of_network, of_vectors), loss = slopes(network, vectors, piece)
-        return (totals[0] + loss, totals[1] + of_network, totals[2].at[places].add(of_vectors)), None
+        return (totals[0] + loss, totals[1] + of_network, totals[2].at[slots].add(of_vectors)), None
 
     zeros = (jnp.zeros(()), jnp.zeros_like(network), jnp.zeros_like(table))
     totals = jax.lax.scan(add, jax.tree.map(jnp.float32, zeros), _in_pieces(cells))[0]

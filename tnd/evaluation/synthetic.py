@@ -39,7 +39,7 @@ class _Planted(Expansion):
             values[within(part, box)] += (
                 self.deviation * noise[within(part, tuple(slice(c, None) for c in corner))]
             )
-        return np.where(self.observed[box], values, np.nan) if self.observed.share else values
+        return np.where(self.observed[box], values, np.nan) if self.observed.fraction else values
 
 
 def generate(options: GenerateOptions) -> xr.DataArray:

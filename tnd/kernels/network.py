@@ -13,7 +13,7 @@ from tnd.options.embedding import Combine
 #: Weights (outputs, inputs) and biases (outputs), layer by layer.
 Layers = Sequence[tuple[Any, Any]]
 
-_NUMBERS_AT_ONCE = 2**17
+_NUMBERS_AT_ONCE = 2**17  # in a layer, so that they stay in the cache
 
 
 def input_width(combine: Combine, rank: int, order: int) -> int:
@@ -42,7 +42,7 @@ def at_cells(tables: Sequence[np.ndarray], layers: Layers, combine: Combine, cel
     layers = [(np.asarray(weights, "f4"), np.asarray(biases, "f4")) for weights, biases in layers]
     values = np.empty((len(cells), len(layers[-1][1])), np.float32)
     step = max(64, _NUMBERS_AT_ONCE // max(max(weights.shape) for weights, _ in layers))
-    for start in range(0, len(cells), step):  # in pieces that stay in the cache
+    for start in range(0, len(cells), step):
         piece = cells[start : start + step]
         if isinstance(piece, range):
             piece = np.unravel_index(np.arange(piece.start, piece.stop), [len(table) for table in tables])

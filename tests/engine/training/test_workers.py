@@ -14,11 +14,12 @@ from tests.support.density import dense_joint, markov_rows, survey
 from tnd.cluster.connect import local_client
 from tnd.cluster.resources import current_resources
 from tnd.density.cores import Likelihood
-from tnd.density.sources import training_sources
+from tnd.density.parts import data_parts
 from tnd.engine.progress import Progress, reporting_to
 from tnd.engine.tables.categories import find_categories
-from tnd.engine.training.pools import Team, WorkerTeam
-from tnd.engine.training.shards import Batching, join
+from tnd.engine.training.pools import ClusterPool, WorkerPool
+from tnd.engine.training.rows import join
+from tnd.engine.training.shards import Batching
 from tnd.kernels.chain.batches import Form
 from tnd.options.density import DensityOptions
 
@@ -26,25 +27,25 @@ SIZES = (3, 3, 2, 2)
 OPTIONS = {"model": "lps", "rank": 2, "batch_size": 256, "epochs": 10}
 
 
-def sources_of(frame):
+def parts_of(frame):
     table, options = tnd.open_table(frame), DensityOptions()
-    return training_sources(table, None, find_categories(table, options).categories, None, options)
+    return data_parts(table, None, find_categories(table, options).categories, None, options)
 
 
-def begun(team, batching):
+def begun(pool, batching):
     objective = Likelihood(Form(SIZES, 3, squared=True), 1 / np.repeat(SIZES, SIZES), np.arange(4))
-    team.ask("stage")
-    team.begin(objective, batching)
+    pool.ask("stage")
+    pool.ask("begin", objective, batching)
     return objective
 
 
-@pytest.mark.parametrize("rows", [500, 4000])  # lanes of the same parts, and parts dealt out
+@pytest.mark.parametrize("rows", [500, 4000])  # every other row of the same parts, and parts dealt out
 def test_the_merged_gradient_equals_the_one_process_gradient(rows, client, small_parts):
-    sources, merged = sources_of(survey(rows, gaps=0.05)), []
-    for team in (Team(sources, 0, 1, 2**30), WorkerTeam(sources, 0, current_resources())):
-        with team:
-            params = begun(team, Batching(2, 2, "held out", 1)).random_start(np.random.default_rng(0))
-            answers = team.ask("gradient", params, 7)
+    parts, merged = parts_of(survey(rows, gaps=0.05)), []
+    for pool in (WorkerPool(parts, 0, 1, 2**30), ClusterPool(parts, 0, current_resources())):
+        with pool:
+            params = begun(pool, Batching(2, 2, "validation", 1)).random_start(np.random.default_rng(0))
+            answers = pool.ask("gradient", params, 7)
         merged.append([sum(parts) for parts in zip(*answers, strict=True)])
     assert len(answers) == 2
     for alone, together in zip(*merged, strict=True):
@@ -54,14 +55,14 @@ def test_the_merged_gradient_equals_the_one_process_gradient(rows, client, small
 @pytest.mark.parametrize("memory", [0, 2**30])  # on disk and in memory
 def test_an_epoch_visits_each_training_row_once_in_batches_spread_over_a_sorted_table(memory, small_parts):
     rows = survey(20_000).sort_values("age")
-    with Team(sources_of(rows), 0, 3, memory) as team:
-        begun(team, Batching(4, 5, "held out", 1))
-        epochs = [[join(team.ask("batch", step)) for step in range(start, start + 20)] for start in (0, 20)]
-        held = join(team.ask("sample", "held out", 1))
+    with WorkerPool(parts_of(rows), 0, 3, memory) as pool:
+        begun(pool, Batching(4, 5, "validation", 1))
+        epochs = [[join(pool.ask("batch", step)) for step in range(start, start + 20)] for start in (0, 20)]
+        held = join(pool.ask("sample", "validation", 1))
     for batches in epochs:
         assert sorted(join([*batches, held]).distinct().weights) == sorted(rows.value_counts())
-        shares = [np.bincount(batch.cells[:, 0], minlength=4)[1:] / len(batch.cells) for batch in batches]
-        np.testing.assert_allclose(shares, 1 / 3, atol=0.03)
+        fractions = [np.bincount(batch.cells[:, 0], minlength=4)[1:] / len(batch.cells) for batch in batches]
+        np.testing.assert_allclose(fractions, 1 / 3, atol=0.03)
     assert not np.array_equal(epochs[0][0].cells, epochs[1][0].cells)
 
 
@@ -110,11 +111,11 @@ def test_an_error_on_a_worker_reaches_the_user(client, fitted):
 
 class Killer(Progress):
     def __init__(self, process):
-        self.process, self.looks = process, 0
+        self.process, self.checks = process, 0
 
     def note(self, text):
-        self.looks += 1
-        if self.looks == 2:
+        self.checks += 1
+        if self.checks == 2:
             os.kill(self.process, signal.SIGKILL)
 
 

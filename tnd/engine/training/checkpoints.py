@@ -1,7 +1,7 @@
-"""Saves a training run's state as it goes, so that a killed run goes on from its last look at the loss."""
+"""Saves a training run's state as it goes, so that a killed run goes on from its last check of the loss."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import dask
@@ -9,42 +9,43 @@ import jax
 import numpy as np
 
 from tnd.engine import checkpoint
-from tnd.engine.training.loop import State
+from tnd.engine.training.loop import Learner, TrainingSchedule, TrainingState, train
 
-# Looks can be milliseconds apart, so the state is saved this many times less often than would be allowed.
-_THRIFT = 5
+# Checks can be milliseconds apart, so the state is saved this many times less often than would be allowed.
+_SAVING_MARGIN = 5
 _STOP_REASONS = (None, "converged", "epochs")
 
 
-def _arrays(state: State) -> list[np.ndarray]:
-    counts = [state.step, state.stale, state.cuts, _STOP_REASONS.index(state.stop_reason)]
-    losses = [state.best_loss, state.mark, *state.history]
+def _arrays(state: TrainingState) -> list[np.ndarray]:
+    counts = [state.step, state.checks_without_gain, state.cuts, _STOP_REASONS.index(state.stop_reason)]
+    losses = [state.best_loss, state.loss_at_last_gain, *state.history]
     return [np.array(counts), np.array(losses), *map(np.asarray, jax.tree.leaves(_trees(state)))]
 
 
-def _trees(state: State) -> tuple[Any, Any, Any]:
+def _trees(state: TrainingState) -> tuple[Any, Any, Any]:
     return state.params, state.moments, state.best
 
 
-def _restored(arrays: list[np.ndarray], like: State) -> State:
-    (step, stale, cuts, reason), (best_loss, mark, *history) = arrays[0].tolist(), arrays[1].tolist()
-    params, moments, best = jax.tree.unflatten(jax.tree.structure(_trees(like)), arrays[2:])
-    return State(
-        params, moments, best, step, best_loss, mark, stale, cuts, tuple(history), _STOP_REASONS[reason]
-    )
+def _restored(arrays: list[np.ndarray], like: TrainingState) -> TrainingState:
+    step, checks, cuts, stop = arrays[0].tolist()
+    best_loss, at_gain, *history = arrays[1].tolist()
+    trees = jax.tree.unflatten(jax.tree.structure(_trees(like)), arrays[2:])
+    return TrainingState(*trees, step, best_loss, at_gain, checks, cuts, tuple(history), _STOP_REASONS[stop])
 
 
-def last_state(train: Callable[[State], Iterator[State]], first: State, *problem: Any) -> State:
-    """Where `train` ends. `problem` is whatever besides `first` and the data decides its course."""
+def train_with_checkpoints(
+    learner: Callable[..., Learner], first: TrainingState, schedule: TrainingSchedule, label: str, key: Any
+) -> TrainingState:
+    """The last state of `train`. `key` is whatever else besides the data decides the run's course."""
     journal = checkpoint.current()
-    name = f"training-{dask.base.tokenize(_arrays(first), problem)}"
+    name = f"training-{dask.base.tokenize(_arrays(first), schedule, key)}"
     stored = journal.load(name)
     state = saved = _restored(stored, first) if stored else first
     nbytes = sum(array.nbytes for array in _arrays(state))
     since = time.perf_counter()
     try:
-        for state in train(saved):
-            if journal.is_due((time.perf_counter() - since) / _THRIFT, nbytes):
+        for state in train(learner, saved, schedule, label):
+            if journal.is_due((time.perf_counter() - since) / _SAVING_MARGIN, nbytes):
                 journal.save(name, _arrays(saved := state))
                 since = time.perf_counter()
     finally:  # also on a termination signal, and at the end, since another start may follow

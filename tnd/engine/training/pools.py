@@ -1,4 +1,4 @@
-"""The shares of a training run, on this process's threads or on a cluster's workers."""
+"""Worker pools: the shards of a training run, on this process's threads or on a cluster's workers."""
 
 import time
 from collections.abc import Sequence
@@ -8,135 +8,131 @@ from typing import Any, Self
 
 from tnd.budget import Resources
 from tnd.engine.dask_settings import large_graphs, share_the_machine
-from tnd.engine.training.shards import Batching, Objective, Share, Source
+from tnd.engine.training.shards import Shard
+from tnd.engine.training.splits import DataPart
 from tnd.errors import ClusterError
 
-_FEW_PARTS = 8
-_LOSSES_IN_A_ROW = 3
-_RESTART_SECONDS = 15
+_FEW_PARTS = 8  # so few cannot be dealt evenly, so each shard reads them all and takes every n-th row
+_MOST_ATTEMPTS = 3  # if so many workers die in a row, the call itself is what kills them
+_RESTART_SECONDS = 15  # time enough for a nanny to bring a worker back
 
 
-def _deal(sources: Sequence[Source], members: int, seed: int, memory: int) -> list[partial[Share]]:
-    """A maker of each member's share. Few parts cannot be dealt evenly, so all members then read them all."""
-    numbered = list(enumerate(sources))
-    if len(sources) <= _FEW_PARTS:
-        return [partial(Share, dict(numbered), seed, memory, lane, members) for lane in range(members)]
-    members = min(members, len(sources))
-    return [partial(Share, dict(numbered[member::members]), seed, memory) for member in range(members)]
+def _deal(parts: Sequence[DataPart], count: int, seed: int, memory: int) -> list[partial[Shard]]:
+    """The makers of up to `count` shards, each of which may keep `memory` bytes off the disk."""
+    numbered = list(enumerate(parts))
+    if len(parts) <= _FEW_PARTS:
+        return [partial(Shard, dict(numbered), seed, memory, slice(n, None, count)) for n in range(count)]
+    count = min(count, len(parts))
+    return [partial(Shard, dict(numbered[n::count]), seed, memory) for n in range(count)]
 
 
-class Team:
-    """Shares in this process, one a thread."""
+class WorkerPool:
+    """Shards in this process, one a thread."""
 
-    def __init__(self, sources: Sequence[Source], seed: int, threads: int, memory: int) -> None:
-        self._shares = [make() for make in _deal(sources, threads, seed, memory // (2 * threads))]
-        self._pool = ThreadPoolExecutor(len(self._shares))
+    def __init__(self, parts: Sequence[DataPart], seed: int, threads: int, memory: int) -> None:
+        self._shards: list[Any] = [make() for make in _deal(parts, threads, seed, memory // (2 * threads))]
+        self._threads = ThreadPoolExecutor(len(self))
 
     def __len__(self) -> int:
-        return len(self._shares)
+        return len(self._shards)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every share at once. The answers come in a fixed order."""
+        """Call a method of every shard at once. The answers come in a fixed order."""
         return self.ask_each(method, [arguments] * len(self))
 
     def ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """The same, with each share's own arguments. This thread serves the first, to spare a handover."""
-        others = [self._pool.submit(self._answer, n, method, arguments[n]) for n in range(1, len(self))]
+        """The same, with each shard's own arguments. This thread serves the first, to spare a handover."""
+        others = [self._threads.submit(self._answer, n, method, arguments[n]) for n in range(1, len(self))]
         return [self._answer(0, method, arguments[0]), *(future.result() for future in others)]
 
-    def _answer(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self._shares[member], method)(*arguments)
-
-    def begin(self, objective: Objective, batching: Batching) -> None:
-        self.ask("begin", objective, batching)
+    def _answer(self, shard: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(self._shards[shard], method)(*arguments)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        for share in self._shares:
-            share.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for shard in self._shards:
+            shard.close()
 
 
-def _share_on_worker(make: partial[Share]) -> Share:
+def _shard_on_worker(make: partial[Shard]) -> Shard:
     share_the_machine()
     return make()
 
 
-class _Lost(Exception):
-    """The worker of a share is gone."""
+class _WorkerLost(Exception):
+    """The worker of a shard is gone."""
 
 
-class WorkerTeam(Team):
-    """One share a worker, held by a dask actor. The share of a lost worker is read again on another."""
+class ClusterPool(WorkerPool):
+    """One shard a worker, held by a dask actor. The shard of a lost worker is read again on another."""
 
-    def __init__(self, sources: Sequence[Source], seed: int, resources: Resources) -> None:
-        self._client, self._closed = resources.client, False
-        self._makers = _deal(sources, resources.workers, seed, resources.worker_memory // 4)
-        self._homes: list[str | None] = [None] * len(self._makers)
-        self._futures: list[Any] = [None] * len(self._makers)
-        self._shares = [None] * len(self._makers)  # type: ignore[list-item]
+    def __init__(self, parts: Sequence[DataPart], seed: int, resources: Resources) -> None:
+        self._client = resources.client
+        self._closed = False
+        self._makers = _deal(parts, resources.workers, seed, resources.worker_memory // 4)
+        self._shards = [None] * len(self._makers)
+        self._addresses: list[str | None] = [None] * len(self)
+        self._futures: list[Any] = [None] * len(self)
+        #: The calls that bring a new shard to where the others are.
         self._setup: list[tuple[str, tuple[Any, ...]]] = []
-        self._pool = ThreadPoolExecutor(len(self._makers))
-        for member in range(len(self)):
-            self._place(member)
+        self._threads = ThreadPoolExecutor(len(self))
+        for shard in range(len(self)):
+            self._place(shard)
 
-    def _workers(self) -> list[str]:
-        return sorted(self._client.nthreads())
-
-    def _place(self, member: int) -> None:
-        self._homes[member] = None
-        workers = self._workers()
-        if not workers:
+    def _place(self, shard: int) -> None:
+        """Start the shard's actor on the worker that has the fewest."""
+        self._addresses[shard] = self._shards[shard] = None
+        if not (workers := sorted(self._client.nthreads())):
             raise ClusterError("the cluster has no workers left")
-        self._homes[member] = home = min(workers, key=self._homes.count)
-        self._shares[member] = None  # type: ignore[call-overload]
-        make = partial(_share_on_worker, self._makers[member])
+        self._addresses[shard] = address = min(workers, key=self._addresses.count)
+        make = partial(_shard_on_worker, self._makers[shard])
         with large_graphs():
-            self._futures[member] = self._client.submit(
-                make, actor=True, workers=[home], allow_other_workers=True, pure=False
+            self._futures[shard] = self._client.submit(
+                make, actor=True, workers=[address], allow_other_workers=True, pure=False
             )
 
-    def _call(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        future = self._futures[member]
+    def _call(self, shard: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        future = self._futures[shard]
         try:
-            self._shares[member] = self._shares[member] or future.result()
-            answer = getattr(self._shares[member], method)(*arguments)
+            self._shards[shard] = self._shards[shard] or future.result()
+            answer = getattr(self._shards[shard], method)(*arguments)
         except (RuntimeError, CancelledError) as error:
-            raise _Lost from error
-        # dask never resolves some calls to a dead actor, so keep an eye on the actor itself.
+            raise _WorkerLost from error
+        # dask never resolves some calls to a dead actor, so poll the actor itself too.
         while future.status == "finished":
             try:
                 return answer.result(timeout=1)
             except TimeoutError:
                 continue
             except OSError as error:
-                if "Actor" not in str(error):  # dask's word for a lost connection; the rest are the share's
+                if "Actor" not in str(error):  # dask's word for a lost connection; the rest are the shard's
                     raise
                 break
-        raise _Lost
+        raise _WorkerLost
 
-    def _answer(self, member: int, method: str, arguments: tuple[Any, ...]) -> Any:
+    def _answer(self, shard: int, method: str, arguments: tuple[Any, ...]) -> Any:
         calls = [(method, arguments)]
-        for _ in range(_LOSSES_IN_A_ROW):
+        for _ in range(_MOST_ATTEMPTS):
             try:
-                return [self._call(member, *call) for call in calls][-1]
-            except _Lost:
+                return [self._call(shard, *call) for call in calls][-1]
+            except _WorkerLost:
                 if self._closed:
                     return None
-                self._await_restart(self._homes[member])
-                self._place(member)
+                self._await_restart(self._addresses[shard])
+                self._place(shard)
                 calls = [*self._setup, (method, arguments)]
         raise ClusterError(
-            f"{_LOSSES_IN_A_ROW} workers in a row died on the same rows; "
+            f"{_MOST_ATTEMPTS} workers in a row died on the same rows; "
             "give them more memory, or lower rank or batch_size"
         )
 
     def _await_restart(self, dead: str | None) -> None:
-        """A nanny usually brings the worker back, which beats giving another worker two shares."""
+        """A nanny usually brings the worker back, which beats giving another worker two shards."""
         deadline = time.monotonic() + _RESTART_SECONDS
-        while len(set(self._workers()) - {dead}) < len(self) and time.monotonic() < deadline:
+        while len(set(self._client.nthreads()) - {dead}) < len(self) and time.monotonic() < deadline:
             time.sleep(0.1)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
@@ -147,5 +143,5 @@ class WorkerTeam(Team):
 
     def __exit__(self, *failure: object) -> None:
         self._closed = True
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._client.cancel(self._futures)  # dropping a share closes its file
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._client.cancel(self._futures)  # dropping a shard closes its file

@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+#: What a row carries along the chain: amplitudes, or the matrix ρ, either flat (doubled) or as it is.
 States = Literal["vector", "doubled", "matrix"]
 
 _GATHER_UP_TO = 10  # wider states gain from grouping rows by symbol
-_WIDEST_DOUBLED = 144
-_TABLE_CELLS = 2**24
+_WIDEST_DOUBLED = 144  # beyond it, rank³ by the operators beats rank⁴ by a matrix
+_TABLE_CELLS = 2**24  # the memory allowed for a table of maps
 _PIECE_CELLS = 2**22  # the states that one piece keeps for its backward pass
 
 
@@ -54,14 +55,13 @@ class Form:
             return self.rank**2 if self.is_complex else self.rank * (self.rank + 1) // 2
         return self.real_rank if states == "vector" else self.real_rank**2
 
-    def states(self, gaps: bool) -> States:
+    def states(self, has_missing: bool) -> States:
         """The cheapest states that carry rows with or without missing cells."""
-        if not self.squared or (self.purification == 1 and not gaps):
+        if not self.squared or (self.purification == 1 and not has_missing):
             return "vector"
         width = self.width("doubled")
-        return (
-            "doubled" if width <= _WIDEST_DOUBLED and sum(self.sizes) * width**2 <= _TABLE_CELLS else "matrix"
-        )
+        is_small = width <= _WIDEST_DOUBLED and sum(self.sizes) * width**2 <= _TABLE_CELLS
+        return "doubled" if is_small else "matrix"
 
 
 def runs_within(sizes: Sequence[int], most: int) -> list[range]:
@@ -92,11 +92,11 @@ def pages(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
-    """How rows walk the chain: on which states, and with which columns merged into one step."""
+class WalkPlan:
+    """How rows walk the chain. A step takes a run of columns, whose codes together make one symbol."""
 
     states: States
-    gaps: bool
+    has_missing: bool
     #: The table grows by one column a level. Each level lists, for each of its entries, the entry of the
     #: level before and the map that multiplies it, among [categories, column sums, identity].
     levels: tuple[np.ndarray, ...]
@@ -107,18 +107,18 @@ class Route:
     def local_symbols(self, codes: np.ndarray) -> np.ndarray:
         """Each row's symbol within each step, (steps, rows)."""
         dtype = np.min_scalar_type(int(np.diff(self.starts).max()))
-        digits = (codes if self.gaps else codes - 1).astype(dtype, copy=False)
+        digits = (codes if self.has_missing else codes - 1).astype(dtype, copy=False)
         return (digits[self.columns] * self.strides.astype(dtype)[:, :, None]).sum(axis=0, dtype=dtype)
 
 
-@lru_cache(maxsize=64)  # compiled code is looked up by the route's identity
-def _route(form: Form, gaps: bool, runs: tuple[range, ...]) -> Route:
+@lru_cache(maxsize=64)  # compiled code is looked up by the plan's identity
+def _plan(form: Form, has_missing: bool, runs: tuple[range, ...]) -> WalkPlan:
     total, depth, offsets = sum(form.sizes), max(map(len, runs)), form.offsets
     columns, strides = np.zeros((2, depth, len(runs)), np.intp)
     levels: list[list[np.ndarray]] = [[] for _ in range(depth)]
     filled = [0] * depth
     for step, run in enumerate(runs):
-        maps = [np.r_[[total + c] * gaps, offsets[c] + np.arange(form.sizes[c])] for c in run]
+        maps = [np.r_[[total + c] * has_missing, offsets[c] + np.arange(form.sizes[c])] for c in run]
         columns[: len(run), step] = run
         strides[: len(run), step] = [math.prod(map(len, maps[at + 1 :])) for at in range(len(run))]
         entries = np.arange(1)
@@ -128,13 +128,16 @@ def _route(form: Form, gaps: bool, runs: tuple[range, ...]) -> Route:
             entries = filled[level] + np.arange(pairs.shape[1])
             filled[level] += len(entries)
     starts = np.cumsum([0, *(pairs.shape[1] for pairs in levels[-1])], dtype=np.int32)
-    return Route(form.states(gaps), gaps, tuple(map(np.hstack, levels)), columns, strides, starts)
+    return WalkPlan(
+        form.states(has_missing), has_missing, tuple(map(np.hstack, levels)), columns, strides, starts
+    )
 
 
 @lru_cache(maxsize=256)
-def _cheapest_route(form: Form, gaps: bool, rows: int, most: int) -> Route:
+def _cheapest_plan(form: Form, has_missing: bool, rows: int, most: int) -> WalkPlan:
     """Merging saves a step for every row, and costs a matrix product for every merged symbol."""
-    width, sizes = form.width(form.states(gaps)), [size + gaps for size in form.sizes]
+    width = form.width(form.states(has_missing))
+    sizes = [size + has_missing for size in form.sizes]
     row_cost = 12 + width**2 / 3 if width <= _GATHER_UP_TO else 40 + width**2 / 12  # nanoseconds, roughly
     product_cost = 300 + 2 * width**2 + width**3 / 10
 
@@ -143,7 +146,7 @@ def _cheapest_route(form: Form, gaps: bool, rows: int, most: int) -> Route:
         return len(runs) * (rows + 200) * row_cost + (len(runs) < len(sizes)) * 1.5 * symbols * product_cost
 
     limits = [0, *(2**power for power in range(2, 9) if 2**power <= most)]
-    return _route(form, gaps, tuple(min((runs_within(sizes, limit) for limit in limits), key=cost)))
+    return _plan(form, has_missing, tuple(min((runs_within(sizes, limit) for limit in limits), key=cost)))
 
 
 class Pieces(NamedTuple):
@@ -153,7 +156,11 @@ class Pieces(NamedTuple):
     symbols: np.ndarray  # (pieces, steps, rows or tiles)
     slot_rows: np.ndarray | None = None  # (pieces, steps, slots): the row in each slot of the tiles
     row_slots: np.ndarray | None = None  # (pieces, steps, rows): the inverse
-    gap_rows: np.ndarray | None = None  # (pieces, steps, some): rows that miss this step's column
+    missing_rows: np.ndarray | None = None  # (pieces, steps, some): rows that miss this step's column
+
+
+#: A batch as the walk takes it: one group of rows, or the complete rows and the others.
+ChainBatch = list[tuple[WalkPlan, Pieces]]
 
 
 def _tiles(local: np.ndarray, symbols: int, tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -183,20 +190,18 @@ class Arranger:
         self.form = form
         self._capacities: dict[object, list[int]] = {}
 
-    def __call__(
-        self, codes: np.ndarray, weights: np.ndarray
-    ) -> tuple[tuple[Route, ...], tuple[Pieces, ...]]:
+    def __reduce__(self) -> tuple[type, tuple[Form]]:
+        return Arranger, (self.form,)  # a checkpoint's key must not depend on the shapes made so far
+
+    def __call__(self, codes: np.ndarray, weights: np.ndarray) -> ChainBatch:
         complete = codes.all(axis=0)
         if self.form.states(True) != self.form.states(False) and 0 < complete.sum() < len(weights):
-            groups = [
-                (codes[:, rows], weights[rows], gaps) for rows, gaps in ((complete, False), (~complete, True))
-            ]
-        else:
-            groups = [(codes, weights, not complete.all())]
-        routes, pieces = zip(*(self._arrange(*group) for group in groups), strict=True)
-        return routes, pieces
+            groups = ((complete, False), (~complete, True))
+            return [self._arrange(codes[:, rows], weights[rows], has_missing) for rows, has_missing in groups]
+        return [self._arrange(codes, weights, not complete.all())]
 
     def _capacity(self, kind: object, needed: int) -> int:
+        """A size of at least `needed`: one used before, if that wastes little."""
         known = self._capacities.setdefault(kind, [])
         fitting = [size for size in known if needed <= size <= 1.5 * needed + 64]
         if fitting:
@@ -205,44 +210,43 @@ class Arranger:
         known.append(needed + (4 * math.isqrt(needed) if near else 0) + -needed % 8)
         return known[-1]
 
-    def _arrange(self, codes: np.ndarray, weights: np.ndarray, gaps: bool) -> tuple[Route, Pieces]:
-        form, states = self.form, self.form.states(gaps)
-        width, capacity = form.width(states), self._capacity(gaps, len(weights))
+    def _arrange(self, codes: np.ndarray, weights: np.ndarray, has_missing: bool) -> tuple[WalkPlan, Pieces]:
+        form, states = self.form, self.form.states(has_missing)
+        width = form.width(states)
+        capacity = self._capacity(has_missing, len(weights))
         by_tiles = states != "matrix" and width > _GATHER_UP_TO
         kept_a_row = len(form.sizes) * (width if by_tiles or states == "matrix" else width**2)
         count = -(-capacity // min(4096 if by_tiles else 1024, max(256, _PIECE_CELLS // kept_a_row)))
         rows = -(-capacity // count)
 
         most = min(rows // 96 if by_tiles else 256, _TABLE_CELLS // (width**2 * len(form.sizes)))
-        route = _cheapest_route(form, gaps, capacity, 0 if states == "matrix" else most)
+        plan = _cheapest_plan(form, has_missing, capacity, 0 if states == "matrix" else most)
 
         padding = count * rows - len(weights)
         weights = np.concatenate([weights, np.zeros(padding, weights.dtype)]).reshape(count, rows)
         codes = np.concatenate([codes, codes[:, :1].repeat(padding, axis=1)], axis=1)
         if states == "matrix":
-            return route, self._paged(codes.reshape(-1, count, rows).swapaxes(0, 1), weights, gaps)
-        local = route.local_symbols(codes).reshape(-1, count, rows).swapaxes(0, 1)
-        symbols = int(np.diff(route.starts).max())
+            return plan, self._paged(codes.reshape(-1, count, rows).swapaxes(0, 1), weights, has_missing)
+        local = plan.local_symbols(codes).reshape(-1, count, rows).swapaxes(0, 1)
+        symbols = int(np.diff(plan.starts).max())
         tile = min(64, 2 ** (rows // symbols).bit_length() // 2)
         if not by_tiles or tile < 4:
-            return route, Pieces(weights, local + route.starts[:-1, None])
-        tiled = (
-            part.reshape(*local.shape[:2], -1) for part in _tiles(local.reshape(-1, rows), symbols, tile)
-        )
-        tile_symbols, slot_rows, row_slots = tiled
-        tile_symbols = np.minimum(tile_symbols + route.starts[:-1, None], route.starts[1:, None] - 1)
-        return route, Pieces(weights, tile_symbols, slot_rows, row_slots)
+            return plan, Pieces(weights, local + plan.starts[:-1, None])
+        tiled = _tiles(local.reshape(-1, rows), symbols, tile)
+        tile_symbols, slot_rows, row_slots = (part.reshape(*local.shape[:2], -1) for part in tiled)
+        tile_symbols = np.minimum(tile_symbols + plan.starts[:-1, None], plan.starts[1:, None] - 1)
+        return plan, Pieces(weights, tile_symbols, slot_rows, row_slots)
 
-    def _paged(self, codes: np.ndarray, weights: np.ndarray, gaps: bool) -> Pieces:
+    def _paged(self, codes: np.ndarray, weights: np.ndarray, has_missing: bool) -> Pieces:
         """One step a page. An observed cell acts on its column's last page, a missing one on each page."""
         _, column, is_last = pages(self.form.sizes)
         codes = codes[:, column].astype(np.int32)
         categories = codes - 1 + self.form.offsets[column, None]
         symbols = np.where((codes > 0) & is_last[:, None], categories, sum(self.form.sizes)).astype(np.int32)
-        if not gaps:
+        if not has_missing:
             return Pieces(weights, symbols)
         missing = (codes == 0) & (weights[:, None] > 0)
-        some = self._capacity("gap rows", max(1, int(missing.sum(axis=2).max())))
+        some = self._capacity("missing rows", max(1, int(missing.sum(axis=2).max())))
         first = np.argsort(~missing, axis=2, kind="stable")[:, :, :some]
-        gap_rows = np.where(np.take_along_axis(missing, first, axis=2), first, codes.shape[2])
-        return Pieces(weights, symbols, gap_rows=gap_rows.astype(np.int32))
+        missing_rows = np.where(np.take_along_axis(missing, first, axis=2), first, codes.shape[2])
+        return Pieces(weights, symbols, missing_rows=missing_rows.astype(np.int32))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tnd.kernels.chain.exact import Chain, Matrices, Step, advance, hermitian, row_slices
+from tnd.kernels.chain.exact import Chain, Matrices, Transfer, advance, hermitian, row_slices
 
-_ENVIRONMENT_BYTES = 32 * 2**20
+_ENVIRONMENT_BYTES = 32 * 2**20  # the right states of the rows that are filled together
 
 
 def _right_states(chain: Chain, codes: np.ndarray) -> list[np.ndarray]:
@@ -30,15 +30,13 @@ def sample(chain: Chain, given: np.ndarray, rows: int, rng: np.random.Generator)
     """
     codes = np.empty((len(given), rows), given.dtype)
     columns = []
-    for core, code, right in zip(
-        chain.cores, given.tolist(), _right_states(chain, given[:, None]), strict=True
-    ):
+    rights = _right_states(chain, given[:, None])
+    for core, code, right in zip(chain.cores, given.tolist(), rights, strict=True):
         operators = (core[code - 1 : code] if code else core).reshape(-1, *core.shape[2:])
         right = right.T
         if chain.squared:
-            values, vectors = np.linalg.eigh(
-                hermitian(right.reshape(core.shape[3], -1), np.iscomplexobj(core))
-            )
+            rho = hermitian(right.reshape(core.shape[3], -1), np.iscomplexobj(core))
+            values, vectors = np.linalg.eigh(rho)
             right = vectors * np.sqrt(np.maximum(values, 0))
         columns.append((Matrices(operators), np.hstack(list(operators @ right)), code or 1))
 
@@ -57,7 +55,7 @@ def sample(chain: Chain, given: np.ndarray, rows: int, rng: np.random.Generator)
     return codes
 
 
-def _category_masses(step: Step, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _category_masses(step: Transfer, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.stack([np.einsum("ij,ij->i", step.apply(left, code), right) for code in range(1, step.codes)])
 
 
@@ -74,10 +72,9 @@ def fill(chain: Chain, codes: np.ndarray, rng: np.random.Generator | None = None
         known = codes[:, rows]
         states = np.ones((len(rows), 1))
         for column, (step, right) in enumerate(zip(chain.steps, _right_states(chain, known), strict=True)):
-            gaps = np.flatnonzero(known[column] == 0)
-            if len(gaps):
-                masses = _category_masses(step, states[gaps], right[gaps])
+            if len(missing := np.flatnonzero(known[column] == 0)):
+                masses = _category_masses(step, states[missing], right[missing])
                 chosen = masses.argmax(axis=0) if rng is None else _draw(masses, rng)
-                filled[column, rows[gaps]] = np.where(masses.max(axis=0) > 0, chosen + 1, 0)
+                filled[column, rows[missing]] = np.where(masses.max(axis=0) > 0, chosen + 1, 0)
             states = advance(step, states, known[column] if rng is None else filled[column, rows])[0]
     return filled

@@ -9,7 +9,7 @@ import numpy as np
 from tnd.kernels.chain.batches import runs_within
 
 _STATE_BYTES = 2 * 2**20  # the rows walked together stay in the processor's cache
-_TABLE_BYTES = 64 * 2**20
+_TABLE_BYTES = 64 * 2**20  # the memory allowed for tables of maps
 _LARGEST_TABULATED_RANK = 12  # beyond it, rank³ by the operators beats rank⁴ by a matrix
 
 
@@ -28,8 +28,8 @@ class Matrices:
         return states @ self.matrices[code]
 
 
-class Sandwiches:
-    """A column's doubled maps, ρ ↦ Σ K† ρ K. A Hermitian ρ is held as the real vector Re ρ + Im ρ."""
+class KrausMaps:
+    """A column's transfer maps by their Kraus operators, ρ ↦ Σ K† ρ K. ρ is held flat, as Re ρ + Im ρ."""
 
     def __init__(self, core: np.ndarray) -> None:
         self.core = core
@@ -50,7 +50,7 @@ class Sandwiches:
         return Matrices.of_categories(np.stack([self.apply(basis, code) for code in range(1, self.codes)]))
 
 
-Step = Matrices | Sandwiches
+Transfer = Matrices | KrausMaps
 
 
 def hermitian(packed: np.ndarray, is_complex: bool) -> np.ndarray:
@@ -69,7 +69,7 @@ def rescale(states: np.ndarray) -> np.ndarray:
     return lengths
 
 
-def advance(step: Step, states: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def advance(step: Transfer, states: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Apply each row's map and rescale. Rows that share a code share one matrix product."""
     order = np.argsort(codes, kind="stable")
     counts = np.bincount(codes)
@@ -87,7 +87,7 @@ def row_slices(rows: int, bytes_a_row: int, budget: int = _STATE_BYTES) -> Itera
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def _log_walk(steps: Sequence[Step], codes: np.ndarray) -> np.ndarray:
+def _log_walk(steps: Sequence[Transfer], codes: np.ndarray) -> np.ndarray:
     """The log of the absolute value of each row's product of maps."""
     logs = np.zeros(codes.shape[1])
     for rows in row_slices(len(logs), 8 * max(step.width_out for step in steps)):
@@ -99,24 +99,27 @@ def _log_walk(steps: Sequence[Step], codes: np.ndarray) -> np.ndarray:
     return logs
 
 
-def _merged(steps: Sequence[Step], codes: np.ndarray, gaps: bool) -> tuple[Sequence[Step], np.ndarray]:
+def _merged(
+    steps: Sequence[Transfer], codes: np.ndarray, has_missing: bool
+) -> tuple[Sequence[Transfer], np.ndarray]:
     """Neighbouring columns multiplied into one table, where there are enough rows to pay for it."""
-    tables = [step.matrices[0 if gaps else 1 :] for step in steps if isinstance(step, Matrices)]
+    tables = [step.matrices[0 if has_missing else 1 :] for step in steps if isinstance(step, Matrices)]
     if len(tables) < len(steps):
         return steps, codes
     width = max(step.width_out for step in steps)
     most = min(256, codes.shape[1] // (8 * width), _STATE_BYTES // (8 * width * 64))
     most = min(most, _TABLE_BYTES // (8 * width**2 * len(steps)))
     runs = runs_within([len(table) for table in tables], most)
-    merged, joint = [], np.zeros((len(runs), codes.shape[1]), codes.dtype)
+    merged = []
+    joint = np.zeros((len(runs), codes.shape[1]), codes.dtype)
     for run, symbols in zip(runs, joint, strict=True):
         product = tables[run[0]]
-        symbols += codes[run[0]] - int(not gaps)
+        symbols += codes[run[0]] - int(not has_missing)
         for column in run[1:]:
             table = tables[column]
             product = (product[:, None] @ table).reshape(-1, product.shape[1], table.shape[2])
             symbols *= np.array(len(table)).astype(codes.dtype)
-            symbols += codes[column] - int(not gaps)
+            symbols += codes[column] - int(not has_missing)
         merged.append(Matrices(product))
     return merged, joint
 
@@ -135,15 +138,15 @@ class Chain:
         return Chain, (self.cores, self.squared)  # the cached tables can be far larger than the cores
 
     @cached_property
-    def _amplitudes(self) -> list[Step]:
+    def _amplitudes(self) -> list[Transfer]:
         return [Matrices.of_categories(core[:, 0]) for core in self.cores]
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Transfer]:
         """Each column's maps on real states, whose product is T."""
         if not self.squared:
             return self._amplitudes
-        doubled = [Sandwiches(core) for core in self.cores]
+        doubled = [KrausMaps(core) for core in self.cores]
         table_bytes = sum(8 * step.codes * step.width_in * step.width_out for step in doubled)
         if table_bytes > _TABLE_BYTES or max(step.width_out for step in doubled) > _LARGEST_TABULATED_RANK**2:
             return list(doubled)
@@ -156,17 +159,17 @@ class Chain:
 
     @cached_property
     def log_partition(self) -> float:
-        steps = [Sandwiches(core) for core in self.cores] if self.squared else self.steps
+        steps = [KrausMaps(core) for core in self.cores] if self.squared else self.steps
         return float(_log_walk(steps, np.zeros((len(self.cores), 1), np.uint8))[0])
 
     def log_prob(self, codes: np.ndarray) -> np.ndarray:
         """The log-probability of each row's observed cells."""
         complete = codes.all(axis=0)
         logs = np.empty(codes.shape[1])
-        for gaps, chosen in ((False, complete), (True, ~complete)):
+        for has_missing, chosen in ((False, complete), (True, ~complete)):
             if chosen.any():
                 rows = codes if chosen.all() else codes.compress(chosen, axis=1)
-                by_amplitude = self.squared and not gaps and self.cores[0].shape[1] == 1
+                by_amplitude = self.squared and not has_missing and self.cores[0].shape[1] == 1
                 steps = self._amplitudes if by_amplitude else self.steps
-                logs[chosen] = (1 + by_amplitude) * _log_walk(*_merged(steps, rows, gaps))
+                logs[chosen] = (1 + by_amplitude) * _log_walk(*_merged(steps, rows, has_missing))
         return logs - self.log_partition

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_LEVELS = 16
-_ONE_HOT_CELLS = 2**23
-_MOST_ONE_HOT_COLUMNS = 8192
+_LEVELS = 16  # a column's commonest categories, which a sample can tell apart
+_ONE_HOT_CELLS, _MOST_ONE_HOT_COLUMNS = 2**23, 8192  # bound the memory of the one-hot rows and of their Gram
 _OPTIMAL_LEAVES_UP_TO = 600  # the optimal leaf order takes cubic time
 
 
@@ -21,12 +20,12 @@ def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[i
     slots = np.empty(codes.shape, np.min_scalar_type(total))
     for column, size in enumerate(sizes):
         by_frequency = np.argsort(-np.bincount(codes[column], weights, size + 1)[1:], kind="stable")
-        slots[column] = np.r_[total, starts[column] + np.minimum(np.argsort(by_frequency), most - 1)][
-            codes[column]
-        ]
+        slot_of_code = np.r_[total, starts[column] + np.minimum(np.argsort(by_frequency), most - 1)]
+        slots[column] = slot_of_code[codes[column]]
 
     joint = np.zeros((total, total), np.float32)
-    roots, step = np.sqrt(weights / weights.sum()), max(1, _ONE_HOT_CELLS // total)
+    roots = np.sqrt(weights / weights.sum())
+    step = max(1, _ONE_HOT_CELLS // total)
     for start in range(0, len(weights), step):
         part = slots[:, start : start + step]
         one_hot = np.zeros((total + 1, part.shape[1]), np.float32)
@@ -45,7 +44,7 @@ def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[i
     return np.maximum(information - chance, 0).astype(float)
 
 
-def _untangled(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
+def _two_opt(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
     """Reverse stretches of the order while that raises the summed gain between neighbours (2-opt)."""
     gain = np.pad(gain, (0, 1))
     path = np.r_[len(order), order, len(order)]
@@ -62,7 +61,7 @@ def _untangled(order: np.ndarray, gain: np.ndarray) -> np.ndarray:
     return path[1:-1]
 
 
-def _strain(order: np.ndarray, information: np.ndarray) -> float:
+def _bond_cost(order: np.ndarray, information: np.ndarray) -> float:
     """A dependence has to pass through every bond between its two columns, so distance costs."""
     places = np.argsort(order)
     return float((information * np.log1p(np.abs(places[:, None] - places))).sum())
@@ -72,11 +71,10 @@ def _clustered(information: np.ndarray) -> np.ndarray:
     from scipy.cluster import hierarchy
 
     pairs = information[np.triu_indices(len(information), 1)]
-    tree = hierarchy.linkage(
-        pairs.max() - pairs, "average", optimal_ordering=len(information) <= _OPTIMAL_LEAVES_UP_TO
-    )
+    optimal = len(information) <= _OPTIMAL_LEAVES_UP_TO
+    tree = hierarchy.linkage(pairs.max() - pairs, "average", optimal_ordering=optimal)
     leaves = hierarchy.leaves_list(tree)
-    return min(leaves, _untangled(leaves, information), key=lambda order: _strain(order, information))
+    return min(leaves, _two_opt(leaves, information), key=lambda order: _bond_cost(order, information))
 
 
 def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
@@ -87,8 +85,8 @@ def dependence_order(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int
     given = np.arange(len(sizes))
     if len(sizes) < 3 or len(weights) < 2:
         return given
-    shares = np.where(weights > 1, 0.5, np.random.default_rng(0).permutation(len(weights)) % 2)
-    halves = [mutual_information(codes, weights * share, sizes) for share in (shares, 1 - shares)]
-    if _strain(_clustered(halves[0]), halves[1]) >= _strain(given, halves[1]):
+    first_half = np.where(weights > 1, 0.5, np.random.default_rng(0).permutation(len(weights)) % 2)
+    halves = [mutual_information(codes, weights * half, sizes) for half in (first_half, 1 - first_half)]
+    if _bond_cost(_clustered(halves[0]), halves[1]) >= _bond_cost(given, halves[1]):
         return given
     return _clustered(mutual_information(codes, weights, sizes))

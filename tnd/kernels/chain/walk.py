@@ -1,9 +1,11 @@
 """The differentiable walk along a chain, in JAX.
 
-`operators` has shape (categories of all columns, purification, real rank, real rank).
+`operators` K has shape (categories of all columns, purification, real rank, real rank). A row's state goes
+through its columns from left to right: a vector as v ← v K[x], or a matrix as ρ ← Σₖ K[x, k]ᵀ ρ K[x, k].
+A missing cell sums that over x. States are rescaled at each step, and the scales' logs add up to log T.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tnd.kernels.chain.batches import Form, Pieces, Route, pages
+from tnd.kernels.chain.batches import ChainBatch, Form, Pieces, WalkPlan, pages
+
+jax.tree_util.register_static(WalkPlan)  # so that a batch is one argument of compiled code
 
 
 def real_operators(parts: Array) -> Array:
@@ -42,7 +46,7 @@ def _rescaled_scan(step: Callable[[Array, Any], Array], states: Array, inputs: A
 
 
 def _log(mass: Array) -> Array:
-    # A rescaled mass below rounding is noise, and an exact zero would poison the whole gradient.
+    # A rescaled mass below rounding is noise, and an exact zero would make the whole gradient NaN.
     return jnp.log(jnp.abs(mass) + jnp.finfo(mass.dtype).eps ** 2)
 
 
@@ -96,35 +100,33 @@ def _column_sums(maps: Array, form: Form) -> Array:
     return jax.ops.segment_sum(maps, form.owners, len(form.sizes), indices_are_sorted=True)
 
 
-def _table(operators: Array, form: Form, route: Route) -> tuple[Array, Array | None]:
+def _table(operators: Array, form: Form, plan: WalkPlan) -> tuple[Array, Array | None]:
     """What the walk looks up for each symbol and, if that is scaled, the log of what it leaves out."""
-    if route.states == "matrix":
+    if plan.states == "matrix":
         return operators, None
-    maps = operators[:, 0] if route.states == "vector" else _doubled(operators, form)
-    if len(route.levels) == 1 and not route.gaps:
+    maps = operators[:, 0] if plan.states == "vector" else _doubled(operators, form)
+    if len(plan.levels) == 1 and not plan.has_missing:
         return maps, None
     identity = jnp.eye(maps.shape[1], dtype=maps.dtype)[None]
     # Unscaled, the product of a few rare categories' maps would underflow.
     maps, scales = _rescaled(jnp.concatenate([maps, _column_sums(maps, form), identity]))
-    first, logs = route.levels[0][1], jnp.log(scales)
+    first, logs = plan.levels[0][1], jnp.log(scales)
     table, table_logs = maps[first], logs[first]
-    for entries, factors in route.levels[1:]:
+    for entries, factors in plan.levels[1:]:
         table, table_logs = table[entries] @ maps[factors], table_logs[entries] + logs[factors]
-    return table, table_logs * (2 if form.squared and route.states == "vector" else 1)
+    return table, table_logs * (2 if form.squared and plan.states == "vector" else 1)
 
 
 def _summed_over_rows(values: Array, pieces: Pieces) -> Array:
     """The weighted sum, over rows and steps, of a value for each symbol."""
     found = values.at[pieces.symbols].get(mode="promise_in_bounds")
     if pieces.slot_rows is not None and pieces.row_slots is not None:
-        tile = pieces.slot_rows.shape[2] // found.shape[2]
-        found = jnp.take_along_axis(
-            found, lax.div(pieces.row_slots, np.int32(tile)), 2, mode="promise_in_bounds"
-        )
+        tile = np.int32(pieces.slot_rows.shape[2] // found.shape[2])
+        found = jnp.take_along_axis(found, lax.div(pieces.row_slots, tile), 2, mode="promise_in_bounds")
     return (pieces.weights * found.sum(axis=1)).sum()
 
 
-def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
+def _vector_walk(table: Array, form: Form, plan: WalkPlan, piece: Pieces) -> Array:
     width = table.shape[1]
 
     @partial(jax.checkpoint, prevent_cse=False)  # looking the maps up again is quicker than keeping them
@@ -136,13 +138,13 @@ def _vector_walk(table: Array, form: Form, route: Route, piece: Pieces) -> Array
         return _move(_times(tiles, maps).reshape(-1, width), at.row_slots, at.slot_rows)
 
     first, last = ends(form)
-    if route.states == "doubled":
+    if plan.states == "doubled":
         last = np.eye(width, 1)  # the end vector's own outer product, in either basis
         first = last[:, 0]
     states = jnp.broadcast_to(first.astype(table.dtype), (len(piece.weights), width))
     states, logs = _rescaled_scan(step, states, piece._replace(weights=None))
     values = states @ last.astype(table.dtype)
-    if form.squared and route.states == "vector":
+    if form.squared and plan.states == "vector":
         return 2 * logs + _log((values**2).sum(axis=1))
     return logs + _log(values[:, 0])
 
@@ -168,16 +170,17 @@ def _matrix_walk(operators: Array, form: Form, piece: Pieces) -> Array:
     """Walk on the matrices ρ, a page at a time."""
     slots, _, is_last = pages(form.sizes)
     operators = _padded(operators)
-    by_category, paged = side_by_side(operators), not is_last.all()
+    by_category = side_by_side(operators)
+    paged = not is_last.all()
 
     def step(states: Array, at: tuple[Array, Array, Pieces]) -> Array:
         page, ends_column, cells = at
         rho = states[:, 0]
         added = jax.vmap(sandwich)(rho, by_category[cells.symbols])
-        if cells.gap_rows is not None:
-            gaps = rho.at[cells.gap_rows].get(mode="fill", fill_value=0)
-            summed = jax.vmap(sandwich, in_axes=(0, None))(gaps, page)
-            added = added.at[cells.gap_rows].add(summed, mode="drop")
+        if cells.missing_rows is not None:
+            lacking = rho.at[cells.missing_rows].get(mode="fill", fill_value=0)
+            summed = jax.vmap(sandwich, in_axes=(0, None))(lacking, page)
+            added = added.at[cells.missing_rows].add(summed, mode="drop")
         if not paged:
             return added[:, None]
         total = states[:, 1] + added
@@ -208,7 +211,7 @@ def _environments(start: Any, paged: Array, ends_column: np.ndarray) -> tuple[Ar
 
 
 def _squared_log_partition(operators: Array, form: Form) -> Array:
-    """Its gradient is all columns' at once, between what lies to their left and right.
+    """log Z. With Lᵢ and Rᵢ the states on each side of column i, its gradient at Kᵢ is 2 Lᵢ Kᵢ Rᵢ / Z.
 
     That is quicker than differentiating the walk. There is no second derivative.
     """
@@ -225,6 +228,7 @@ def _squared_log_partition(operators: Array, form: Form) -> Array:
 
 
 def log_partition(operators: Array, form: Form) -> Array:
+    """log Z, which is log T of a row whose cells are all missing."""
     if form.squared:
         return _squared_log_partition(operators, form)
     start = jnp.ones((1, form.rank), operators.dtype)
@@ -232,36 +236,39 @@ def log_partition(operators: Array, form: Form) -> Array:
     return logs[0] + jnp.log(states.sum())
 
 
-def _piece_log_mass(table: Array, form: Form, route: Route, piece: Pieces) -> Array:
-    if route.states == "matrix":
+def _piece_log_mass(table: Array, form: Form, plan: WalkPlan, piece: Pieces) -> Array:
+    if plan.states == "matrix":
         return piece.weights @ _matrix_walk(table, form, piece)
-    return piece.weights @ _vector_walk(table, form, route, piece)
+    return piece.weights @ _vector_walk(table, form, plan, piece)
 
 
-def _log_mass(table: Array, form: Form, route: Route, pieces: Pieces) -> Array:
-    return lax.map(lambda piece: _piece_log_mass(table, form, route, piece), pieces).sum()
+def _log_mass(table: Array, form: Form, plan: WalkPlan, pieces: Pieces) -> Array:
+    return lax.map(lambda piece: _piece_log_mass(table, form, plan, piece), pieces).sum()
 
 
-def _log_mass_with_gradient(table: Array, form: Form, route: Route, pieces: Pieces) -> tuple[Array, Array]:
+def _log_mass_with_gradient(table: Array, form: Form, plan: WalkPlan, pieces: Pieces) -> tuple[Array, Array]:
     def add(gradient: Array, piece: Pieces) -> tuple[Array, Array]:
-        value, own = jax.value_and_grad(_piece_log_mass)(table, form, route, piece)
+        value, own = jax.value_and_grad(_piece_log_mass)(table, form, plan, piece)
         return gradient + own, value
 
     gradient, values = lax.scan(add, jnp.zeros_like(table), pieces)
     return values.sum(), gradient
 
 
-def log_mass(operators: Array, form: Form, routes: Sequence[Route], groups: Sequence[Pieces]) -> Array:
+def log_mass(operators: Array, form: Form, batch: ChainBatch) -> Array:
     """The weighted sum of log T over arranged rows."""
     total = jnp.zeros((), operators.dtype)
-    for route, pieces in zip(routes, groups, strict=True):
-        table, logs = _table(operators, form, route)
-        total += _by_pieces(table, form, route, pieces) + (
-            0 if logs is None else _summed_over_rows(logs, pieces)
-        )
+    for plan, pieces in batch:
+        table, logs = _table(operators, form, plan)
+        of_scaled = _by_pieces(table, form, plan, pieces)
+        total += of_scaled + (0 if logs is None else _summed_over_rows(logs, pieces))
     return total
+
+
+def total_weight(batch: ChainBatch) -> Any:
+    return sum(pieces.weights.sum() for _, pieces in batch)
 
 
 # Differentiating each piece as soon as it is walked keeps one piece's states in memory, not the batch's.
 _by_pieces = jax.custom_vjp(_log_mass, nondiff_argnums=(1, 2))
-_by_pieces.defvjp(_log_mass_with_gradient, lambda form, route, gradient, scale: (scale * gradient, None))
+_by_pieces.defvjp(_log_mass_with_gradient, lambda form, plan, gradient, scale: (scale * gradient, None))
