@@ -44,14 +44,9 @@ def memory_budget() -> int:
     """dask's config key `tnd.memory`, or half of what is available under any cgroup limit."""
     if (configured := task_memory.get() or dask.config.get("tnd.memory", None)) is not None:
         return parse_memory(configured)
-    available = psutil.virtual_memory().available
-    return min(available, _memory_limit()) // 2
-
-
-def _memory_limit() -> int:
     from distributed.system import MEMORY_LIMIT
 
-    return MEMORY_LIMIT
+    return min(psutil.virtual_memory().available, MEMORY_LIMIT) // 2
 
 
 def thread_resources() -> Resources:

@@ -20,7 +20,9 @@ class Call:
         output: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
     ) -> None:
-        self.operation, self.output, self.overwrite = operation, output, overwrite
+        self.operation = operation
+        self.output = output
+        self.overwrite = overwrite
         self._parsed = operation.parse(values)
         self.options = self._parsed[operation.options]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tnd.api.operation import MODEL, MODEL_OUTPUT, TENSOR, Kind, Operation, Output
+from tnd.api.operation import MODEL, MODEL_OUTPUT, TENSOR, InputKind, Operation, Output
 from tnd.api.tensors import IMPUTE_TENSOR
 from tnd.options.density import DensityOptions, ImputeOptions, PmfOptions, SampleOptions, ScoreOptions
 from tnd.options.tables import TableOptions
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _STEPS = "tnd.api.density_steps"
 
-TABLE = Kind("table", "tnd.storage.tables.opening:open_table", TableOptions)
+TABLE = InputKind("table", "tnd.storage.tables.opening:open_table", TableOptions)
 ROWS_OUTPUT = Output(
     "table", ".parquet", f"{_STEPS}:write_rows", replaceable="tnd.storage.tables.output:is_own_rows"
 )

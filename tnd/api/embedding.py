@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tnd.api.density import ROWS_OUTPUT, TABLE
-from tnd.api.operation import MODEL, MODEL_OUTPUT, Kind, Operation
+from tnd.api.operation import MODEL, MODEL_OUTPUT, InputKind, Operation
 from tnd.options.embedding import EmbeddingOptions, PredictOptions
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _STEPS = "tnd.api.embedding_steps"
 
 # The fit opens its input itself: how a table is read depends on `channel`, and frames take its options too.
-_CELLS = Kind("table or tensor", f"{_STEPS}:existing", many=True)
+_CELLS = InputKind("table or tensor", f"{_STEPS}:existing", many=True)
 
 EMBED = Operation(
     "embed",

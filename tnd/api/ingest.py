@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from tnd.api.operation import Kind, Operation, Output
+from tnd.api.operation import InputKind, Operation, Output
 from tnd.options.base import Options
 from tnd.options.tables import IngestOptions, OpenDataOptions
 
-_DATA = Kind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions, many=True)
-_ANYTHING = Kind("tensor, table or model", "tnd.api.loading:open_anything", OpenDataOptions, many=True)
+_DATA = InputKind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions, many=True)
+_ANYTHING = InputKind("tensor, table or model", "tnd.api.loading:open_anything", OpenDataOptions, many=True)
 
 INGEST = Operation(
     "ingest",

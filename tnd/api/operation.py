@@ -16,7 +16,7 @@ from tnd.options.tables import OpenDataOptions
 
 
 @dataclass(frozen=True)
-class Kind:
+class InputKind:
     """A kind of value that operations take and give."""
 
     name: str
@@ -27,8 +27,8 @@ class Kind:
     many: bool = False
 
 
-TENSOR = Kind("tensor", "tnd.storage.tensors:open_tensor", OpenDataOptions, many=True)
-MODEL = Kind("model", "tnd.api.loading:load_model")
+TENSOR = InputKind("tensor", "tnd.storage.tensors:open_tensor", OpenDataOptions, many=True)
+MODEL = InputKind("model", "tnd.api.loading:load_model")
 
 
 def is_path(value: Any) -> bool:
@@ -65,7 +65,7 @@ class Operation:
     name: str
     help: str
     #: By name, in the order in which `compute` takes them.
-    inputs: Mapping[str, Kind]
+    inputs: Mapping[str, InputKind]
     options: type[Options]
     #: `(*inputs, options) -> value`
     compute: str
@@ -85,6 +85,10 @@ class Operation:
     def option_sets(self) -> list[type[Options]]:
         """Its own options, then those for opening its inputs."""
         return list(dict.fromkeys([self.options, *(kind.options for kind in self.inputs.values())]))
+
+    @property
+    def all_option_sets(self) -> list[type[Options]]:
+        return [options for variant in self.variants for options in variant.option_sets]
 
     def parse(self, values: Mapping[str, Any]) -> dict[type[Options], Options]:
         """Check `values`, and share them out among the option sets."""

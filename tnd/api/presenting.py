@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from tnd.api.operation import MODEL, Kind, Operation, Output
+from tnd.api.operation import MODEL, InputKind, Operation, Output
 from tnd.options.base import Options
 from tnd.options.presenting import ReportOptions
 
-_SUBJECT = Kind("model, summary, tensor, table or run", "tnd.api.report_steps:open_subject")
+_SUBJECT = InputKind("model, summary, tensor, table or run", "tnd.api.report_steps:open_subject")
 
 EXPORT = Operation(
     "export",

@@ -8,8 +8,7 @@ import xarray as xr
 from tnd.engine.tensors import netcdf_writing, writing
 from tnd.labels.selection import by_labels
 from tnd.models.base import Model
-from tnd.models.decompositions.base import Decomposition
-from tnd.models.decompositions.truncation import Truncatable
+from tnd.models.decompositions.base import Decomposition, Truncatable
 from tnd.models.tensor.base import TensorModel
 from tnd.options.base import Options
 from tnd.options.decomposition import TransformOptions, TruncateOptions

@@ -14,7 +14,6 @@ from tnd.cli.flags import flags, given
 from tnd.cli.new import new
 from tnd.cli.pipelines import COMMANDS
 from tnd.errors import unknown_name
-from tnd.options.base import Options
 from tnd.options.cluster import ClusterOptions
 from tnd.options.tables import OpenDataOptions
 
@@ -23,17 +22,13 @@ STEPS_ONLY = ("open", "select")
 OWN, READING, RUNNING = "Options", "Reading the input", "Running"
 
 
-def _option_sets(operation: Operation) -> list[type[Options]]:
-    return [options for variant in operation.variants for options in variant.option_sets]
-
-
 def _perform(operation: Operation, /, **typed: Any) -> None:
-    values = {name: value for options in _option_sets(operation) for name, value in given(options).items()}
+    values = given(*operation.all_option_sets)
     if operation.on_tensor_models:
         from tnd.api.loading import holds_tensor_model
 
         operation = operation.on_tensor_models if holds_tensor_model(*typed["model"]) else operation
-    operation.parse(values)  # a slip in an option is reported before the slow imports
+    operation.parse(values)  # a mistake in an option is reported before the slow imports
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
     dry_run = typed.get("dry_run", False)
     if operation.output and operation.output.required and not typed["output"] and not dry_run:
@@ -49,7 +44,8 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     paths = {name: typed[name][0] if len(typed[name]) == 1 else typed[name] for name in operation.inputs}
     with ExitStack() as stack:
         stack.enter_context(printing.progress(typed.get("quiet", True)))
-        destination, inputs = call.destination(paths), call.open(paths)
+        destination = call.destination(paths)
+        inputs = call.open(paths)
         shared = [locate(path) for name in operation.inputs for path in typed[name]]
         if destination and not dry_run:
             shared.append(stack.enter_context(destination.leased()).parent)
@@ -59,7 +55,7 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     printing.show(summary, typed["as_json"])
 
 
-def _alone(context: click.Context, parameter: click.Parameter, path: str) -> tuple[str]:
+def _as_tuple(context: click.Context, parameter: click.Parameter, path: str) -> tuple[str]:
     return (path,)
 
 
@@ -67,8 +63,9 @@ def _sections(operation: Operation) -> dict[str, list[click.Option]]:
     own = {flag.name: flag for variant in operation.variants for flag in flags(variant.options)}
     if issubclass(operation.options, OpenDataOptions):  # it opens its input itself
         own = {name: flag for name, flag in own.items() if name not in OpenDataOptions.model_fields}
-    every = {flag.name: flag for options in _option_sets(operation) for flag in flags(options)}
-    output, running = [], [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
+    every = {flag.name: flag for options in operation.all_option_sets for flag in flags(options)}
+    output = []
+    running = [*flags(ClusterOptions), printing.QUIET] if operation.heavy else []
     if stored := operation.output:
         where = f"Where to write the {stored.kind}, such as NAME{stored.suffix}."
         output.append(click.Option(["-o", "--output"], metavar="PATH", help=where))
@@ -88,7 +85,7 @@ class OperationCommand(click.Command):
         arguments = [
             click.Argument([name], nargs=-1, required=True)
             if kind.many
-            else click.Argument([name], callback=_alone)
+            else click.Argument([name], callback=_as_tuple)
             for name, kind in operation.inputs.items()
         ]
         options = [flag for section in self.sections.values() for flag in section]

@@ -43,8 +43,10 @@ def placeholder(field: FieldInfo) -> str:
     return f"[{shown or 'true|false'}]" if bool in members else shown or "TEXT"
 
 
-def _shaped(members: list[Any], context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> Any:
-    """Gives text its shape: `4,5` is a list and `time=4` a mapping. The option then checks the values.
+def _parse_flag(
+    members: list[Any], context: click.Context, flag: click.Parameter, texts: tuple[str, ...]
+) -> Any:
+    """Parse `4,5` as a list and `time=4` as a mapping. The option then checks the values.
 
     Repeating a flag adds to its list or mapping; keeping only the last would drop a condition unnoticed.
     """
@@ -52,7 +54,8 @@ def _shaped(members: list[Any], context: click.Context, flag: click.Parameter, t
         return None
     is_list, is_single = bool({tuple, list} & set(members)), bool({int, float, str} & set(members))
     value = ",".join(texts)
-    items, word = [item.strip() for item in value.split(",")], value.lower()
+    items = [item.strip() for item in value.split(",")]
+    word = value.lower()
     if dict in members and all("=" in item for item in items):
         pairs = [item.partition("=") for item in items]
         mapping = {key.strip(): item.strip() for key, _, item in pairs}
@@ -69,14 +72,15 @@ def _shaped(members: list[Any], context: click.Context, flag: click.Parameter, t
 
 
 def _flag(name: str, field: FieldInfo) -> click.Option:
-    spelled, members = f"--{name.replace('_', '-')}", list(_members(field.annotation))
+    spelled = f"--{name.replace('_', '-')}"
+    members = list(_members(field.annotation))
     if members == [bool]:
         return click.Option([f"{spelled}/--no-{spelled[2:]}", name], help=described(field))
     bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if bool in members else {}
     return click.Option(
         [spelled, name],
         multiple=True,
-        callback=partial(_shaped, members),
+        callback=partial(_parse_flag, members),
         metavar=placeholder(field),
         help=described(field),
         **bare,
@@ -87,12 +91,13 @@ def flags(options: type[Options]) -> list[click.Option]:
     return [_flag(name, field) for name, field in options.model_fields.items()]
 
 
-def given(options: type[Options]) -> dict[str, Any]:
+def given(*option_sets: type[Options]) -> dict[str, Any]:
     """The values that were typed for these options; the rest keep their declared defaults."""
     context = click.get_current_context()
     typed = click.core.ParameterSource.COMMANDLINE
     return {
         name: context.params[name]
+        for options in option_sets
         for name in options.model_fields
         if context.get_parameter_source(name) is typed
     }

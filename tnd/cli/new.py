@@ -14,7 +14,8 @@ _TEMPLATES = {path.stem: path for path in sorted(Path(__file__).with_name("templ
 @click.option("-o", "--output", metavar="PATH", help="Where to write it. Default: KIND.yaml.")
 def new(kind: str, output: str | None) -> None:
     """Write a starter pipeline, or a profile for a kind of cluster."""
-    path, content = Path(output or f"{kind}.yaml").expanduser(), _TEMPLATES[kind].read_bytes()
+    path = Path(output or f"{kind}.yaml").expanduser()
+    content = _TEMPLATES[kind].read_bytes()
     try:
         with path.open("xb") as file:
             file.write(content)

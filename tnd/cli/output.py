@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tnd.pipeline.figures import strict
+from tnd.pipeline.strict_json import strict
 
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 QUIET = click.Option(["--quiet"], is_flag=True, help="Print only the result or the error.")
@@ -29,7 +29,8 @@ def progress(quiet: bool) -> Iterator[None]:
     from tnd.engine.progress import show_progress
 
     # Without any handler, logging would print warnings. A fit's warnings are part of its result too.
-    log, handler = logging.getLogger("tnd"), logging.NullHandler() if quiet else logging.StreamHandler()
+    log = logging.getLogger("tnd")
+    handler = logging.NullHandler() if quiet else logging.StreamHandler()
     # On a terminal, a line takes the place of the progress display.
     handler.setFormatter(logging.Formatter("\r\x1b[K%(message)s" if sys.stderr.isatty() else "%(message)s"))
     level = log.level

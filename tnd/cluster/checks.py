@@ -22,7 +22,7 @@ def wait_for_workers(client: Any, seconds: float, meanwhile: Callable[[], None] 
         time.sleep(0.1)
 
 
-def report(problems: dict[str, str], advice: str) -> None:
+def raise_first(problems: dict[str, str], advice: str) -> None:
     """Raise for the first process that has a problem, if any has."""
     if problems:
         first = min(problems)
@@ -31,7 +31,7 @@ def report(problems: dict[str, str], advice: str) -> None:
 
 
 def check_installation(client: Any) -> None:
-    """The scheduler too loads tnd's tasks."""
+    """The workers and the scheduler, which also loads tasks, must have this version of tnd."""
 
     def installed() -> str | None:  # nested, so that it travels by value to processes that lack tnd
         try:
@@ -45,4 +45,4 @@ def check_installation(client: Any) -> None:
     problems = {
         who: f"has tnd {answer}" if answer else "lacks tnd" for who, answer in found.items() if answer != own
     }
-    report(problems, f"install tnd {own} there, as it is here")
+    raise_first(problems, f"install tnd {own} there, as it is here")

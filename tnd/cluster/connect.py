@@ -11,7 +11,7 @@ from tnd.cluster.checks import check_installation, wait_for_workers
 from tnd.cluster.local import local_client
 from tnd.cluster.managed import managed_client
 from tnd.cluster.resources import active_client
-from tnd.cluster.watch import patience, watching
+from tnd.cluster.watch import cluster_timeout, watching
 from tnd.errors import ClusterError, InputError
 from tnd.options.cluster import ClusterOptions
 
@@ -38,11 +38,11 @@ def connect(options: ClusterOptions) -> Iterator[Any]:
             stack.enter_context(watching(client, profile.wait))
         elif options.is_address:
             client = stack.enter_context(join(options.cluster))
-            stack.enter_context(watching(client, patience()))
+            stack.enter_context(watching(client, cluster_timeout()))
         elif options.model_fields_set - {"memory"} or (client := active_client()) is None:
             stack.enter_context(dask.config.set(scheduler="threads", num_workers=options.workers))
         if client is not None:
-            wait_for_workers(client, patience())
+            wait_for_workers(client, cluster_timeout())
             check_installation(client)
         yield client
 
@@ -50,7 +50,7 @@ def connect(options: ClusterOptions) -> Iterator[Any]:
 def join(address: str, **options: Any) -> Any:
     from distributed import Client
 
-    class Impatient(Client):
+    class ClientWithTimeout(Client):
         def start(self, **settings: Any) -> None:
             # dask's own timeout covers the connection, and not the wait for a first answer.
             try:
@@ -60,7 +60,7 @@ def join(address: str, **options: Any) -> Any:
                 raise
 
     try:
-        return Impatient(address, timeout=CONNECT_SECONDS, **options)
+        return ClientWithTimeout(address, timeout=CONNECT_SECONDS, **options)
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot use {address!r} as a scheduler's address: {error}") from error
     except (OSError, RuntimeError) as error:

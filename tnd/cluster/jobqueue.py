@@ -20,9 +20,9 @@ from tnd.options.cluster import Profile
 
 _CLASSES = {"slurm": "dask_jobqueue:SLURMCluster", "pbs": "dask_jobqueue:PBSCluster"}
 _LOOPBACK = "127.0.0.1:0"
-# What stands in a job's header for each value that cannot. The folder's must exist, or it would be made.
-_STAND_INS = {"log_directory": "/./././.", "job_name": "<name>", "queue": "<queue>", "account": "<account>"}
-_STAND_INS["walltime"] = "<walltime>"
+#: They stand in a job's header for values that need quotes. The folder's exists, so that it is not made.
+_STAND_INS = {name: f"<{name}>" for name in ("job_name", "queue", "account", "walltime")}
+_STAND_INS["log_directory"] = "/./././."
 
 
 def cluster_class(profile: Profile) -> type:
@@ -51,7 +51,7 @@ def shell_word(text: object) -> str:
 
 
 def python_command(kind: Any, options: dict[str, Any]) -> str:
-    """Besides a path, the setting may be a command, such as one that enters a container."""
+    """The shell words that start Python: a path, or a command such as one that enters a container."""
     python = setting(kind, options, "python") or sys.executable
     return shlex.quote(python) if Path(python).exists() else python
 
@@ -69,15 +69,14 @@ def arguments(kind: Any, profile: Profile) -> dict[str, Any]:
             options[name] = int(options[name])
     scheduler = setting(kind, options, "scheduler_options") or {}
     options["scheduler_options"] = {"dashboard_address": _LOOPBACK, **scheduler}
-    options["log_directory"] = setting(kind, options, "log_directory") or str(private_folder("workers"))
-    options["log_directory"] = os.path.expandvars(os.path.expanduser(options["log_directory"]))  # noqa: PTH111
-    keys = setting(kind, options, "shared_temp_directory") or private_folder("keys")
-    options["shared_temp_directory"] = os.path.expandvars(os.path.expanduser(keys))  # noqa: PTH111
-    options["job_cls"] = _careful(kind)
+    for name, default in {"log_directory": "workers", "shared_temp_directory": "keys"}.items():
+        folder = setting(kind, options, name) or private_folder(default)
+        options[name] = os.path.expandvars(os.path.expanduser(folder))  # noqa: PTH111
+    options["job_cls"] = _quoting_job_class(kind)
     return options
 
 
-def _careful(kind: Any) -> type:
+def _quoting_job_class(kind: Any) -> type:
     from distributed.deploy.spec import ProcessInterface
 
     class Job(kind.job_cls):
@@ -102,14 +101,16 @@ def _careful(kind: Any) -> type:
                 "python": python_command(kind, options),
                 "local_directory": shell_word(scratch) if scratch else None,
             }
-            odd = _odd_values(kind, options) if kind.job_cls.config_name in _CLASSES else {}
-            super().__init__(scheduler, shlex.quote(str(name)), **options | {k: _STAND_INS[k] for k in odd})
+            unsafe = _values_needing_quotes(kind, options) if kind.job_cls.config_name in _CLASSES else {}
+            super().__init__(
+                scheduler, shlex.quote(str(name)), **options | {k: _STAND_INS[k] for k in unsafe}
+            )
             self.name = name
-            if odd:
+            if unsafe:
                 os.makedirs(options["log_directory"], exist_ok=True)  # noqa: PTH103
-                if kind.job_cls.config_name == "slurm" and "log_directory" in odd:
-                    odd["log_directory"] = _no_pattern(odd["log_directory"])
-                self._move_to_command({_STAND_INS[key]: value for key, value in odd.items()})
+                if kind.job_cls.config_name == "slurm" and "log_directory" in unsafe:
+                    unsafe["log_directory"] = _escape_slurm_pattern(unsafe["log_directory"])
+                self._move_to_command({_STAND_INS[key]: value for key, value in unsafe.items()})
 
         async def start(self) -> None:
             try:
@@ -123,8 +124,9 @@ def _careful(kind: Any) -> type:
             await ProcessInterface.close(self)  # the cluster insists that its jobs say they are closed
 
         def _move_to_command(self, values: dict[str, str]) -> None:
-            """A header has no quoting for every text, and the command that submits it needs none."""
-            pattern, kept = re.compile("|".join(map(re.escape, values))), []
+            """Move header lines with a stand-in to the submit command, where any text can be quoted."""
+            pattern = re.compile("|".join(map(re.escape, values)))
+            kept = []
             for line in self.job_header.splitlines():
                 if pattern.search(line):
                     words = [pattern.sub(lambda found: values[found[0]], word) for word in line.split()[1:]]
@@ -147,11 +149,11 @@ def tls_variable(process: str, role: str) -> str:
     return f"dask_distributed__comm__tls__{role if role == 'ca_file' else f'{process}__{role}'}".upper()
 
 
-def _no_pattern(path: str) -> str:
+def _escape_slurm_pattern(path: str) -> str:
     """Slurm reads % in the name of a log as a pattern, unless the name has a backslash, which it drops."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
-def _odd_values(kind: Any, options: dict[str, Any]) -> dict[str, str]:
+def _values_needing_quotes(kind: Any, options: dict[str, Any]) -> dict[str, str]:
     values = {name: str(setting(kind, options, name) or "plain") for name in _STAND_INS}
     return {name: value for name, value in values.items() if shlex.quote(value) != value}

@@ -19,11 +19,12 @@ from tnd.options.cluster import Adapt
 
 _SMALLEST_WORKER = 400 * 2**20
 _DEFAULT_WORKER = 2**30
+#: Variables that dask sets in this process besides those in its configuration.
 _ALSO_SET = ("PYTHONHASHSEED", "__DASK_PARENT_PID")
 
 
 @contextmanager
-def _sheltered() -> Iterator[None]:
+def _deferring_interrupts() -> Iterator[None]:
     """An interrupt waits for the end of this block, since dask cannot stop a cluster that is half started.
 
     What is started here never gets the terminal's Ctrl-C: the driver stops its workers in good order.
@@ -63,7 +64,7 @@ def local_client(
     try:
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(settings))
-            with _sheltered():
+            with _deferring_interrupts():
                 cluster = LocalCluster(
                     n_workers=adapt.minimum if adapt else workers,
                     threads_per_worker=max(1, cpu_count() // workers),

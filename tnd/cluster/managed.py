@@ -118,7 +118,9 @@ class _JobWatch:
     """Raises as soon as it is clear that no worker will come."""
 
     def __init__(self, cluster: Any, logs: str) -> None:
-        self._cluster, self._logs, self._next = cluster, logs, time.monotonic() + 1
+        self._cluster = cluster
+        self._logs = logs
+        self._next = time.monotonic() + 1
 
     def __call__(self) -> None:
         if time.monotonic() < self._next:

@@ -7,7 +7,7 @@ import dask
 
 from tnd.budget import Resources, memory_budget, task_memory, thread_resources
 from tnd.cluster.checks import wait_for_workers
-from tnd.cluster.watch import patience
+from tnd.cluster.watch import cluster_timeout
 
 # dask starts to spill at 70% of a worker's limit, and the libraries themselves take about this much.
 _WORKER_SHARE = 0.7
@@ -16,12 +16,8 @@ _WORKER_BASELINE = 160 * 2**20
 
 def active_client() -> Any:
     """The dask client that computations would use, or None."""
-    if "distributed" not in sys.modules or dask.config.get("scheduler", None) not in (
-        "dask.distributed",
-        "distributed",
-    ):
-        return None
-    if task_memory.get():
+    is_chosen = dask.config.get("scheduler", None) in ("dask.distributed", "distributed")
+    if not is_chosen or "distributed" not in sys.modules or task_memory.get():
         return None
     from distributed import default_client
 
@@ -35,7 +31,7 @@ def current_resources() -> Resources:
     client = active_client()
     if client is None:
         return thread_resources()
-    wait_for_workers(client, patience())
+    wait_for_workers(client, cluster_timeout())
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     budget = memory_budget()
     limit = min(worker["memory_limit"] or budget for worker in workers)

@@ -17,7 +17,7 @@ _NOISE_CELLS = 2**18
 
 
 class _Planted(Expansion):
-    """Noise is drawn for fixed boxes, so the values do not depend on how the tensor is read."""
+    """A CP tensor plus noise. That is drawn for fixed boxes, so no value depends on how it is read."""
 
     def __init__(self, options: GenerateOptions) -> None:
         rng = np.random.default_rng(options.seed)
@@ -32,7 +32,8 @@ class _Planted(Expansion):
         self.units = (grow([1] * self.ndim, self.shape, _NOISE_CELLS, evenly=True),)
 
     def read(self, box: Box) -> np.ndarray:
-        values, (unit,) = super().read(box), self.units
+        values = super().read(box)
+        (unit,) = self.units
         for part in split(box, unit) if self.deviation else ():
             corner = [side.start - side.start % size for side, size in zip(part, unit, strict=True)]
             noise = np.random.default_rng([self.seed, 1, *corner]).standard_normal(unit, self.dtype)

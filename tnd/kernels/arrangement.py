@@ -22,9 +22,9 @@ _MOST_FOR_FULL_KMEANS = 50_000
 
 
 def _distances(points: np.ndarray) -> np.ndarray:
-    """Sums of roots, so that many small differences outweigh a few large ones, as where an edge moves.
+    """Σ √|a − b| for each pair of points, so that many small differences outweigh a few large ones.
 
-    In units of the largest, and never zero between two points, which a graph would take for no edge.
+    They are in units of the largest, and never zero between two points, which a graph would take for no edge.
     """
     distances = np.concatenate(
         [np.sqrt(np.abs(points[at + 1 :] - p)).sum(axis=1) for at, p in enumerate(points)]
@@ -32,12 +32,11 @@ def _distances(points: np.ndarray) -> np.ndarray:
     return squareform(distances.astype(float) / (distances.max(initial=0) or 1) + 1e-9)
 
 
-def _diffusion_map(distances: np.ndarray, components: int, neighbours: int) -> np.ndarray:
-    """The slowest modes of a walk between neighbours, with each point at its own scale."""
-    reach = np.partition(distances, nth := min(neighbours, len(distances) - 1), axis=1)[:, nth]
-    affinity = np.exp(-(distances**2) / np.outer(reach, reach)) * (
-        distances <= np.maximum.outer(reach, reach)
-    )
+def _diffusion_map(distances: np.ndarray, components: int) -> np.ndarray:
+    """(points, components): Laplacian eigenmaps of exp(−d² / (rᵢ·rⱼ)), r being a point's neighbour radius."""
+    radii = np.partition(distances, nth := min(_NEIGHBOURS, len(distances) - 1), axis=1)[:, nth]
+    is_near = distances <= np.maximum.outer(radii, radii)
+    affinity = np.exp(-(distances**2) / np.outer(radii, radii)) * is_near
     tree = minimum_spanning_tree(distances).toarray() > 0  # which keeps the graph in one piece
     affinity = np.maximum(affinity, 0.1 * (tree | tree.T))
     with warnings.catch_warnings():
@@ -45,13 +44,15 @@ def _diffusion_map(distances: np.ndarray, components: int, neighbours: int) -> n
         return spectral_embedding(affinity, n_components=components, random_state=0)
 
 
-def _shortened(distances: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _two_opt(distances: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Reverse stretches of the path while that shortens it (2-opt), which undoes a spectral order's folds."""
     count = len(order)
     # A further point, at no distance from any, stands at both ends and so leaves them free.
-    between, path = np.pad(distances, (0, 1)), np.array([count, *order, count])
+    between = np.pad(distances, (0, 1))
+    path = np.array([count, *order, count])
     for _ in range(_MOST_SWEEPS):
-        before, steps = path.copy(), between[path[:-1], path[1:]]
+        before = path.copy()
+        steps = between[path[:-1], path[1:]]
         for at in range(count):
             joined = between[path[at]][path[at + 1 : -1]] + between[path[at + 1]][path[at + 2 :]]
             gains = steps[at] + steps[at + 1 :] - joined
@@ -68,10 +69,10 @@ def _long_order(points: np.ndarray) -> np.ndarray:
     groups = clusters(points, _GROUPS_OF_A_LONG_ORDER, seed=0, starts=1)
     sizes = np.bincount(groups)
     centres = np.stack([np.bincount(groups, column) for column in points.T], axis=1) / sizes[:, None]
-    places = np.argsort(order := ordering(centres))
+    ranks = np.argsort(order := ordering(centres))
     path = centres[np.concatenate([order[:1], order, order[-1:]])]
-    directions = (path[2:] - path[:-2])[places].astype(points.dtype)
-    return np.lexsort([np.einsum("ij,ij->i", points, directions[groups]), places[groups]])
+    directions = (path[2:] - path[:-2])[ranks].astype(points.dtype)
+    return np.lexsort([np.einsum("ij,ij->i", points, directions[groups]), ranks[groups]])
 
 
 def ordering(points: np.ndarray) -> np.ndarray:
@@ -82,12 +83,12 @@ def ordering(points: np.ndarray) -> np.ndarray:
         order = _long_order(points)
     else:
         distances = _distances(points)
-        order = _shortened(distances, np.argsort(_diffusion_map(distances, 1, _NEIGHBOURS)[:, 0]))
+        order = _two_opt(distances, np.argsort(_diffusion_map(distances, 1)[:, 0]))
     return order if order[0] < order[-1] else order[::-1]
 
 
 def clusters(points: np.ndarray, count: int, seed: int, starts: int = 10) -> np.ndarray:
-    """By k-means, numbered from 0 in the order of their first points."""
+    """Each point's k-means cluster, numbered from 0 in the order of their first points."""
     if len(points) <= _MOST_FOR_FULL_KMEANS and starts > 1:
         means = KMeans(count, n_init=starts, random_state=seed % 2**32)
     else:
@@ -101,7 +102,7 @@ def clusters(points: np.ndarray, count: int, seed: int, starts: int = 10) -> np.
 def _by_tree(
     points: np.ndarray, asked: np.ndarray, count: int, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Searches in the tree's own order share leaves in the cache, and so take half as long or less."""
+    """Search a k-d tree. Queries in the tree's own order reuse cached leaves, which halves the time."""
     tree = KDTree(points, leafsize=32, balanced_tree=False)
     turn = np.argsort(np.argsort(tree.indices)[asked])
     distances, found = np.empty((len(asked), count), points.dtype), np.empty((len(asked), count), np.intp)
@@ -133,4 +134,4 @@ def plane(points: np.ndarray, layout: str) -> np.ndarray:
     if layout == "tsne":
         tsne = TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=0, init="random")
         return tsne.fit_transform(points)
-    return _diffusion_map(_distances(points), 2, _NEIGHBOURS)
+    return _diffusion_map(_distances(points), 2)

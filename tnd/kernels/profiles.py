@@ -10,7 +10,8 @@ import numpy as np
 
 from tnd.kernels.arrangement import MOST_PAIRED
 
-_CELLS, _VALUES = 2**19, 2**21
+#: They bound the time and the memory of predicting the slices.
+_MOST_CELLS, _MOST_VALUES = 2**19, 2**21
 _LONGEST_SLICE = 1024
 
 
@@ -27,20 +28,21 @@ def profiles(
     slices are predicted. The points are then the vectors under the linear map that best gives those, and
     their Euclidean distance is the slices' RMS difference.
     """
-    rng, count = np.random.default_rng(0), len(vectors)
+    rng = np.random.default_rng(0)
+    count = len(vectors)
     is_long = count > MOST_PAIRED
     chosen = rng.choice(count, MOST_PAIRED // 2, replace=False) if is_long else np.arange(count)
     sizes = [1 if other == mode else len(positions) for other, positions in enumerate(known)]
-    most = max(8, min(_LONGEST_SLICE, _CELLS // len(chosen), _VALUES // (len(chosen) * channels)))
+    most = max(8, min(_LONGEST_SLICE, _MOST_CELLS // len(chosen), _MOST_VALUES // (len(chosen) * channels)))
     if math.prod(sizes) <= most:
-        places = np.indices(sizes).reshape(len(sizes), -1)
+        indices = np.indices(sizes).reshape(len(sizes), -1)
     else:  # each index of the other modes as often as any
-        places = np.array([rng.permutation(np.resize(rng.permutation(size), most)) for size in sizes])
-    cells = np.tile(np.stack([*map(np.take, known, places)], axis=1), (len(chosen), 1, 1))
+        indices = np.array([rng.permutation(np.resize(rng.permutation(size), most)) for size in sizes])
+    cells = np.tile(np.stack([*map(np.take, known, indices)], axis=1), (len(chosen), 1, 1))
     cells[:, :, mode] = known[mode][chosen, None]
     slices = predict(cells.reshape(-1, len(sizes))).reshape(len(chosen), -1)
-    if slices.size > _VALUES:  # of very many channels
-        slices = slices[:, rng.choice(slices.shape[1], _VALUES // len(chosen), replace=False)]
+    if slices.size > _MOST_VALUES:  # of very many channels
+        slices = slices[:, rng.choice(slices.shape[1], _MOST_VALUES // len(chosen), replace=False)]
     slices -= slices.mean(axis=0)
     if not is_long:
         return slices / slices.shape[1]

@@ -45,7 +45,8 @@ class Options(BaseModel):
 
 def described(field: FieldInfo) -> str:
     """An option's help, with its default unless that is off or empty, or the help itself tells it."""
-    text, default = field.description or "", field.default
+    text = field.description or ""
+    default = field.default
     if field.is_required():
         return f"{text} Required."
     if "Default:" in text or field.default_factory or default is False or default in (None, (), {}):

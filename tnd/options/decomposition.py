@@ -39,10 +39,12 @@ class _Ranked(Options):
     rank: Any = None
 
 
-class _RankOrError(Options):
+class _RankOrError(_Ranked):
+    max_error: MaxError = None
+
     @model_validator(mode="after")
     def _one_target(self) -> Self:
-        if (vars(self)["rank"] is None) == (vars(self)["max_error"] is None):
+        if (self.rank is None) == (self.max_error is None):
             raise ValueError("give either rank or max_error")
         return self
 
@@ -74,7 +76,7 @@ class DecompositionOptions(Options):
 
 
 class RankOrErrorOptions(_RankOrError, DecompositionOptions, _Ranked):
-    max_error: MaxError = None
+    """For a fit that takes either a rank or the error to meet."""
 
 
 class SvdOptions(RankOrErrorOptions):
@@ -97,7 +99,6 @@ class TuckerOptions(RankOrErrorOptions):
     dims: Dims | None = Field(None, description="Compress only these dims, and leave the others whole.")
     mode_order: Dims | None = Field(None, description="The order in which sthosvd and sweeps visit the dims.")
     init: Any = Field(None, description="Where HOOI starts: a Tucker model, its path, or its factors.")
-
     nonnegative: bool = Field(False, description="Keep the factors and the core non-negative.")
 
     @model_validator(mode="after")
@@ -166,4 +167,3 @@ class TruncateOptions(_RankOrError):
     rank: Count | tuple[Count, ...] | dict[str | int, Count] | None = Field(
         None, description="The lower rank, as for the fit."
     )
-    max_error: MaxError = None

@@ -9,13 +9,13 @@ from tnd.options.tables import Keep, OpenDataOptions
 from tnd.options.training import LoopOptions
 
 Combine = Literal["concat", "sum", "product", "outer"]
-Widths = Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(as_sequence)]
+LayerWidths = Annotated[tuple[Annotated[Count, Field(le=4096)], ...], BeforeValidator(as_sequence)]
 
 
 class NetworkOptions(Options):
     rank: Count = Field(8, le=256, description="The size of each index's vector, from 1 to 256.")
     combine: Combine = Field("concat", description="How the vectors of a cell become the network's input.")
-    hidden: Annotated[Widths, Field(max_length=16)] | None = Field(
+    hidden: Annotated[LayerWidths, Field(max_length=16)] | None = Field(
         (128, 128, 128), description="The widths of up to 16 hidden layers, each from 1 to 4096, or none."
     )
     channel: Dims | None = Field(

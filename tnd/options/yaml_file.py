@@ -82,7 +82,8 @@ class _Loader(yaml.SafeLoader):
                     f"{key!r} appears twice in the mapping at line {node.start_mark.line + 1}"
                 )
         sizes = [self._sizes[id(part)] for part in inner]
-        values, levels = 1 + sum(size[0] for size in sizes), 1 + max((size[1] for size in sizes), default=0)
+        values = 1 + sum(size[0] for size in sizes)
+        levels = 1 + max((size[1] for size in sizes), default=0)
         self._require(values <= MOST_VALUES, f"expands to more than {MOST_VALUES:,} values")
         self._require(levels <= DEEPEST_NESTING, f"nests deeper than {DEEPEST_NESTING} levels")
         self._sizes[id(node)] = (values, levels)

@@ -33,14 +33,16 @@ class Execution:
             if overlap(pipeline.output / STATE, source):
                 raise InputError(f"the output {pipeline.output} lies in the input {source}; choose another")
         require_writable(pipeline.output / STATE)
-        self._pipeline, self._ledger, self._values = pipeline, Ledger(pipeline, overwrite), Values()
+        self._pipeline = pipeline
+        self._ledger = Ledger(pipeline, overwrite)
+        self._values = Values()
         self._results = Results(pipeline.steps, self._values)
         self._client: Any = None
         self._sources = {str(source): str(source) for source in pipeline.sources}
 
     def _pending(self) -> list[Task]:
         """The tasks to do, once it is sure that the results of all of them can be stored."""
-        pending = [task for task in self._pipeline.tasks if self._ledger.why(task)]
+        pending = [task for task in self._pipeline.tasks if self._ledger.reason_to_run(task)]
         for task in pending:
             with in_step(task.name):
                 self._destination(task)
@@ -60,10 +62,12 @@ class Execution:
 
     def _can_open(self, task: Task) -> bool:
         earlier = [source for source in task.references.values() if isinstance(source, Task)]
-        return all(not self._ledger.why(each) if each.output else self._can_open(each) for each in earlier)
+        return all(
+            not self._ledger.reason_to_run(each) if each.output else self._can_open(each) for each in earlier
+        )
 
     def _plans(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
-        """Opening and planning find a slip such as a misspelt dim without reading the data."""
+        """The plans of the tasks whose inputs exist. This finds a misspelt dim without reading the data."""
         plans = {}
         for task in filter(self._can_open, tasks):
             with in_step(task.name):
@@ -76,13 +80,14 @@ class Execution:
     def preview(self) -> dict[str, Any]:
         """Each task's state and plan. Nothing is written, and no job of workers is submitted."""
         cluster = self._pipeline.cluster
-        profile, pending = cluster.profile(), self._pending()
+        profile = cluster.profile()
+        pending = self._pending()
         is_planned_here = profile is None or profile.type == "local"
         with connect(cluster) if is_planned_here and pending else nullcontext():
-            plans = self._plans(pending) if is_planned_here else self._plans_elsewhere(pending)
+            plans = self._plans(pending) if is_planned_here else self._plans_without_workers(pending)
         report = {}
         for task in self._pipeline.tasks:
-            why = self._ledger.why(task)
+            why = self._ledger.reason_to_run(task)
             report[task.name] = {"do": task.operation.name, "state": "to do" if why else "done"}
             report[task.name] |= {"why": why} if why else {}
             report[task.name] |= {"output": str(task.output)} if task.output else {}
@@ -90,8 +95,8 @@ class Execution:
                 report[task.name] |= plans.get(task) or {"plan": "made once its input is there"}
         return report
 
-    def _plans_elsewhere(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
-        """Made for this machine, since the cluster's workers are not there."""
+    def _plans_without_workers(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
+        """The plans for this machine, which stands in for workers that have not started."""
         try:
             return {task: plan | {"planned_for": "this machine"} for task, plan in self._plans(tasks).items()}
         except MemoryBudgetError:
@@ -101,11 +106,11 @@ class Execution:
         output = self._pipeline.output
         with leases.hold(output / STATE / "claims", output) as claim, ExitStack() as stack:
             for task in self._pipeline.tasks:
-                self._ledger.tidy(task)
+                self._ledger.clear_leftovers(task)
             pending = self._pending()
             if any(task.operation.heavy for task in pending):
                 if self._pipeline.cluster.profile():
-                    self._plans_elsewhere(pending)  # before a wait for workers
+                    self._plans_without_workers(pending)  # before a wait for workers
                 self._client = stack.enter_context(connect(self._pipeline.cluster))
                 check_shared_storage(self._client, [*self._pipeline.sources, claim.parent])
             self._plans(pending)
@@ -116,13 +121,13 @@ class Execution:
         return self._results
 
     def _run_step(self, step: str, tasks: list[Task], position: str) -> None:
-        pending = [task for task in tasks if self._ledger.why(task)]
-        state = f"running, since {self._ledger.why(pending[0])}" if pending else "already done"
+        pending = [task for task in tasks if self._ledger.reason_to_run(task)]
+        state = f"running, since {self._ledger.reason_to_run(pending[0])}" if pending else "already done"
         log.info("%s (%s): %s", step, position, state, extra={"step": step})
         if len(pending) > 1 and active_client() is not None:
             self._run_small(pending)
         errors = []
-        for task in filter(self._ledger.why, pending):
+        for task in filter(self._ledger.reason_to_run, pending):
             try:
                 self._run_task(task)
             except InputError as error:  # one bad point does not cost a sweep the others
@@ -141,12 +146,14 @@ class Execution:
         if self._client is not None and self._client.status != "running":
             raise ClusterError("the cluster is gone")  # dask would go on with this machine's threads
         leases.confirm()
-        seed, call = self._ledger.begin(task), self._values.call(task)
+        seed = self._ledger.begin(task)
+        call = self._values.call(task)
         return self._values.call(task, seed=seed) if getattr(call.options, "seed", 0) is None else call
 
     def _run_small(self, tasks: list[Task]) -> None:
-        """Those that fail here, as for want of memory, are left for the whole cluster."""
-        resources, work = current_resources(), {}
+        """Run each small task on one worker. One that fails there is left for the whole cluster."""
+        resources = current_resources()
+        work = {}
         for task in tasks if resources.threads > 1 else ():
             with in_step(task.name):
                 if side_by_side.is_small(task, inputs := self._values.inputs(task), resources):

@@ -1,9 +1,8 @@
 """Reads a pipeline file, and checks all of it before any step runs."""
 
 import graphlib
-import heapq
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ from tnd.errors import InputError, unknown_name
 from tnd.options.cluster import ClusterOptions
 from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline.parameters import Settings, apply_settings, parse_settings
-from tnd.pipeline.tasks import Step, Task, expand, in_step, places
+from tnd.pipeline.tasks import PipelineStep, Task, expand, in_step, locations
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.patterns import is_pattern, is_present
 
@@ -39,13 +38,13 @@ class Pipeline:
     def sources(self) -> list[Location]:
         """What it reads besides its own results."""
         references = (reference for task in self.tasks for reference in task.references.values())
-        return list(dict.fromkeys(place for reference in references for place in places(reference)))
+        return list(dict.fromkeys(location for reference in references for location in locations(reference)))
 
     def require_sources(self) -> None:
         missing = [s for s in self.sources if not is_present(s)]
         for task in self.tasks:
             for key, reference in task.references.items():
-                for source in filter(missing.__contains__, places(reference)):
+                for source in filter(missing.__contains__, locations(reference)):
                     others = [name for name in self.steps if name != task.step]
                     is_name = key != "path" and source.parent == self.path.parent and not source.suffix
                     hint = f", and it is an {unknown_name('step', source.name, others)}" if is_name else ""
@@ -69,7 +68,8 @@ def read_pipeline(path: Path, text: bytes, settings: Settings, cluster: Mapping[
     written = document.get("output", f"runs/{path.stem}")
     if isinstance(written, bool) or not isinstance(written, str | int | float) or written == "":
         raise InputError("output must be the path or the URL of a folder")
-    output, steps = locate(str(written), path.parent), {}
+    output = locate(str(written), path.parent)
+    steps = {}
     for name, fields in document["steps"].items():
         with in_step(name):
             steps[name] = _read_step(name, fields)
@@ -95,7 +95,7 @@ def _cluster(document: dict[str, Any], given: Mapping[str, Any], folder: Path) -
     return ClusterOptions.parse({**written, **given}).anchored(folder)
 
 
-def _read_step(name: object, fields: Any) -> Step:
+def _read_step(name: object, fields: Any) -> PipelineStep:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,59}", name):
         raise InputError(
             "a step's name becomes a file name, so use a word of up to 60 letters, digits, _ and -"
@@ -105,32 +105,30 @@ def _read_step(name: object, fields: Any) -> Step:
     values = dict(fields)
     if (do := values.pop("do")) not in OPERATIONS:
         raise unknown_name("operation", do, OPERATIONS)
-    operation, sweep = OPERATIONS[do], values.pop("sweep", {})
+    operation = OPERATIONS[do]
+    sweep = values.pop("sweep", {})
     if not isinstance(sweep, dict) or not all(isinstance(grid, list) and grid for grid in sweep.values()):
         raise InputError("sweep must map options to lists of their values, as in {rank: [4, 8]}")
-    option_sets = [options for variant in operation.variants for options in variant.option_sets]
-    known = [*operation.inputs, *(key for options in option_sets for key in options.model_fields)]
+    known = [
+        *operation.inputs,
+        *(key for options in operation.all_option_sets for key in options.model_fields),
+    ]
     for key in (*values, *sweep):
         if key not in known:
             raise unknown_name("option", key, [*known, "sweep"])
         if key in values and key in sweep:
             raise InputError(f"{key} is both given and swept; keep one")
-    return Step(name, operation, values, sweep)
+    return PipelineStep(name, operation, values, sweep)
 
 
-def _in_order(steps: dict[str, Step]) -> list[str]:
-    """As written, except that a step waits for those that it needs."""
-    names = list(steps)
-    sorter = graphlib.TopologicalSorter({name: step.needs(steps.keys()) for name, step in steps.items()})
+def _in_order(steps: dict[str, PipelineStep]) -> Iterator[str]:
+    """The steps' names as written, except that a step waits for those that it needs."""
+    waiting = {name: step.needs(steps.keys()) for name, step in steps.items()}
     try:
-        sorter.prepare()
+        graphlib.TopologicalSorter(waiting).prepare()
     except graphlib.CycleError as error:
         raise InputError(f"these steps need each other: {' -> '.join(error.args[1])}") from None
-    ordered: list[str] = []
-    ready: list[int] = []
-    while sorter.is_active():
-        for name in sorter.get_ready():
-            heapq.heappush(ready, names.index(name))
-        ordered.append(names[heapq.heappop(ready)])
-        sorter.done(ordered[-1])
-    return ordered
+    while waiting:
+        first = next(name for name, needs in waiting.items() if waiting.keys().isdisjoint(needs))
+        del waiting[first]
+        yield first

@@ -8,7 +8,7 @@ from types import FrameType
 
 @contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """Python drops an interrupt that is raised in a finalizer. Here the next function raises it again."""
+    """Inside this block, an interrupt that Python drops in a finalizer is raised again at the next call."""
     report = sys.unraisablehook
 
     def notice(dropped: "sys.UnraisableHookArgs") -> None:

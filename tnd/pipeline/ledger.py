@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tnd.pipeline.file import Pipeline
-from tnd.pipeline.tasks import Task, columns, places
+from tnd.pipeline.tasks import Task, columns, locations
 from tnd.storage.files.locations import Location, children, read_json, remove, stamp, write_json
 from tnd.storage.output import replacement
 from tnd.storage.output.encoding import from_json, to_json
@@ -22,14 +22,15 @@ class Ledger:
     """A record has `done` for the stored result, and `begun` while another one is being made."""
 
     def __init__(self, pipeline: Pipeline, overwrite: bool) -> None:
-        self._pipeline, self._overwrite = pipeline, overwrite
+        self._pipeline = pipeline
+        self._overwrite = overwrite
         # Before anything is read, so that a change during the run is noticed by the next one.
         self._sources = {source: stamp(source) for source in pipeline.sources}
         self._records: dict[Task, dict[str, Any]] = {}
         #: What the tasks that follow a finished one are made from.
         self._versions: dict[Task, str] = {}
 
-    def _place(self, task: Task) -> Location:
+    def _record_path(self, task: Task) -> Location:
         return self._pipeline.output / STATE / "steps" / f"{task.name}.json"
 
     def checkpoints(self, task: Task) -> Location:
@@ -37,19 +38,19 @@ class Ledger:
 
     def _record(self, task: Task) -> dict[str, Any]:
         if task not in self._records:
-            self._records[task] = read_json(self._place(task))
+            self._records[task] = read_json(self._record_path(task))
         return self._records[task]
 
     def _write(self, task: Task, **fields: Any) -> None:
         self._records[task] = {"pipeline": self._pipeline.path.name, **fields}
-        write_json(self._place(task), self._records[task])
+        write_json(self._record_path(task), self._records[task])
 
     def _origin(self, task: Task) -> dict[str, Any] | None:
         """Digests of the task's options and inputs, or None while it waits for another task."""
         inputs = {
             key: self._versions.get(source)
             if isinstance(source, Task)
-            else tuple(self._sources[place].digest for place in places(source))
+            else tuple(self._sources[location].digest for location in locations(source))
             for key, source in task.references.items()
         }
         if None in inputs.values():
@@ -65,11 +66,12 @@ class Ledger:
     def _result(task: Task) -> str | None:
         return stamp(task.output, strict=False).digest if task.output else None
 
-    def why(self, task: Task) -> str | None:
+    def reason_to_run(self, task: Task) -> str | None:
         """Why the task must run, or None if it is done. Ask about the tasks that it follows first."""
         if task in self._versions:
             return None
-        origin, record = self._origin(task), self._record(task)
+        origin = self._origin(task)
+        record = self._record(task)
         done = record.get("done")
         if self._overwrite and record:
             return "overwrite was asked for"
@@ -96,14 +98,15 @@ class Ledger:
         """Those that are no longer as they were when the run began."""
         return [source for source, then in self._sources.items() if then.is_known and stamp(source) != then]
 
-    def tidy(self, task: Task) -> None:
+    def clear_leftovers(self, task: Task) -> None:
         """Clear away what a killed run left of this task."""
         if task.output and "begun" in self._record(task):
             replacement.clear_leftovers(task.output)
 
     def begin(self, task: Task) -> int:
         """Note that the task starts. It gives a fresh seed, which is the same again on resuming."""
-        record, begun = self._record(task), {"origin": self._origin(task), "tnd": version("tnd")}
+        record = self._record(task)
+        begun = {"origin": self._origin(task), "tnd": version("tnd")}
         if not self._overwrite and begun.items() <= record.get("begun", {}).items():
             return record["begun"]["seed"]
         remove(self.checkpoints(task))
@@ -111,7 +114,7 @@ class Ledger:
         self._write(task, done=record.get("done"), begun={**begun, "seed": seed})
         return seed
 
-    def _about(self, task: Task) -> dict[str, Any]:
+    def _report_fields(self, task: Task) -> dict[str, Any]:
         """What a report needs to know of the pipeline; `tnd.storage.output.runs` reads it."""
         earlier = [source for source in task.references.values() if isinstance(source, Task)]
         headings = columns(self._pipeline.steps[task.step]) if task.choices else {}
@@ -124,9 +127,10 @@ class Ledger:
         }
 
     def finish(self, task: Task, summary: dict[str, Any]) -> None:
-        origin, result = self._origin(task), self._result(task)
-        done = {"origin": origin, "result": result, "summary": to_json(summary), "task": self._about(task)}
-        self._write(task, done=done)
+        origin = self._origin(task)
+        result = self._result(task)
+        done = {"origin": origin, "result": result, "summary": to_json(summary)}
+        self._write(task, done=done | {"task": self._report_fields(task)})
         self._versions[task] = _digest([origin, result])
         if task.output:
             remove(self.checkpoints(task))

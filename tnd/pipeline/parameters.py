@@ -63,7 +63,7 @@ def apply_settings(
 
 
 def _with_option(steps: dict[Any, Any], name: str, value: Any) -> dict[Any, Any]:
-    """Copies, since YAML aliases may share a mapping between steps."""
+    """A copy of the steps with STEP.OPTION set, since YAML aliases may share a mapping between steps."""
     step, option, *inner = name.split(".")
     if not isinstance(steps.get(step), dict):
         raise InputError(f"cannot set {name}: {unknown_name('step', step, steps)}")
@@ -82,6 +82,8 @@ def _with_option(steps: dict[Any, Any], name: str, value: Any) -> dict[Any, Any]
 
 
 class _Filler:
+    """Replaces `${name}` by its parameter, and bounds the text that this inserts."""
+
     def __init__(self) -> None:
         self.params: dict[str, Any] = {}
         self._inserted = 0

@@ -55,11 +55,8 @@ class Script:
                 sys.path.remove(str(self.path.parent))
 
     def _line(self, error: Exception) -> str:
-        lines = [
-            n
-            for frame, n in traceback.walk_tb(error.__traceback__)
-            if frame.f_code.co_filename == str(self.path)
-        ]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == str(self.path)]
         return f"{self.path.name}, line {lines[-1]}"
 
 

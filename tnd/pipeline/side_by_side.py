@@ -11,6 +11,7 @@ from tnd.pipeline.tasks import Task
 from tnd.storage.files.locations import locate, stamp
 
 _LARGEST_INPUT = 2**27
+#: A fit needs room for about this many copies of its input.
 _COPIES = 4
 # Training on a table takes far longer than a pass over as many bytes.
 _TABLE_WEIGHT = 16
@@ -21,7 +22,7 @@ def _memory(resources: Resources) -> int:
 
 
 def is_small(task: Task, inputs: list[Any], resources: Resources) -> bool:
-    """Other results than models and figures are lazy, and all workers share in writing them."""
+    """Whether one worker should do the task. Only models and summaries qualify: other results are lazy."""
     if task.operation.output is None or not task.kinds <= {"model", "summary"}:
         return False
     files = [path for value in inputs for path in getattr(value, "paths", ())]
@@ -30,7 +31,7 @@ def is_small(task: Task, inputs: list[Any], resources: Resources) -> bool:
     return size <= min(_LARGEST_INPUT, _memory(resources) // _COPIES)
 
 
-def _alone(call: Call, inputs: list[Any], memory: int) -> Any:
+def _compute_on_worker(call: Call, inputs: list[Any], memory: int) -> Any:
     token = task_memory.set(memory)
     try:
         with single_threaded_blas:
@@ -44,7 +45,7 @@ def compute(work: Mapping[Task, tuple[Call, list[Any]]], resources: Resources) -
     from distributed import as_completed
 
     submit = partial(resources.client.submit, pure=False)
-    waiting = {submit(partial(_alone, *work[task], _memory(resources))): task for task in work}
+    waiting = {submit(partial(_compute_on_worker, *work[task], _memory(resources))): task for task in work}
     try:
         for future in as_completed(list(waiting)):
             task = waiting.pop(future)

@@ -6,7 +6,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from tnd.pipeline.figures import strict
+from tnd.pipeline.strict_json import strict
 from tnd.pipeline.tasks import Task, columns
 from tnd.storage.files.locations import Location, write_whole
 
@@ -14,7 +14,8 @@ TABLES = ("table.csv", "table.json")
 
 
 def sweep_rows(summaries: dict[Task, dict[str, Any]]) -> list[dict[str, Any]]:
-    headings, rows = columns(list(summaries)), []
+    headings = columns(list(summaries))
+    rows = []
     for task, summary in summaries.items():
         row = {heading: task.choices.get(key) for key, heading in headings.items()}
         for name, figure in summary.items():

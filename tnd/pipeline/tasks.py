@@ -38,7 +38,7 @@ def in_step(name: object) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Step:
+class PipelineStep:
     name: str
     operation: Operation
     values: dict[str, Any]
@@ -72,11 +72,11 @@ class Task:
     @property
     def kinds(self) -> set[str]:
         """What its result may be. A task that stores nothing passes its input on."""
-        stored, inputs = self.operation.output, self.operation.inputs
-        return _kinds(stored.kind if stored else next(iter(inputs.values())).name)
+        stored = self.operation.output
+        return _kinds(stored.kind if stored else next(iter(self.operation.inputs.values())).name)
 
 
-def places(reference: Task | Location | tuple[Location, ...]) -> tuple[Location, ...]:
+def locations(reference: Task | Location | tuple[Location, ...]) -> tuple[Location, ...]:
     """The paths that a reference names; a step is none."""
     return () if isinstance(reference, Task) else reference if isinstance(reference, tuple) else (reference,)
 
@@ -93,7 +93,7 @@ def _is_step(key: str, value: Any, steps: Collection[str]) -> bool:
     return key != "path" and isinstance(value, str) and value in steps
 
 
-def _takes_tensor_model(step: Step, earlier: Mapping[str, list[Task]], folder: Path) -> bool:
+def _takes_tensor_model(step: PipelineStep, earlier: Mapping[str, list[Task]], folder: Path) -> bool:
     model = step.values.get("model", step.sweep.get("model", [None])[0])
     if not isinstance(model, str) or not model:
         return False
@@ -103,7 +103,11 @@ def _takes_tensor_model(step: Step, earlier: Mapping[str, list[Task]], folder: P
 
 
 def expand(
-    step: Step, names: Collection[str], earlier: Mapping[str, list[Task]], folder: Path, output: Location
+    step: PipelineStep,
+    names: Collection[str],
+    earlier: Mapping[str, list[Task]],
+    folder: Path,
+    output: Location,
 ) -> list[Task]:
     _require_small(math.prod(map(len, step.sweep.values())))
     if step.operation.on_tensor_models and _takes_tensor_model(step, earlier, folder):
@@ -150,7 +154,8 @@ def _joined(tasks: list[Task], key: str, sources: list[Task]) -> list[Task]:
     joined = []
     for task, source in product(tasks, sources):
         if all(task.choices.get(swept, value) == value for swept, value in source.choices.items()):
-            references, choices = {**task.references, key: source}, {**source.choices, **task.choices}
+            references = {**task.references, key: source}
+            choices = {**source.choices, **task.choices}
             joined.append(replace(task, references=references, choices=choices))
             _require_small(len(joined))
     return joined
@@ -170,13 +175,15 @@ def _spelled(value: Any) -> str:
 
 
 def _named(tasks: list[Task], output: Location) -> list[Task]:
-    headings, named = columns(tasks), {}
+    headings = columns(tasks)
+    named = {}
     for task in tasks:
         label = ",".join(f"{headings[key]}={_spelled(value)}" for key, value in task.choices.items())
         if not re.fullmatch(r"[a-z0-9_.,=+-]{0,120}", label):
             digest = hashlib.sha256(ascii(label).encode()).hexdigest()[:8]
             label = f"{re.sub(r'[^A-Za-z0-9_.,=+-]+', '_', label)[:100]}-{digest}"
-        name, stored = f"{task.step}/{label}" if label else task.step, task.operation.output
+        name = f"{task.step}/{label}" if label else task.step
+        stored = task.operation.output
         if name in named:
             raise InputError(f"the sweep has {label} twice")
         suffix = stored and stored.formats.get(task.values.get("format"), stored.suffix)

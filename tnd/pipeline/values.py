@@ -26,15 +26,14 @@ class Values:
             return str(source)
         return str(source.output) if source.output else self.of(source)
 
-    def call(self, task: Task, overwrite: bool = False, **values: Any) -> Call:
+    def call(self, task: Task, **values: Any) -> Call:
         linked = {
             key: self._given(s) for key, s in task.references.items() if key not in task.operation.inputs
         }
-        output = str(task.output) if task.output else None
-        return Call(task.operation, {**task.values, **linked, **values}, output, overwrite)
+        return Call(task.operation, {**task.values, **linked, **values})
 
     def inputs(self, task: Task) -> list[Any]:
-        """Tasks share what they have in common; of stored results, only the latest are kept."""
+        """The opened inputs. They are cached for other tasks, but of stored results only the latest are."""
         sources = {key: task.references[key] for key in task.operation.inputs}
         own = task.operation.options.model_fields
         opening = repr({name: value for name, value in task.values.items() if name not in own})
@@ -65,7 +64,8 @@ class Results(Mapping[str, Any]):
     """
 
     def __init__(self, steps: dict[str, list[Task]], values: Values) -> None:
-        self._steps, self._values = steps, values
+        self._steps = steps
+        self._values = values
         #: Each step's figures; for a sweep, a list of rows.
         self.summaries: dict[str, Any] = {}
         #: The tasks that this run did, and did not find done.

@@ -17,14 +17,16 @@ _DURATIONS = {"days": "D", "hours": "h", "seconds": "s", "milliseconds": "ms"}
 
 @dataclass(frozen=True)
 class Ruler:
+    """The title, positions and ticks of an axis along one dim."""
+
     title: str
     #: Numbers or dates. Without them, an index lies at its position.
-    places: np.ndarray | None = None
+    values: np.ndarray | None = None
     #: Labels that have no distances between them, such as the names of samples.
     names: pd.Index | None = None
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        return positions if self.places is None else self.places[positions]
+        return positions if self.values is None else self.values[positions]
 
     def mark(self, axis: Axis) -> None:
         axis.set_label_text(self.title)
@@ -34,9 +36,9 @@ class Ruler:
             slanted = not _is_y(axis) and max(map(len, texts)) * len(texts) > 48
             style: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(ticks, texts, **(style if slanted else {}))
-        elif self.places is None:
+        elif self.values is None:
             axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-        elif self.places.dtype.kind == "M":
+        elif self.values.dtype.kind == "M":
             axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
@@ -46,15 +48,15 @@ def _is_y(axis: Axis) -> bool:
 
 
 def ruler_of(array: xr.DataArray, dim: Any, in_order: bool = False) -> Ruler:
-    """With `in_order`, labels that neither rise nor fall throughout are only names."""
+    """The axis for `dim`. With `in_order`, labels that are not sorted are placed by position."""
     if dim not in array.coords:
         return Ruler(literal(dim))
     index = array[dim].to_index()
-    places, unit = _measured(index)
+    values, unit = _measured(index)
     unit = unit or array[dim].attrs.get("units")
-    if places is None or index.hasnans or (in_order and not _is_ordered(index)):
+    if values is None or index.hasnans or (in_order and not _is_ordered(index)):
         return Ruler(literal(dim), names=index)
-    return Ruler(literal(f"{dim} ({unit})" if unit else dim), places)
+    return Ruler(literal(f"{dim} ({unit})" if unit else dim), values)
 
 
 def _is_ordered(index: pd.Index) -> bool:

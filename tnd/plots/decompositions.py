@@ -20,7 +20,7 @@ _CORE_CELLS = 2**20
 
 
 def _chosen(components: Components, rank: int, default: int) -> list[int]:
-    """A count means the leading ones, and a list means those numbers."""
+    """The numbers of the components to show: the leading ones for a count, or those in a list."""
     wanted = np.asarray(default if components is None else components)
     if wanted.dtype.kind in "iu" and wanted.ndim == 0 and wanted > 0:
         return list(range(min(int(wanted), rank)))
@@ -90,7 +90,8 @@ def _slice_norms(array: xr.Variable, axis: int) -> xr.Variable:
 
 
 def tucker(model: Any, components: Components = None) -> Sheet:
-    factors, core = model.factors, model.core.variable
+    factors = model.factors
+    core = model.core.variable
     numbers = _chosen(components, max((factor.shape[1] for factor in factors.values()), default=1), 4)
     shown: list[Panel] = []
     for mode, dim in enumerate(model.dims):
@@ -106,10 +107,12 @@ def tucker(model: Any, components: Components = None) -> Sheet:
 
 def bond_spectra(cores: Sequence[Any]) -> list[np.ndarray]:
     """The singular values of each unfolding of a train whose cores, but for the last, are orthonormal."""
-    spectra, carried = [], np.ones((1, 1))
+    spectra = []
+    carried = np.ones((1, 1))
     for core in reversed(cores[1:]):
         left, size, right = core.shape
-        triangle, step = np.zeros((0, left)), max(1, _CORE_CELLS // (left * right))
+        triangle = np.zeros((0, left))
+        step = max(1, _CORE_CELLS // (left * right))
         for start in range(0, size, step):
             block = np.nan_to_num(double(np.asarray(core[:, start : start + step]))) @ carried
             triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block.reshape(left, -1).T]), mode="r"))

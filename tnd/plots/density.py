@@ -46,7 +46,8 @@ def _bars(axes: Axes, column: Any, probabilities: np.ndarray) -> None:
 def density(model: Any, columns: Sequence[str] | str | None = None) -> Sheet:
     names = model.columns[:_DEFAULT_COLUMNS] if columns is None else columns
     names = [names] if isinstance(names, str) else list(dict.fromkeys(map(str, names)))
-    order, categories = model.column_order, model.chain_categories
+    order = model.column_order
+    categories = model.chain_categories
     if not names:
         raise InputError("columns is empty; name one or more")
     for name in set(names) - set(order):

@@ -26,12 +26,16 @@ _SIDE = 512
 def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> None:
     known, points = model.points(mode)
     shown = order[: len(known)][:: -(-len(known) // _MOST_POINTS)]
-    places = arrangement.plane(points[np.searchsorted(known, shown)], layout)
+    coordinates = arrangement.plane(points[np.searchsorted(known, shown)], layout)
     axes.scatter(
-        places[:, 0], places[:, 1], s=24 if len(shown) <= 100 else 6, c=np.arange(len(shown)), linewidths=0
+        coordinates[:, 0],
+        coordinates[:, 1],
+        s=24 if len(shown) <= 100 else 6,
+        c=np.arange(len(shown)),
+        linewidths=0,
     )
     if len(shown) <= _MOST_NAMED:
-        for label, place in zip(model.labels.index(mode)[shown], places, strict=True):
+        for label, place in zip(model.labels.index(mode)[shown], coordinates, strict=True):
             text = literal(shown_label(label), 14)
             axes.annotate(text, place, (3, 3), textcoords="offset points", fontsize="x-small")
     part = f" ({len(shown):,} of {len(order):,})" if len(shown) < len(order) else ""
@@ -40,7 +44,7 @@ def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> N
 
 
 def _modelled(model: Any, orders: Sequence[np.ndarray], rest: Sequence[int]) -> np.ndarray:
-    """(rows, columns, channels) at evenly spaced places of one or two orders."""
+    """(rows, columns, channels) at evenly spaced positions of one or two orders."""
     sides = [
         order[np.arange(min(len(order), _SIDE)) * len(order) // min(len(order), _SIDE)] for order in orders
     ]
@@ -84,7 +88,7 @@ def _observed(
 
 
 def _picture(axes: Axes, values: np.ndarray, limits: np.ndarray, title: str, dims: Sequence[str]) -> None:
-    """Three channels are red, green and blue. Missing cells are grey."""
+    """Draw (rows, columns, channels). Three channels are red, green and blue. Missing cells are grey."""
     shades = np.clip((values - limits[0]) / ((limits[1] - limits[0]) or 1), 0, 1)
     if values.shape[2] == 3:
         shades = np.dstack([np.nan_to_num(shades), ~np.isnan(shades).all(axis=2)])
@@ -98,10 +102,11 @@ def _picture(axes: Axes, values: np.ndarray, limits: np.ndarray, title: str, dim
 
 
 def _pictures(model: Any, data: Any, orders: Sequence[np.ndarray]) -> list[Panel]:
-    """Over the first two dims, at the first observed index of any others."""
+    """Pictures over the first two dims, at the first observed index of any others."""
     rest = [int(model.is_observed(mode).argmax()) for mode in model.modes[2:]]
     arrangements = [[np.arange(len(order)) for order in orders], orders]
-    fixed, shown = dict(zip(model.modes[2:], rest, strict=True)), slice(None)
+    fixed = dict(zip(model.modes[2:], rest, strict=True))
+    shown = slice(None)
     if model.channel is not None and len(model.scaling[0]) != 3:
         fixed[model.channel_mode] = first = int(model.is_observed(model.channel_mode).argmax())
         shown = slice(first, first + 1)

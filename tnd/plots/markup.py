@@ -1,4 +1,4 @@
-"""Figures as HTML, for notebooks and reports. Every name and value is escaped."""
+"""Summaries as HTML, for notebooks and reports. Every name and value is escaped."""
 
 from collections.abc import Mapping, Sequence
 from html import escape

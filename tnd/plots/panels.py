@@ -57,13 +57,13 @@ def curves(axes: Axes, array: xr.DataArray, title: str, numbers: Sequence[int], 
             axes.fill_between(ruler.at(starts), low, high, lw=0.8, label=style["label"], **colours)
         title += f"\nrange in runs of up to {np.diff(starts).max():,} rows"
     else:
-        places = ruler.at(np.arange(len(array)))
-        order = np.argsort(places, kind="stable")
+        coordinates = ruler.at(np.arange(len(array)))
+        order = np.argsort(coordinates, kind="stable")
         line = "-" if ruler.names is None else ""
         marker = "o" if len(array) <= 30 or not line else ""
         size = 4 if len(array) <= 100 else 1.5
         for values, style in zip(array.values[order].T, styles, strict=True):
-            axes.plot(places[order], values, ls=line, lw=1.2, marker=marker, ms=size, **style)
+            axes.plot(coordinates[order], values, ls=line, lw=1.2, marker=marker, ms=size, **style)
     ruler.mark(axes.xaxis)
     axes.set_title(title)
     if len(numbers) > 1:
@@ -96,15 +96,16 @@ def field(axes: Axes, array: xr.DataArray, title: str, thinned: np.ndarray | Non
         for ruler, size, step in zip(rulers, array.shape, steps, strict=True)
     )
     finite = values[np.isfinite(values)]
-    reach, signed = np.abs(finite).max(initial=0) or 1, (finite < 0).any()
+    largest = np.abs(finite).max(initial=0) or 1
+    signed = (finite < 0).any()
     colours = colormaps["RdBu_r" if signed else "Reds"]
-    limits: dict[str, Any] = {"vmin": -reach if signed else 0, "vmax": reach}
+    limits: dict[str, Any] = {"vmin": -largest if signed else 0, "vmax": largest}
     mesh = axes.pcolormesh(columns, rows, values, cmap=colours, shading="nearest", rasterized=True, **limits)
     axes.set_facecolor(ABSENT)
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.035, 1))).ax.tick_params(labelsize="small")
     rulers[0].mark(axes.yaxis)
     rulers[1].mark(axes.xaxis)
-    if rulers[0].places is None:
+    if rulers[0].values is None:
         axes.invert_yaxis()  # as an image or a matrix is read
     axes.set_title(title + (f"\none cell in {steps[0]:,} × {steps[1]:,}" if max(steps) > 1 else ""))
 
@@ -126,7 +127,8 @@ def pattern(axes: Axes, array: xr.DataArray, title: str, number: int = 0) -> Non
 
 def patterns(array: xr.DataArray, titles: Sequence[str], numbers: Sequence[int]) -> list[Panel]:
     """A `pattern` for each index of the last dim. A lazy array is read once for all of them."""
-    real, each = as_real(array, "")[0], list(enumerate(zip(titles, numbers, strict=True)))
+    real = as_real(array, "")[0]
+    each = list(enumerate(zip(titles, numbers, strict=True)))
     if array.ndim == 2 and len(array) > MOST_POINTS:
         starts, extremes = envelope(real.data)
         return [
@@ -155,14 +157,14 @@ def _scale_to_fit(axes: Axes, values: np.ndarray) -> None:
         axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
-def series(axes: Axes, lines: Mapping[str, Any], title: str, along: str, places: Any = None) -> None:
+def series(axes: Axes, lines: Mapping[str, Any], title: str, along: str, coordinates: Any = None) -> None:
     """Short runs of figures, such as singular values, on a log scale if they span a wide range."""
     arrays = [np.asarray(values, float) for values in lines.values()]
     for name, values in zip(lines, arrays, strict=True):
-        at = np.arange(len(values)) if places is None else places
+        at = np.arange(len(values)) if coordinates is None else coordinates
         axes.plot(at, values, marker="o" if len(values) <= 40 else "", ms=4, label=f" {literal(name, 16)}")
     _scale_to_fit(axes, np.concatenate(arrays))
-    if places is None or np.asarray(places).dtype.kind in "iu":
+    if coordinates is None or np.asarray(coordinates).dtype.kind in "iu":
         Ruler(literal(along)).mark(axes.xaxis)
     axes.set(title=title, xlabel=literal(along))
     if len(lines) > 1:

@@ -51,7 +51,7 @@ class Sheet:
         return self._draw(pyplot.figure)
 
     def svg(self) -> bytes:
-        """Text stays text, so that the browser draws it in any script."""
+        """The sheet as SVG. Text stays text, so that the browser draws it in any script."""
         picture = io.BytesIO()
         settings = {"svg.fonttype": "none", "svg.hashsalt": "tnd", "svg.image_inline": True}
         with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Figures as plain text."""
+"""Summaries as plain text."""
 
 from typing import Any
 

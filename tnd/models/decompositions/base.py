@@ -1,10 +1,11 @@
-"""What the four decompositions share: a tensor that is linear in each part, so new samples can be scored."""
+"""What the decompositions share: scoring new samples, truncating, plots and TensorLy's types."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -13,12 +14,12 @@ from tnd.budget import memory_budget
 from tnd.engine.tensors.projection import project_samples
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.linalg import unfold
+from tnd.kernels.linalg import eps, unfold
 from tnd.kernels.preparation import Expand
 from tnd.labels.tensor import Labels
 from tnd.models.tensor import preprocessing as steps
 from tnd.models.tensor.base import TensorModel
-from tnd.options.decomposition import TransformOptions
+from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.storage.arrays.opened import OpenArray
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
     from tnd.plots.sheet import Sheet
 
+#: The share of max_error that is left unused, so that rounding cannot take the error above it.
+_MARGIN = 1e-4
 #: Matrices that each have a row for every cell of some modes.
 DesignMatrices = list[tuple[Modes, np.ndarray]]
 
@@ -39,6 +42,8 @@ def import_tensorly() -> ModuleType:
 
 
 class Decomposition(TensorModel):
+    """A model whose tensor is linear in each of its parts."""
+
     description = "an SVD, Tucker, TT or CP model"
     #: Which part carries the scale; the others are orthonormal or have unit columns.
     scale_part: ClassVar[int] = 0
@@ -53,7 +58,8 @@ class Decomposition(TensorModel):
     @classmethod
     def design_matrices(cls, slot: int, parts: Sequence[Aligned]) -> DesignMatrices:
         """The other parts, as matrices whose Kronecker product takes a row of this part to its cells."""
-        rows, arrays = parts[slot].modes, [part.array for part in parts]
+        rows = parts[slot].modes
+        arrays = [part.array for part in parts]
         extra = arrays[slot].shape[len(rows) :]
         count = math.prod(extra)
         arrays[slot] = np.eye(count, dtype=arrays[slot].dtype).reshape(count, *[1] * (len(rows) - 1), *extra)
@@ -146,3 +152,46 @@ class Decomposition(TensorModel):
         weights, *factors = arrays
         matrices = [tl.tensor(factor.reshape(-1, len(weights))) for factor in factors]
         return tl.cp_tensor.CPTensor((tl.tensor(weights), matrices))
+
+
+class Truncatable(Decomposition):
+    """A decomposition whose orthonormal parts tell what a lower rank loses."""
+
+    description = "an SVD, Tucker or TT model"
+
+    @abstractmethod
+    def _truncated(self, rank: Any, allowed: float) -> tuple[list[Aligned], float]:
+        """The parts at this rank, or else at the lowest that loses at most `allowed`; and what they lose.
+
+        Both are shares of the data's squared norm.
+        """
+
+    def _allowed_loss(self, error: float, bound: float) -> float:
+        """The squared error that truncating may add."""
+        return bound**2 - error**2
+
+    def truncate(self, rank: Any = None, *, max_error: float | None = None) -> Self:
+        """The model at a lower rank, or at the lowest rank that meets a larger error, without the data."""
+        options = TruncateOptions.parse({"rank": rank, "max_error": max_error})
+        error = self.info.relative_error
+        allowed = 0.0
+        # The residual is orthogonal to what is dropped only if every cell took part in the fit.
+        known = error is not None and not self.was_filled
+        if options.max_error is not None:
+            if error is None or not known:
+                raise InputError("only the data can tell this model's error after truncating; give a rank")
+            if options.max_error < error:
+                raise InputError(f"the model's error is already {error:.6g}, which is more than max_error")
+            bound = options.max_error * (1 - _MARGIN) - 4 * eps(self.dtype)
+            allowed = max(self._allowed_loss(error, bound), 0.0)
+        parts, lost = self._truncated(options.rank, allowed)
+        new_error = math.sqrt((error or 0) ** 2 + lost) if known else None
+        details = {key: value for key, value in self.info.details.items() if key != "rms_error"}
+        info = replace(
+            self.info, method=f"{self.info.method}, truncated", relative_error=new_error, details=details
+        )
+        parts = [
+            replace(part, array=part.array.astype(old.array.dtype))
+            for part, old in zip(parts, self.parts, strict=True)
+        ]
+        return type(self)(self.labels, parts, self.preprocessing, info)

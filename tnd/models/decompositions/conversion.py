@@ -25,7 +25,8 @@ def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
 
 
 def _tucker_parts(core: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
-    bases, longest = {}, int(np.argmax([len(factor) for factor in factors]))
+    bases = {}
+    longest = int(np.argmax([len(factor) for factor in factors]))
     for mode, factor in enumerate(factors):
         bases[mode], triangle = np.linalg.qr(factor)
         core = mode_product(core, triangle.T, mode)

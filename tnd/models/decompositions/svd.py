@@ -11,7 +11,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Modes
 from tnd.kernels.linalg import rank_within
 from tnd.kernels.preparation import Expand
-from tnd.models.decompositions.truncation import Truncatable
+from tnd.models.decompositions.base import Truncatable
 
 
 def _expand(modes: Modes, s: np.ndarray, u: np.ndarray, vh: np.ndarray) -> np.ndarray:

@@ -14,8 +14,7 @@ from tnd.kernels.linalg import double
 from tnd.kernels.preparation import Expand
 from tnd.kernels.train import chain, expand, rounded
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import DesignMatrices
-from tnd.models.decompositions.truncation import Truncatable
+from tnd.models.decompositions.base import DesignMatrices, Truncatable
 
 
 def _expand(*cores: np.ndarray) -> np.ndarray:

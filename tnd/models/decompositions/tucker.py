@@ -15,8 +15,7 @@ from tnd.kernels.linalg import double, squared_norm
 from tnd.kernels.preparation import Expand
 from tnd.kernels.tucker import Factors, expand, from_front, project, singular_bases, to_front, trimmed_bases
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import DesignMatrices
-from tnd.models.decompositions.truncation import Truncatable
+from tnd.models.decompositions.base import DesignMatrices, Truncatable
 
 
 def _expand(whole: Modes, compressed: Modes, core: np.ndarray, *factors: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ def _totals(block: np.ndarray) -> Sums:
 
 
 def measure(source: Source, labels: Labels, further: Sequence[Pass] = ()) -> Totals:
+    """The sum, the entropy and the margins, from one pass that also does the `further` work."""
     if source.dtype.kind == "c":
         raise InputError("probabilities cannot be complex")
     source.promote()
@@ -77,6 +78,7 @@ def _log_likelihood(chain: Chain, modes: list[int], block: np.ndarray, box: Box)
 def divergence(
     chain: Chain, categories: Mapping[str, pd.Index], order: Sequence[str], counts: object
 ) -> float:
+    """KL(p ‖ chain) = −Σ p·log chain − H(p), where p is `counts` scaled to sum to 1."""
     dims = tuple(categories)
     labels = Labels(dims, tuple(map(len, categories.values())), xr.Coordinates(dict(categories)))
     kernel = partial(_log_likelihood, chain, [dims.index(name) for name in order])

@@ -130,7 +130,8 @@ class EmbeddingModel(EmbeddingNetwork):
 
         count = GroupOptions.parse({"count": count}).count
         mode = self.embedded_mode(dim)
-        name, index = self.dims[mode], self.labels.index(mode)
+        name = self.dims[mode]
+        index = self.labels.index(mode)
         known, points = self.points(mode)
         asked = known if of is None else locate(index, of, name)
         for position in asked[~self.is_observed(mode)[asked]][:1]:

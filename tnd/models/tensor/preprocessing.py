@@ -14,8 +14,9 @@ from tnd.labels.tensor import Labels
 
 
 def as_array(labels: Labels, step: Adjustment) -> xr.DataArray:
-    """A grouped mean has its groups, such as `month`, in place of their dim."""
-    values, dims = step.values.array, [labels.dims[mode] for mode in step.values.modes]
+    """The step's values with labels. A grouped mean has its groups, such as `month`, for their dim."""
+    values = step.values.array
+    dims = [labels.dims[mode] for mode in step.values.modes]
     if not isinstance(values, Grouped):
         return labels.put_on(xr.Variable(dims, values), step.kind)
     dims[values.axis] = groups = labels.free_name(values.name.rpartition(".")[2])
@@ -27,7 +28,8 @@ def describe(step: Adjustment) -> dict[str, Any]:
 
 
 def from_array(labels: Labels, array: xr.DataArray, described: dict[str, Any]) -> Adjustment:
-    values, dims = np.asarray(array.values), [str(dim) for dim in array.dims]
+    values = np.asarray(array.values)
+    dims = [str(dim) for dim in array.dims]
     if described["grouping"] is None:
         return Adjustment(described["kind"], Aligned(values, labels.modes(dims, "dims")))
     mode, codes, groups = labels.groups(described["grouping"])
@@ -41,7 +43,8 @@ def for_new_samples(steps: tuple[Adjustment, ...], labels: Labels, new: Modes) -
     """The steps as they apply to data with other labels along the `new` modes."""
     applied = []
     for step in steps:
-        values, along = step.values.array, set(step.values.modes) & set(new)
+        values = step.values.array
+        along = set(step.values.modes) & set(new)
         if isinstance(values, Grouped) and along == {step.values.modes[values.axis]}:
             _, codes, groups = labels.groups(values.name)
             known = pd.Index(values.labels).get_indexer(groups)

@@ -15,9 +15,9 @@ from typing import Any
 from tnd.engine.progress import ConsoleProgress, reporting_to
 from tnd.errors import TndError
 from tnd.pipeline import runner
-from tnd.pipeline.figures import strict
 from tnd.pipeline.interrupts import keeping_interrupts
 from tnd.pipeline.jobs.job import CANCEL, LOG, RESULTS, SOURCE, STATUS, Job, local_log, timestamp
+from tnd.pipeline.strict_json import strict
 from tnd.storage.files.heartbeat import heartbeat, heartbeat_record
 from tnd.storage.files.locations import locate, write_json, write_whole
 
@@ -28,11 +28,12 @@ log = logging.getLogger("tnd")
 
 
 class _Reporter(ConsoleProgress):
-    """Keeps the job's status file true."""
+    """Keeps the job's status file up to date."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job, self._writing = job, threading.Lock()
+        self._job = job
+        self._writing = threading.Lock()
         self._status: dict[str, Any] = {"state": "queued"}
         self._uploaded = 0
 
@@ -46,15 +47,12 @@ class _Reporter(ConsoleProgress):
     def update(self, **fields: Any) -> None:
         with self._writing:
             if self._label and self._status["state"] == "running":
-                fields.setdefault(
-                    "progress", f"{self._label} {min(self._done / self._total, 1):.0%} {self._note}".strip()
-                )
+                done = min(self._done / self._total, 1)
+                fields.setdefault("progress", f"{self._label} {done:.0%} {self._note}".strip())
             self._status |= fields
-            if (
-                not isinstance(self._job.folder, Path)
-                and local_log(self._job.folder).stat().st_size != self._uploaded
-            ):
-                content = local_log(self._job.folder).read_bytes()
+            own_log = local_log(self._job.folder)
+            if not isinstance(self._job.folder, Path) and own_log.stat().st_size != self._uploaded:
+                content = own_log.read_bytes()
                 write_whole(self._job.folder / LOG, content)
                 self._uploaded = len(content)
             write_json(self._job.folder / STATUS, {**self._status, "process": heartbeat_record()})
@@ -66,7 +64,7 @@ class _Reporter(ConsoleProgress):
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    """An exception saves the fit's state and stops the workers; no second signal may cut that short."""
+    """Raise an interrupt, which saves the fit's state and stops the workers, and ignore further signals."""
     _ignore_stops()
     deadline = threading.Timer(_STOP_SECONDS, os._exit, [1])
     deadline.daemon = True
@@ -104,9 +102,10 @@ def _work(job: Job, reporter: _Reporter, scheduler: str | None) -> None:
 
 
 def main(folder: str, scheduler: str | None = None) -> int:
-    place = locate(folder)
-    job = Job(place.name, place.parent)
-    reporter, handler = _Reporter(job), logging.StreamHandler()
+    location = locate(folder)
+    job = Job(location.name, location.parent)
+    reporter = _Reporter(job)
+    handler = logging.StreamHandler()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
     handler.addFilter(reporter.notice_step)
@@ -114,18 +113,20 @@ def main(folder: str, scheduler: str | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     ending: dict[str, Any] = {"state": "done", "step": None, "progress": None}
-    period = _BEAT_SECONDS if isinstance(place, Path) else _BEAT_SECONDS_REMOTE
+    period = _BEAT_SECONDS if isinstance(location, Path) else _BEAT_SECONDS_REMOTE
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, _stop)
         with keeping_interrupts(), heartbeat(reporter.beat, period):
-            if (place / CANCEL).exists():
+            if (location / CANCEL).exists():
                 raise KeyboardInterrupt
             _work(job, reporter, scheduler)
             _ignore_stops()
     except KeyboardInterrupt as stop:
         error = f"it was stopped by {stop}, as at a time limit; submit it again to resume"
-        ending = {"state": "cancelled"} if (place / CANCEL).exists() else {"state": "failed", "error": error}
+        ending = (
+            {"state": "cancelled"} if (location / CANCEL).exists() else {"state": "failed", "error": error}
+        )
     except Exception as error:
         _ignore_stops()
         if not isinstance(error, TndError):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -67,16 +68,18 @@ class Job:
 
     def __init__(self, id: str, jobs: Location | None = None) -> None:
         jobs = jobs or jobs_folder()
-        self.id, self.folder = id, jobs / id
+        self.id = id
+        self.folder = jobs / id
         self.request = read_json(self.folder / REQUEST) if _ID.fullmatch(id) else {}
         if not self.request:
-            raise unknown_name("job", id, [place.name for place in children(jobs)][-10:])
+            raise unknown_name("job", id, [location.name for location in children(jobs)][-10:])
 
     def __repr__(self) -> str:
         return f"tnd.Job({self.id!r})"
 
     def status(self) -> JobStatus:
-        launch, note = read_json(self.folder / LAUNCH), read_json(self.folder / STATUS)
+        launch = read_json(self.folder / LAUNCH)
+        note = read_json(self.folder / STATUS)
         if note.get("state") not in ENDED and (ending := self._ending(launch, note)):
             note = read_json(self.folder / STATUS)  # it may have ended in good order meanwhile
             if note.get("state") not in ENDED:
@@ -149,9 +152,8 @@ class Job:
             time.sleep(min(0.1 + waited / 20, 5 if timeout is None else min(5, timeout - waited)))
 
     def wait(self, timeout: float | None = None, check: bool = True) -> JobStatus:
-        """Its status once it has ended, or after `timeout` seconds. With `check`, only done returns."""
-        for status in self._polled(timeout):  # noqa: B007
-            pass
+        """Its status once it has ended, or after `timeout` seconds. `check` raises unless it is done."""
+        (status,) = deque(self._polled(timeout), maxlen=1)
         if check and status.state not in ENDED:
             raise JobTimeoutError(f"the job {self.id} is still {status.state} after {timeout:g} s")
         if check and status.state != "done":
@@ -182,7 +184,5 @@ class Job:
 def list_jobs() -> list[Job]:
     """Every submitted job, oldest first."""
     folder = jobs_folder()
-    places = [place for place in children(folder) if _ID.fullmatch(place.name) and (place / REQUEST).exists()]
-    return sorted(
-        (Job(place.name, folder) for place in places), key=lambda job: job.request["submitter"]["heard"]
-    )
+    ids = [each.name for each in children(folder) if _ID.fullmatch(each.name) and (each / REQUEST).exists()]
+    return sorted((Job(id, folder) for id in ids), key=lambda job: job.request["submitter"]["heard"])

@@ -40,7 +40,7 @@ def launcher(cluster: ClusterOptions) -> Callable[[Job], dict[str, Any]]:
 
 
 def _spawn(folder: Location, *arguments: str, environment: dict[str, str] | None = None) -> dict[str, Any]:
-    """In a session of its own, which neither a closed terminal nor the death of this process ends."""
+    """Start the driver in a session of its own, so that it outlives the terminal and this process."""
     with local_log(folder).open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, *_DRIVER, str(folder), *arguments],
@@ -56,14 +56,14 @@ def _spawn(folder: Location, *arguments: str, environment: dict[str, str] | None
 
 
 def _spawn_beside_worker(folder: Location, dask_worker: Any) -> dict[str, Any]:
-    """It reaches the scheduler as the worker does."""
+    """Start the driver with the worker's scheduler address and certificates."""
     files = jobqueue.key_files(dask_worker.security)
     environment = {jobqueue.tls_variable("client", role): path for role, path in files.items()}
     return _spawn(folder, dask_worker.scheduler.address, environment=environment)
 
 
 def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
-    """Not as a task, which the scheduler may forget or run twice, and which dies with its worker."""
+    """Start the driver beside a worker. A task could be forgotten, run twice, or die with its worker."""
     from tnd.api.shared_storage import check_shared_storage
     from tnd.cluster.connect import join
 
@@ -78,41 +78,42 @@ def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
 
 
 def _through_sbatch(profile: Profile, kind: type, job: Job) -> dict[str, Any]:
-    of_workers, driver = partial(jobqueue.setting, kind, profile.options), profile.driver
-    memory = parse_memory(driver.memory or of_workers("memory"))
+    worker_setting = partial(jobqueue.setting, kind, profile.options)
+    driver = profile.driver
+    memory = parse_memory(driver.memory or worker_setting("memory"))
     values = {
         "job-name": f"tnd-{Path(job.request['path']).stem}",
         "ntasks": 1,
         "cpus-per-task": driver.cores,
         "mem": f"{math.ceil(memory / 2**20)}M",
-        "time": driver.walltime or of_workers("walltime"),
-        "partition": driver.queue or of_workers("queue"),
-        "account": of_workers("account"),
+        "time": driver.walltime or worker_setting("walltime"),
+        "partition": driver.queue or worker_setting("queue"),
+        "account": worker_setting("account"),
         "output": os.devnull,  # its name would be read as a pattern; the script opens the log itself
-        **_schedule(job),
+        **_timing_flags(job),
     }
-    skipped = of_workers("job_directives_skip") or ()
+    skipped = worker_setting("job_directives_skip") or ()
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
     flags = [
         flag for flag in flags if not any(skip.startswith("--") and flag.startswith(skip) for skip in skipped)
     ]
     # Later options win, and the workers' own must not rename or resize the driver.
-    inherited = of_workers("job_extra_directives") or () if driver.directives is None else ()
+    inherited = worker_setting("job_extra_directives") or () if driver.directives is None else ()
     before, after = (
         [word for line in lines for word in shlex.split(line)]
         for lines in (inherited, driver.directives or ())
     )
     script = [
-        of_workers("shebang") or "#!/usr/bin/env bash",
+        worker_setting("shebang") or "#!/usr/bin/env bash",
         f"exec >>{shlex.quote(str(local_log(job.folder)))} 2>&1",
-        *(of_workers("job_script_prologue") or ()),
+        *(worker_setting("job_script_prologue") or ()),
         f"exec {jobqueue.python_command(kind, profile.options)} {shlex.join([*_DRIVER, str(job.folder)])}",
     ]
     return {"slurm": slurm.submit("\n".join(script) + "\n", [*before, *flags, *after])}
 
 
-def _schedule(job: Job) -> dict[str, str]:
-    """The driver would wait by itself, but here Slurm does it without holding a node."""
+def _timing_flags(job: Job) -> dict[str, str]:
+    """sbatch's flags for `begin` and `after`, so that waiting holds no node."""
     flags = {}
     if job.request["begin"]:
         flags["begin"] = f"now+{max(0, math.ceil(job.request['begin'] - time.time()))}"

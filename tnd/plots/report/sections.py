@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.plots import figures as figure_plots
+from tnd.plots import summaries
 from tnd.plots.sheet import Sheet
 
 
@@ -36,10 +36,10 @@ def of_figures(title: str, summary: Mapping[str, Any]) -> Section:
             if name in figures and isinstance(value, list) and len(value) == len(summary["rank"])
         }
         rows = pd.DataFrame(columns).to_dict("records")
-        return replace(section, rows=rows, sheet=figure_plots.rank_choice(summary))
+        return replace(section, rows=rows, sheet=summaries.rank_choice(summary))
     if along := [name for name in figures if name.endswith("_along")]:
         errors = {name: np.array(figures.pop(name), float) for name in along}
-        return replace(section, sheet=figure_plots.errors_along(_labelled(errors, figures)))
+        return replace(section, sheet=summaries.errors_along(_labelled(errors, figures)))
     return section
 
 
@@ -61,7 +61,7 @@ def _parsed(texts: list[str]) -> Any:
 
 def of_measures(title: str, measures: xr.Dataset) -> Section:
     figures = {str(name): measure.item() for name, measure in measures.items() if not measure.ndim}
-    return Section(title, figures, sheet=figure_plots.errors_along(measures))
+    return Section(title, figures, sheet=summaries.errors_along(measures))
 
 
 def of_model(title: str, model: Any) -> Section:
@@ -92,4 +92,4 @@ def of_sweep(title: str, rows: Sequence[Mapping[str, Any]], swept: Sequence[str]
         if name not in (*swept, "warnings") and table[name].map(repr).nunique() == 1
     }
     differing = table[[name for name in brief if name not in shared]].to_dict("records")
-    return Section(title, shared, differing, figure_plots.sweep(table, swept))
+    return Section(title, shared, differing, summaries.sweep(table, swept))

@@ -1,4 +1,4 @@
-"""The sheets of results that are only figures: a choice of rank, errors along a dim, and a sweep."""
+"""The sheets of results that are no models: a choice of rank, errors along a dim, and a sweep."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -37,7 +37,7 @@ def _by_rank(
 
 
 def rank_choice(summary: Mapping[str, Any]) -> Sheet:
-    """From the summary of a `RankSelection`."""
+    """The sheet for the summary of a `RankSelection`."""
     kinds = [
         ("Relative error", {"fitted": "error", "held out": "held_out_error"}, None),
         ("Core consistency (%, 0 if below)", {"": "core_consistency"}, 100),
@@ -52,7 +52,7 @@ def rank_choice(summary: Mapping[str, Any]) -> Sheet:
 
 
 def errors_along(measures: xr.Dataset) -> Sheet | None:
-    """From what `evaluate` gives."""
+    """The sheet for what `evaluate` gives."""
     shown: list[Panel] = [
         partial(panels.pattern, array=errors, title=literal(name).removesuffix("_along").replace("_", " "))
         for name, errors in measures.items()
@@ -65,9 +65,9 @@ def _by_option(axes: Axes, table: pd.DataFrame, swept: Sequence[str], figure: st
     """A line along the first option, for each choice of the others."""
     along, *rest = swept
     is_number = table[along].dtype.kind in "iuf"
-    places = table[along] if is_number else table[along].map(str)
+    coordinates = table[along] if is_number else table[along].map(str)
     groups = [", ".join(f"{name}={table[name][row]}" for name in rest) for row in table.index]
-    lines = pd.pivot_table(table, figure, places.to_numpy(), np.array(groups), sort=is_number)
+    lines = pd.pivot_table(table, figure, coordinates.to_numpy(), np.array(groups), sort=is_number)
     title = figure.replace("_", " ")
     panels.series(axes, dict(lines.items()), title, along, lines.index if is_number else None)
     if not is_number:

@@ -1,11 +1,11 @@
-"""Figures as strict JSON."""
+"""Makes summaries valid JSON, which has no NaN and no infinity."""
 
 import math
 from typing import Any
 
 
 def strict(value: Any) -> Any:
-    """As JSON has it, where a number that is not finite is null."""
+    """`value` with text for its keys, and None for each number that is not finite."""
     if isinstance(value, dict):
         return {str(key): strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,0 +1,36 @@
+from .api.density import fit_density as fit_density
+from .api.density import fit_pmf as fit_pmf
+from .api.embedding import fit_embedding as fit_embedding
+from .api.ingest import ingest as ingest
+from .api.loading import load_model as load_model
+from .api.presenting import report as report
+from .api.tensors import cp as cp
+from .api.tensors import evaluate as evaluate
+from .api.tensors import generate as generate
+from .api.tensors import select_rank as select_rank
+from .api.tensors import svd as svd
+from .api.tensors import tt as tt
+from .api.tensors import tucker as tucker
+from .engine.progress import show_progress as show_progress
+from .errors import ClusterError as ClusterError
+from .errors import InputError as InputError
+from .errors import MemoryBudgetError as MemoryBudgetError
+from .errors import TndError as TndError
+from .evaluation.rank import RankSelection as RankSelection
+from .models.decompositions.conversion import from_tensorly as from_tensorly
+from .models.decompositions.cp import CpModel as CpModel
+from .models.decompositions.svd import SvdModel as SvdModel
+from .models.decompositions.tt import TtModel as TtModel
+from .models.decompositions.tucker import TuckerModel as TuckerModel
+from .models.density.model import DensityModel as DensityModel
+from .models.embedding.model import EmbeddingModel as EmbeddingModel
+from .pipeline.jobs.job import Job as Job
+from .pipeline.jobs.job import list_jobs as list_jobs
+from .pipeline.jobs.submit import submit as submit
+from .pipeline.runner import run as run
+from .pipeline.script import params as params
+from .storage.tables.base import Table as Table
+from .storage.tables.opening import open_table as open_table
+from .storage.tensors import open_tensor as open_tensor
+
+__version__: str
