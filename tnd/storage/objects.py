@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 import zarr
+from dask.array.utils import meta_from_array
 
 from tnd.errors import InputError
 from tnd.storage.arrays.file_arrays import VariableArray
@@ -17,7 +18,7 @@ from tnd.storage.formats.zarr_tensor import open_zarr_array
 
 
 def _values(x: Any) -> np.ndarray | da.Array:
-    if isinstance(x, np.ma.MaskedArray) or isinstance(getattr(x, "_meta", None), np.ma.MaskedArray):
+    if isinstance(meta_from_array(x) if isinstance(x, da.Array) else x, np.ma.MaskedArray):
         module: Any = da if isinstance(x, da.Array) else np
         return module.ma.filled(x.astype(np.promote_types(x.dtype, np.float32)), np.nan)
     if isinstance(x, da.Array):
@@ -28,6 +29,15 @@ def _values(x: Any) -> np.ndarray | da.Array:
         return np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot use a {type(x).__name__} as a dense tensor: {error}") from error
+
+
+def _is_loaded(variable: xr.Variable) -> bool:
+    """Whether its values are in memory, where two empty selections are views of one array. None is read."""
+    try:
+        one, other = (variable[(slice(0),) * variable.ndim].data for _ in range(2))
+    except Exception:  # a file's backend, each in its own way
+        return False
+    return not isinstance(one, np.ndarray) or (one.base is not None and one.base is other.base)
 
 
 def as_labelled(x: Any) -> xr.DataArray:
@@ -42,7 +52,7 @@ def as_labelled(x: Any) -> xr.DataArray:
         values = _values(x)
         x = xr.DataArray(values, dims=default_dims(values.ndim)).rename(None)
     check_values(x.shape, x.dtype, x.dims, "the tensor")
-    if x.chunks is None and not x.variable._in_memory:
+    if x.chunks is None and not _is_loaded(x.variable):
         x = x.copy(deep=False, data=lazy_array(VariableArray(x.variable, x.encoding.get("source"))))
     elif (values := _values(x.data)) is not x.data:
         x = x.copy(deep=False, data=values)

@@ -32,12 +32,12 @@ _SIGNATURES = {
 def files_of(path: Any) -> list[Location]:
     """A list keeps its order. Patterns and folders give their files in natural order."""
     files: list[Location] = []
-    for place in path if isinstance(path, list | tuple) else [path]:
-        if not (found := matches(latest_complete(locate(place)))):
-            raise InputError(f"{place} matches no file")
+    for given in path if isinstance(path, list | tuple) else [path]:
+        if not (found := matches(latest_complete(locate(given)))):
+            raise InputError(f"{given} matches no file")
         for location in found:
             if not (_is_remote_store(location) or location.exists()):
-                raise InputError(f"{place if len(found) == 1 else location} does not exist")
+                raise InputError(f"{given if len(found) == 1 else location} does not exist")
             files += arrays_in(location) or [location]
     if not files:
         raise InputError("the list of files is empty")
@@ -47,14 +47,16 @@ def files_of(path: Any) -> list[Location]:
     return files
 
 
-def _is_remote_store(place: Location) -> bool:
+def _is_remote_store(location: Location) -> bool:
     """Its name is taken at its word, since each look at a server costs a round trip."""
-    return not isinstance(place, Path) and place.suffix == ".zarr"
+    return not isinstance(location, Path) and location.suffix == ".zarr"
 
 
-def _holds_files(place: Location) -> bool:
+def _holds_files(location: Location) -> bool:
     """Whether it is a folder that can be listed, and no zarr store."""
-    return place.is_dir() and (isinstance(place, Path) or place.is_listable) and not is_zarr(place)  # type: ignore[arg-type]
+    return (
+        location.is_dir() and (isinstance(location, Path) or location.is_listable) and not is_zarr(location)
+    )  # type: ignore[arg-type]
 
 
 def _holds_tables(folder: Location) -> bool:

@@ -1,7 +1,7 @@
 """Opens a tensor in any supported format, from one file or many, as a lazy, labelled array."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,15 @@ import xarray as xr
 from zarr.abc.store import Store
 
 from tnd.errors import InputError
-from tnd.options.data import RangeReading
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.arrays.file_arrays import NpyArray
-from tnd.storage.arrays.joined import Piece, join
-from tnd.storage.arrays.labelled import default_dims, labelled
+from tnd.storage.arrays.joined import FileTensor, join
 from tnd.storage.arrays.readable import Provenance, readable_of
 from tnd.storage.files.locations import Location, stamp
 from tnd.storage.files.urls import cached_lookups
-from tnd.storage.formats import hdf5
+from tnd.storage.formats.hdf5 import open_hdf5
 from tnd.storage.formats.images import open_image
 from tnd.storage.formats.netcdf import open_netcdf
-from tnd.storage.formats.npz import open_npz
+from tnd.storage.formats.numpy_files import open_npy, open_npz
 from tnd.storage.formats.tiff import open_tiff
 from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.tensor_files import files_of, format_of
@@ -64,11 +61,11 @@ def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray
         return open_long_table(files, options)
     if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
         raise InputError(f"{min(unused)} applies only to CSV and Parquet tables, and {files[0]} is neither")
-    pieces: list[Piece] = []
+    pieces: list[FileTensor] = []
     covered: set[str] = set()
     for file in files:
         if str(file) not in covered:  # each file of an OME-TIFF set opens the whole set
-            pieces.append(Piece(str(file), _open_file(file, options, one_of_many=len(files) > 1)))
+            pieces.append(FileTensor(str(file), _open_file(file, options, one_of_many=len(files) > 1)))
             covered.update(readable_of(pieces[-1].x).paths)
     if len(pieces) == 1 and options.concat_dim is None:
         return pieces[0].x
@@ -76,23 +73,29 @@ def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray
 
 
 def _open_file(file: Location, options: OpenDataOptions, one_of_many: bool) -> xr.DataArray:
-    kind, variable = format_of(file), options.variable
     try:
-        if kind == "table":
-            raise InputError(f"{file} is a table, and the files before it are not")
-        if kind == "TIFF" and options.concat_dim in ("t", "z", "y", "x"):
-            # Positions count from each file's own start.
-            x = open_tiff(file, variable).drop_vars(options.concat_dim, errors="ignore")
-            return _named(x, options.dim_names, file)
-        if kind == ".npz":
-            return _named(open_npz(file, variable, options.dim_names), options.dim_names, file)
-        if kind in _CF_OPENERS:
-            return _named(_CF_OPENERS[kind](file, variable, options.valid_range), options.dim_names, file)
-        return _named(_OPENERS[kind](file, variable), options.dim_names, file)
+        return _named(_open_by_format(file, options), options.dim_names, file)
     except InputError as error:
         if one_of_many and str(file) not in str(error):
             raise InputError(f"{file}: {error}") from error
         raise
+
+
+def _open_by_format(file: Location, options: OpenDataOptions) -> xr.DataArray:
+    kind, variable = format_of(file), options.variable
+    if kind == "table":
+        raise InputError(f"{file} is a table, and the files before it are not")
+    if kind == "TIFF":
+        # Positions count from each file's own start, so they cannot label the dim that joins files.
+        restarting = {"t", "z", "y", "x"} & {options.concat_dim}
+        x = open_tiff(file, variable)
+        return x.drop_vars(restarting, errors="ignore") if restarting else x
+    if kind == ".npz":
+        return open_npz(file, variable, options.dim_names)
+    if kind in (".npy", "image"):
+        return open_npy(file, variable) if kind == ".npy" else open_image(file, variable)
+    opener = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "HDF5": open_hdf5}[kind]
+    return opener(file, variable, options.valid_range)
 
 
 def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.DataArray:
@@ -101,32 +104,9 @@ def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.Data
     if len(dims) != x.ndim or len(set(dims)) < len(dims):
         raise InputError(f"dim_names needs {x.ndim} different names for {file}, whose shape is {x.shape}")
     # Names go by position, so a known name in another place would mislabel the data.
-    if moved := [
-        new for old, new in zip(x.dims, dims, strict=True) if new != old and new in (*x.dims, *x.coords)
-    ]:
+    renamed = {old: new for old, new in zip(x.dims, dims, strict=True) if old != new}
+    if moved := [new for new in renamed.values() if new in (*x.dims, *x.coords)]:
         raise InputError(
             f"{file} has the dims {x.dims}; dim_names renames them, and cannot move {moved[0]!r}"
         )
-    return x.rename({old: new for old, new in zip(x.dims, dims, strict=True) if old != new})
-
-
-def _open_npy(path: Location, variable: str | None) -> xr.DataArray:
-    if variable is not None:
-        raise InputError(f"{path} holds one unnamed array, so leave out variable")
-    try:
-        stored = NpyArray(path)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
-    return labelled(stored, default_dims(stored.ndim))
-
-
-_CF_OPENERS: dict[str, Callable[[Location, str | None, RangeReading], xr.DataArray]] = {
-    "zarr": open_zarr_tensor,
-    "NetCDF": open_netcdf,
-    "HDF5": hdf5.open_hdf5,
-}
-_OPENERS: dict[str, Callable[[Location, str | None], xr.DataArray]] = {
-    "TIFF": open_tiff,
-    ".npy": _open_npy,
-    "image": open_image,
-}
+    return x.rename(renamed)

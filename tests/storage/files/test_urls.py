@@ -141,7 +141,7 @@ def test_no_credential_reaches_a_graph(s3, monkeypatch):
     xr.testing.assert_identical(pickle.loads(graph).compute(), X)
 
 
-def test_lasting_errors_are_named_and_never_taken_for_absent_data(s3, monkeypatch, refused):
+def test_permanent_errors_are_named_and_never_taken_for_absent_data(s3, monkeypatch, refused):
     tnd.ingest(X, f"{s3.url}/x.zarr")
     assert f"{s3.url}x does not exist" in refused("ingest", f"{s3.url}/x.zarr", "-o", f"{s3.url}x/y.zarr")
     monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "dummy", "secret": "wrong"})
@@ -177,7 +177,7 @@ class Flaky(SimpleHTTPRequestHandler):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-def test_passing_errors_of_a_web_server_are_retried(tmp_path):
+def test_transient_errors_of_a_web_server_are_retried(tmp_path):
     zarr.consolidate_metadata(write_tensor(tmp_path / "x.zarr", (60, 4, 3)))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Flaky, directory=tmp_path)) as server:
         server.failed = set()

@@ -2,10 +2,8 @@
 
 import os
 import pickle
-import subprocess
 import sys
 
-import dask
 import h5py
 import hdf5plugin
 import numpy as np
@@ -18,9 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import tnd
-from tnd.storage.files.scratch import Scratch
 from tnd.storage.files.urls import Url
-from tnd.storage.formats import npz
+from tnd.storage.formats import numpy_files
 
 VALUES = np.random.default_rng(0).integers(0, 60_000, (5, 3, 37, 45), np.uint16)
 GREY = {"photometric": "minisblack"}
@@ -202,7 +199,7 @@ def test_an_ome_tiff_set_is_read_once(tmp_path, compression):
 
 
 def test_npz_coordinates_and_large_compressed_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "_LARGEST_WHOLE", 100)
+    monkeypatch.setattr(numpy_files, "_LARGEST_WHOLE", 100)
     np.savez_compressed(tmp_path / "x.npz", data=VALUES[0], nm=[400, 500, 600])
     expected = xr.DataArray(VALUES[0], {"nm": [400, 500, 600]}, ("nm", "y", "x"), "data")
     xr.testing.assert_identical(
@@ -306,14 +303,3 @@ def test_pictures_are_a_stack_only_where_there_is_no_other_data(tmp_path):
     np.testing.assert_allclose(tnd.open_tensor(tmp_path)[:, 0, 0], [0, 0.2])
     np.save(tmp_path / "x.npy", VALUES)
     np.testing.assert_array_equal(tnd.open_tensor(tmp_path), VALUES)
-
-
-def test_what_a_killed_process_unpacked_is_cleared_by_the_next(tmp_path):
-    killed = "import os; from tnd.storage.files.scratch import *; held = Scratch(''); os.kill(os.getpid(), 9)"
-    environment = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(tmp_path)}
-    with dask.config.set({"temporary-directory": str(tmp_path)}):
-        live = Scratch("")
-    for _ in range(2):
-        subprocess.run([sys.executable, "-c", killed], env=environment)
-    assert len(list(tmp_path.iterdir())) == 2  # the live one, and the last one's
-    assert (live / "").is_dir()

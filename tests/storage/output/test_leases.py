@@ -57,7 +57,7 @@ def test_a_run_on_another_machine_holds_its_lease_only_while_it_is_heard_of(fold
 
 def test_a_lease_that_could_not_be_removed_does_not_block_its_own_process(folder, monkeypatch):
     with monkeypatch.context() as patch, hold(folder, "it"):
-        patch.setattr("tnd.storage.output.leases.remove", lambda note: (folder / "absent").read_bytes())
+        patch.setattr("tnd.storage.output.leases.remove", lambda lease: (folder / "absent").read_bytes())
     assert len(children(folder)) == 1
     with hold(folder, "it") as own:
         assert children(folder) == [own]

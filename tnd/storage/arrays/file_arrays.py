@@ -64,29 +64,23 @@ class RawArray(FillingReadable):
             raise InputError(f"cannot read {self.path}, which may have changed meanwhile: {error}") from error
 
     def _request(self, url: Url, box: Box, out: np.ndarray, shape: Shape) -> None:
-        """In runs that span the last modes, where those are short or wanted whole."""
+        """Read from a server, in runs that span the last modes, where those are short or wanted whole."""
         dtype = self._header.dtype
         sizes = [math.prod(shape[mode + 1 :]) * dtype.itemsize for mode in range(self.ndim)]
         mode = next(mode for mode, size in enumerate(sizes) if size <= RUN_BYTES)
         step = (*[1] * mode, 4 * RUN_BYTES // sizes[mode], *shape[mode + 1 :])
         parts = list(split(box, step))
-        places = [
-            ByteRange(
-                url.name,
-                self._start
-                + sum(side.start * size for side, size in zip(part, sizes[: mode + 1], strict=False)),
-                extent(part)[mode] * sizes[mode],
-            )
-            for part in parts
-        ]
-        with closing(fetch(UrlStore.at(url.parent, read_only=True), places, len(places))) as streams:
+        ranges = []
+        for part in parts:
+            offset = sum(part[m].start * sizes[m] for m in range(mode + 1))
+            ranges.append(ByteRange(url.name, self._start + offset, extent(part)[mode] * sizes[mode]))
+        with closing(fetch(UrlStore(url.parent, read_only=True), ranges, len(ranges))) as streams:
             for part, stream in zip(parts, streams, strict=True):
                 if stream is None:
                     raise EOFError("it is gone")
-                rows = np.frombuffer(stream.read(), dtype).reshape(
-                    *extent(part)[: mode + 1], *shape[mode + 1 :]
-                )
-                copy_into(out[within(part, box)], rows[whole(rows.shape[: mode + 1]) + box[mode + 1 :]])
+                leading = extent(part)[: mode + 1]
+                rows = np.frombuffer(stream.read(), dtype).reshape(leading + shape[mode + 1 :])
+                copy_into(out[within(part, box)], rows[whole(leading) + box[mode + 1 :]])
 
 
 class NpyArray(RawArray):

@@ -1,6 +1,6 @@
 """Joins the tensors of many files along one dim, after checking that they belong together."""
 
-import bisect
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import PurePath
@@ -18,7 +18,7 @@ from tnd.storage.arrays.readable import FillingReadable, Readable, readable_of
 _NEW_DIM = "file"
 
 
-class Piece(NamedTuple):
+class FileTensor(NamedTuple):
     file: str
     x: xr.DataArray
 
@@ -31,11 +31,11 @@ class JoinedArray(FillingReadable):
         lead = (1,) * stacked
         shapes = [lead + part.shape for part in parts]
         self._starts = [0, *accumulate(shape[mode] for shape in shapes)]
-        self.shape = _with(shapes[0], mode, self._starts[-1])
+        self.shape = _replaced(shapes[0], mode, self._starts[-1])
         self.dtype = np.result_type(*{part.dtype for part in parts})
         units = [lead + unit for unit in max(parts, key=lambda part: np.prod(part.units[-1])).units]
         # Blocks that span the other dims open the fewest files.
-        self.units = (_with(self.shape, mode, min(units[0][mode], self.shape[mode])), *units)
+        self.units = (_replaced(self.shape, mode, min(units[0][mode], self.shape[mode])), *units)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -43,12 +43,10 @@ class JoinedArray(FillingReadable):
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
         side, starts = box[self._mode], self._starts
-        for number in range(
-            bisect.bisect_right(starts, side.start) - 1, bisect.bisect_left(starts, side.stop)
-        ):
+        for number in range(bisect_right(starts, side.start) - 1, bisect_left(starts, side.stop)):
             low, high = max(side.start, starts[number]), min(side.stop, starts[number + 1])
             target = out[(*[slice(None)] * self._mode, slice(low - side.start, high - side.start))]
-            inner = _with(box, self._mode, slice(low - starts[number], high - starts[number]))
+            inner = _replaced(box, self._mode, slice(low - starts[number], high - starts[number]))
             part, target = self._parts[number], target[0, ...] if self._stacked else target
             if part.dtype == target.dtype:
                 part.read_into(inner[self._stacked :], target)
@@ -62,11 +60,12 @@ class JoinedArray(FillingReadable):
         return sum(part.absent_chunks() for part in self._parts)
 
 
-def _with(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
+def _replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
 
-def join(pieces: list[Piece], dim: Hashable | None) -> xr.DataArray:
+def join(pieces: list[FileTensor], dim: Hashable | None) -> xr.DataArray:
+    """One lazy tensor of all files, along `dim`, or else along the dim that their labels suggest."""
     if dim is not None and any(dim in x.dims for _, x in pieces):
         pieces = [piece if dim in piece.x.dims else _as_one_step(piece, pieces, dim) for piece in pieces]
     for piece in pieces[1:]:
@@ -84,13 +83,13 @@ def join(pieces: list[Piece], dim: Hashable | None) -> xr.DataArray:
     return x.assign_coords(_coordinates(pieces, dim))
 
 
-def _as_one_step(piece: Piece, pieces: list[Piece], dim: Hashable) -> Piece:
+def _as_one_step(piece: FileTensor, pieces: list[FileTensor], dim: Hashable) -> FileTensor:
     """A file of one step, such as the last page of a recording, may lack the dim that the others have."""
     x = piece.x
     if next(other.dims.index(dim) for _, other in pieces if dim in other.dims) > 0:
         return piece
     step = labelled(JoinedArray([readable_of(x)], 0, stacked=True), (dim, *x.dims), x.name, x.attrs)  # type: ignore[arg-type]
-    return Piece(piece.file, step.assign_coords(x.expand_dims([dim]).coords))
+    return FileTensor(piece.file, step.assign_coords(x.expand_dims([dim]).coords))
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -112,7 +111,7 @@ def _is_time(x: xr.DataArray, name: Hashable) -> bool:
     return dated or str(name).lower() == "time"
 
 
-def _joining_dim(pieces: list[Piece]) -> Hashable:
+def _joining_dim(pieces: list[FileTensor]) -> Hashable:
     """The dim whose labels differ, or else time, or else a new one."""
     first = pieces[0].x
     changing = [
@@ -124,13 +123,8 @@ def _joining_dim(pieces: list[Piece]) -> Hashable:
     times = [name for name in dict.fromkeys([*first.dims, *changing]) if _is_time(first, name)]
     along_dims = [name for name in changing if name in first.dims]
     changing_times = [name for name in changing if name in times]
-    for choice in (
-        [name for name in along_dims if name in times],
-        changing_times,
-        along_dims,
-        times,
-        changing,
-    ):
+    changing_time_dims = [name for name in along_dims if name in times]
+    for choice in (changing_time_dims, changing_times, along_dims, times, changing):
         if len(choice) > 1:
             raise InputError(
                 f"{pieces[0].file} and the other files could be joined along {choice[0]!r} or "
@@ -141,7 +135,7 @@ def _joining_dim(pieces: list[Piece]) -> Hashable:
     return _NEW_DIM
 
 
-def _require_same_quantity(first: Piece, other: Piece) -> None:
+def _require_same_quantity(first: FileTensor, other: FileTensor) -> None:
     a, b = first.x, other.x
     facts = {"variable": (a.name, b.name), "dims": (a.dims, b.dims)}
     facts["units"] = (a.attrs.get("units"), b.attrs.get("units"))
@@ -152,7 +146,7 @@ def _require_same_quantity(first: Piece, other: Piece) -> None:
             raise InputError(f"{other.file} has the {what} {found!r}, but {first.file} has {expected!r}")
 
 
-def _require_same_grid(first: Piece, other: Piece, dim: Hashable) -> None:
+def _require_same_grid(first: FileTensor, other: FileTensor, dim: Hashable) -> None:
     a, b = first.x, other.x
 
     def differ(what: str, found: object, expected: object) -> InputError:
@@ -165,9 +159,8 @@ def _require_same_grid(first: Piece, other: Piece, dim: Hashable) -> None:
             raise differ(f"the size of {name}", b.sizes[name], a.sizes[name])
     for name in (*a.dims, dim):
         if (name in a.coords) != (name in b.coords):
-            raise differ(
-                f"the coordinate {name}", *("there" if name in x.coords else "absent" for x in (b, a))
-            )
+            states = ("there" if name in x.coords else "absent" for x in (b, a))
+            raise differ(f"the coordinate {name}", *states)
     for name, expected in a.coords.variables.items():
         if (found := b.coords.variables.get(name)) is None:
             continue
@@ -178,7 +171,7 @@ def _require_same_grid(first: Piece, other: Piece, dim: Hashable) -> None:
                 raise differ(f"{name}[{', '.join(map(str, at))}]", found.values[at], expected.values[at])
 
 
-def _in_order(pieces: list[Piece], dim: Hashable) -> list[Piece]:
+def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
     """By their labels where those are numbers or times, and otherwise as they were given."""
     if dim not in pieces[0].x.coords:
         return pieces
@@ -211,7 +204,7 @@ def _in_order(pieces: list[Piece], dim: Hashable) -> list[Piece]:
     return [pieces[number] for number in order[:: -1 if falling else 1]]
 
 
-def _coordinates(pieces: list[Piece], dim: Hashable) -> dict[Hashable, xr.Variable]:
+def _coordinates(pieces: list[FileTensor], dim: Hashable) -> dict[Hashable, xr.Variable]:
     """Those that all files have. A scalar that differs between them comes to run along `dim`."""
     first, joined = pieces[0].x, {}
     for name, coordinate in first.coords.variables.items():

@@ -26,7 +26,8 @@ def check_values(shape: Sequence[int], dtype: Any, dims: Sequence[Hashable], wha
             raise InputError(f"{what} is empty: dim {dim!r} has size 0")
 
 
-def _described_by(raw: xr.Dataset, attribute: str) -> set[str]:
+def _named_in(raw: xr.Dataset, attribute: str) -> set[str]:
+    """The variables that this attribute names anywhere in the dataset."""
     texts = [attrs.get(attribute, "") for attrs in (raw.attrs, *(v.attrs for v in raw.variables.values()))]
     return {name for text in texts for name in str(text).split()}
 
@@ -35,13 +36,13 @@ def only_variable(raw: xr.Dataset, variable: str | None, path: object) -> str:
     """The variable that was asked for, or the only one that can be meant."""
     if variable in raw.variables:
         return str(variable)
-    helpers = _described_by(raw, "coordinates") | _described_by(raw, "bounds")
-    orders = {str(name): raw.variables[name].ndim for name in raw.data_vars if name not in helpers}
+    auxiliary = _named_in(raw, "coordinates") | _named_in(raw, "bounds")
+    orders = {str(name): raw.variables[name].ndim for name in raw.data_vars if name not in auxiliary}
     return only_array(orders, variable, path)
 
 
 def only_array(orders: Mapping[str, int], variable: str | None, path: object) -> str:
-    """The same among arrays with these names and numbers of dims."""
+    """The array that was asked for, or the only one that can be meant, given each one's number of dims."""
     if variable is not None:
         if variable not in orders:
             raise unknown_name("variable", variable, orders)
@@ -51,6 +52,11 @@ def only_array(orders: Mapping[str, int], variable: str | None, path: object) ->
         found = f"several variables ({', '.join(sorted(tensors)[:50])}); choose one with variable"
         raise InputError(f"{path} holds {found if tensors else 'no variable'}")
     return tensors[0]
+
+
+def require_no_variable(variable: str | None, path: object, what: str = "array") -> None:
+    if variable is not None:
+        raise InputError(f"{path} holds one unnamed {what}, so leave out variable")
 
 
 def shown_label(label: Any) -> str:
@@ -77,7 +83,7 @@ def labelled(
 
 
 def _coordinates(raw: xr.Dataset, sizes: dict[Hashable, int], name: str | None) -> xr.Coordinates:
-    named = _described_by(raw, "coordinates") | set(sizes)
+    named = _named_in(raw, "coordinates") | set(sizes)
     chosen = {
         key: variable
         for key, variable in raw.variables.items()

@@ -8,23 +8,27 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
 
+#: A block is large enough to outweigh the cost of a task, and a run that of a seek.
 BLOCK_BYTES = 32 * 2**20
 RUN_BYTES = 256 * 2**10
+#: A square of this many values a side stays in the cache while it is transposed.
 _TILE_SIDE = 128
-_PREFIX = "tnd-read-"
 
 
 class Provenance(NamedTuple):
+    """The options and the files that a tensor was opened from."""
+
     options: dict[str, Any]
     #: The files in order, each with its stamp from before it was opened; None for a store or a URL.
     files: dict[str, str | None]
 
 
 class Readable(ABC):
-    """A task that holds one of these reads its own blocks, so passes need no task for each chunk."""
+    """An array that reads one box at a time. A task reads its own blocks from it, with no graph of chunks."""
 
     shape: Shape
     dtype: np.dtype
@@ -80,7 +84,7 @@ class Readable(ABC):
 
 
 class FillingReadable(Readable):
-    """One that can put its values straight into a part of a larger array."""
+    """A `Readable` that can put its values straight into a part of a larger array."""
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)
@@ -121,16 +125,30 @@ def best_unit(units: tuple[Shape, ...], limit: float) -> Shape:
     return next((unit for unit in units if math.prod(unit) <= limit), units[-1])
 
 
+class _Leaf:
+    """Stands for a `Readable` in a dask graph, and knows which dask array does nothing but read it."""
+
+    def __init__(self, readable: Readable) -> None:
+        self.readable = readable
+        self.shape, self.dtype, self.ndim = readable.shape, readable.dtype, readable.ndim
+        self.token = self.array_name = f"tnd-read-{uuid.uuid4().hex}"
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return self.readable[key]
+
+
 def lazy_array(readable: Readable, chunks: Any = None) -> da.Array:
     # A smaller array gets smaller chunks, so that what is computed from it fits a small budget too.
     nbytes = math.prod(readable.shape) * readable.dtype.itemsize
     limit = min(max(nbytes // 64, 2**20), BLOCK_BYTES) // readable.dtype.itemsize
-    return da.from_array(
-        readable,
-        chunks=chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit, evenly=True),
-        name=_PREFIX + uuid.uuid4().hex,
-        meta=np.empty((0,) * readable.ndim, readable.dtype),
-    )
+    chunks = chunks or grow(best_unit(readable.units, 2 * limit), readable.shape, limit, evenly=True)
+    leaf = _Leaf(readable)
+    array = da.from_array(leaf, chunks, name=leaf.token, meta=np.empty((0,) * leaf.ndim, leaf.dtype))
+    leaf.array_name = array.name  # with array.query-planning, dask chooses its own
+    return array
 
 
 def readable_of(x: Any) -> Readable:
@@ -140,10 +158,9 @@ def readable_of(x: Any) -> Readable:
 
 def readables_behind(array: Any) -> dict[str, Readable]:
     """Every `Readable` that a dask array draws on, by the name of the dask array in front of it."""
-    graph = array.__dask_graph__() if dask.is_dask_collection(array) else None
-    layers = getattr(graph, "layers", {})
-    return {
-        key.removeprefix("original-"): layer[key]
-        for key, layer in layers.items()
-        if str(key).startswith(f"original-{_PREFIX}")
-    }
+    graph = array.__dask_graph__() if dask.is_dask_collection(array) else {}
+    layers = [graph]
+    if isinstance(graph, HighLevelGraph):  # the other layers hold only tasks, which are slow to list
+        layers = [layer for layer in graph.layers.values() if layer.is_materialized()]
+    leaves = (node for layer in layers for node in layer.values() if isinstance(node, _Leaf))
+    return {leaf.array_name: leaf.readable for leaf in leaves}

@@ -13,23 +13,23 @@ from typing import Any, BinaryIO
 import numcodecs
 import numpy as np
 import zarr
-from zarr.core.sync import sync
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape
 from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid, chunks_in
 from tnd.storage.arrays.chunks.decoding import Coding
-from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local
+from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local, submit
 from tnd.storage.arrays.readable import contiguous_unit, native
 
 #: Codecs of format 3 that numcodecs decodes without their settings, and those that are its own.
 _STANDARD = {"zstd", "gzip", "blosc", "crc32c"}
-_BORROWED = {
+_NUMCODECS = {
     f"numcodecs.{name}" for name in ("blosc", "bz2", "gzip", "lz4", "lzma", "shuffle", "zlib", "zstd")
 }
+#: The offset of an absent chunk in the index of a shard.
 _ABSENT = 2**64 - 1
 #: Codecs make no chunk larger than this many times its values, plus these bytes.
-_MOST_GROWTH, _MOST_HEADERS = 32, 2**16
+_MAX_GROWTH, _MAX_HEADERS = 32, 2**16
 
 
 def _numcodecs_of(array: zarr.Array) -> list[dict[str, Any]]:
@@ -48,7 +48,7 @@ def _coding(shape: Shape, dtype: np.dtype, codecs: Sequence[dict[str, Any]]) -> 
             dtype = dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
         elif name in _STANDARD:
             steps.append({"id": name})
-        elif name in _BORROWED:
+        elif name in _NUMCODECS:
             steps.append({**settings, "id": name.removeprefix("numcodecs.")})
         else:
             return None
@@ -59,7 +59,9 @@ class ZarrArray(ChunkedArray):
     """With `complete`, every chunk is known to have been written, so an absent one is an error."""
 
     def __init__(self, array: zarr.Array, path: str | None, complete: bool = False) -> None:
-        self.array, self.store, self.path, self.complete = array, array.store, path, complete
+        self.array, self.store = array, array.store
+        self.path = path
+        self.complete = complete
         self.shape, self.dtype = array.shape, native(array.dtype)
         try:
             self.chunks, shards = array.chunks, array.shards
@@ -96,11 +98,11 @@ class ZarrArray(ChunkedArray):
     def absent_chunks(self) -> int:
         if not self.store.supports_listing:
             return 0
-        stored = set(sync(self._stored_keys()))
+        stored = submit(self._stored_keys()).result()
         return sum(self._key(i) not in stored for i in np.ndindex(*chunk_grid(self.shape, self.units[0])))
 
-    async def _stored_keys(self) -> list[str]:
-        return [key async for key in self.store.list_prefix(self._prefix)]
+    async def _stored_keys(self) -> set[str]:
+        return {key async for key in self.store.list_prefix(self._prefix)}
 
     def _key(self, index: Shape) -> str:
         return self._prefix + self.array.metadata.encode_chunk_key(index)
@@ -112,8 +114,8 @@ class ZarrArray(ChunkedArray):
 
     def _require_whole_shards(self, box: Box) -> None:
         """zarr takes a chunk that lies past the end of its shard, and an empty shard, for absent."""
-        places = sorted(filter(None, self.places(chunks_in(box, self.chunks))))
-        ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in places}
+        ranges = sorted(filter(None, self.ranges(chunks_in(box, self.chunks))))
+        ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in ranges}
         deque(fetch(self.store, list(ends.values())), 0)
 
     def fill_value(self, index: Shape) -> Any:
@@ -121,20 +123,20 @@ class ZarrArray(ChunkedArray):
             raise EOFError(f"{self._key(index)} is missing")
         return 0 if self.array.fill_value is None else self.array.fill_value
 
-    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None]:
+    def ranges(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None]:
         if not self._sharding:
             return [ByteRange(self._key(index)) for index in indices]
         outer, inner = np.divmod(indices, chunk_grid(self.units[0], self.chunks))
         shards, members = np.unique(outer, axis=0, return_inverse=True)
         keys = [self._key(tuple(shard)) for shard in shards.tolist()]
-        places: list[ByteRange | None] = [None] * len(indices)
-        with closing(fetch(self.store, list(map(self._place_of_index, keys)))) as streams:
+        ranges: list[ByteRange | None] = [None] * len(indices)
+        with closing(fetch(self.store, list(map(self._range_of_index, keys)))) as streams:
             for shard, (key, stream) in enumerate(zip(keys, streams, strict=True)):
                 numbers = np.flatnonzero(members.ravel() == shard)
-                ranges = [] if stream is None else self._index(stream)[tuple(inner[numbers].T)].tolist()
-                for number, (start, size) in zip(numbers, ranges, strict=False):
-                    places[number] = None if start == _ABSENT else ByteRange(key, start, size)
-        return places
+                entries = [] if stream is None else self._index(stream)[tuple(inner[numbers].T)].tolist()
+                for number, (start, size) in zip(numbers, entries, strict=False):
+                    ranges[number] = None if start == _ABSENT else ByteRange(key, start, size)
+        return ranges
 
     def _find_index_coding(self) -> Coding | None:
         """A shard's index holds the offset and size of each chunk, and usually a checksum."""
@@ -143,7 +145,7 @@ class ZarrArray(ChunkedArray):
         is_usual = coding and coding.codecs in ([], [{"id": "crc32c"}])
         return coding if is_usual else None
 
-    def _place_of_index(self, key: str) -> ByteRange:
+    def _range_of_index(self, key: str) -> ByteRange:
         coding = self._index_coding
         size = math.prod(coding.shape) * 8 + 4 * len(coding.codecs)
         location = self._sharding["index_location"]
@@ -156,7 +158,7 @@ class ZarrArray(ChunkedArray):
         index = index.transpose(np.argsort(coding.order))
         if not coding.codecs:  # without a checksum, any bytes at the end of a shard pass for its index
             sizes = index[(index != _ABSENT).any(axis=-1)][:, 1]
-            most = _MOST_GROWTH * math.prod(self.chunks) * self.dtype.itemsize + _MOST_HEADERS
+            most = _MAX_GROWTH * math.prod(self.chunks) * self.dtype.itemsize + _MAX_HEADERS
             if not np.all((sizes > 0) & (sizes <= most)):
                 raise ValueError("the index of its shard makes no sense")
         return index

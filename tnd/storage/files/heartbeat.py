@@ -1,4 +1,4 @@
-"""Tells whether the process that left a note is still alive."""
+"""Heartbeats, which tell whether a process is still alive."""
 
 import os
 import socket
@@ -15,6 +15,8 @@ import psutil
 from tnd.errors import TndError
 
 _LEASE_SECONDS = 30
+#: Seconds. The boot time is known only to a second, so two readings of one start can differ.
+_START_TOLERANCE = 2
 
 
 def lease_seconds() -> float:
@@ -28,25 +30,25 @@ def _machine() -> str:
     return f"{socket.gethostname()}/{numbering.stat().st_ino if numbering.exists() else ''}"
 
 
-def _birth(pid: int) -> float:
-    """Counted from the boot, so that setting the clock does not change it."""
+def _start_time(pid: int) -> float:
+    """When the process started, counted from the boot, so that setting the clock does not change it."""
     return -psutil.boot_time() + psutil.Process(pid).create_time()
 
 
 def heartbeat_record(pid: int | None = None) -> dict[str, Any]:
-    """Which process this is, and when it was last heard of."""
+    """The identity of a process, by default this one, and the present time."""
     pid = pid or os.getpid()
     host = socket.gethostname()
-    return {"host": host, "machine": _machine(), "pid": pid, "birth": _birth(pid), "heard": time.time()}
+    return {"host": host, "machine": _machine(), "pid": pid, "birth": _start_time(pid), "heard": time.time()}
 
 
-def is_alive(note: dict[str, Any]) -> bool | None:
-    """None where the process is on another machine."""
-    if note.get("machine") != _machine():
+def is_alive(record: dict[str, Any]) -> bool | None:
+    """Whether the process of a heartbeat record still runs; None where it is on another machine."""
+    if record.get("machine") != _machine():
         return None
     try:
-        same = abs(_birth(note["pid"]) - note["birth"]) < 2
-        return same and psutil.Process(note["pid"]).status() != psutil.STATUS_ZOMBIE
+        same = abs(_start_time(record["pid"]) - record["birth"]) < _START_TOLERANCE
+        return same and psutil.Process(record["pid"]).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:

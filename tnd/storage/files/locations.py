@@ -19,11 +19,11 @@ Location = Path | Url
 LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
-def locate(place: str | os.PathLike[str] | Url, folder: Location | None = None) -> Location:
+def locate(location: str | os.PathLike[str] | Url, folder: Location | None = None) -> Location:
     """An absolute location, since workers have another working directory. `folder` is where to start."""
-    if isinstance(place, Url):
-        return place
-    text = os.fspath(place).removeprefix("file://")
+    if isinstance(location, Url):
+        return location
+    text = os.fspath(location).removeprefix("file://")
     if "\0" in text:
         raise InputError(f"{text!r} is not a path")
     if re.match(r"[\w+:]{2,}://", text):
@@ -44,7 +44,9 @@ def overlap(first: Location, second: Location) -> bool:
 
 
 def _nested(first: Location, second: Location) -> bool:
-    one, other = (f"{resolved(place)}".rstrip(os.sep).replace(os.sep, "/") + "/" for place in (first, second))
+    one, other = (
+        f"{resolved(location)}".rstrip(os.sep).replace(os.sep, "/") + "/" for location in (first, second)
+    )
     return one.startswith(other) or other.startswith(one)
 
 
@@ -81,12 +83,20 @@ def write_json(location: Location, value: Any) -> None:
 
 
 def read_json(location: Location) -> dict[str, Any]:
-    """One of tnd's own notes; an absent or damaged one is empty."""
+    """One of tnd's own records; an absent or damaged one is empty."""
     try:
         found = json.loads(location.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def copy_files(source: Location, target: Url, names: list[str]) -> None:
+    """Copy or upload the files with these relative paths."""
+    for folder in {(target / name).parent for name in names}:
+        folder.mkdir()
+    method = "cp_file" if isinstance(source, Url) else "put_file"
+    target.each(method, [str(source / name) for name in names], [str(target / name) for name in names])
 
 
 def remove(location: Location) -> None:
@@ -102,6 +112,8 @@ def remove(location: Location) -> None:
 
 
 class Stamp(NamedTuple):
+    """A fingerprint of the files at a location."""
+
     #: It changes whenever a file is added, removed or written, and is None where there is no file.
     digest: str | None
     nbytes: int
@@ -137,7 +149,9 @@ def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:
 
     if not root.is_dir():
         return [described("", root.stat())] if root.exists() else []
-    files, folders, linked, start = [], [str(root)], set(), len(str(root))
+    files, folders = [], [str(root)]
+    followed_links = set()
+    start = len(str(root))
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
@@ -146,8 +160,8 @@ def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:
                         files.append(described(entry.path[start:], entry.stat()))
                 elif entry.is_dir():
                     if entry.is_symlink():  # each link is followed once, so a loop ends
-                        if (link := entry.inode()) in linked:
+                        if (link := entry.inode()) in followed_links:
                             continue
-                        linked.add(link)
+                        followed_links.add(link)
                     folders.append(entry.path)
     return files

@@ -45,16 +45,16 @@ def is_present(location: Path | Url) -> bool:
     return any(found.exists() for found in matches(location))
 
 
-def would_match(pattern: Path | Url, place: Path | Url) -> bool:
-    """Whether something written at `place` would become part of what `pattern` matches."""
+def would_match(pattern: Path | Url, output: Path | Url) -> bool:
+    """Whether something written at `output` would become part of what `pattern` matches."""
     if not is_pattern(pattern):
         return False
-    if isinstance(pattern, Url) or isinstance(place, Url):
-        return place.parent == pattern.parent and fnmatch.fnmatchcase(place.name, pattern.name)
+    if isinstance(pattern, Url) or isinstance(output, Url):
+        return output.parent == pattern.parent and fnmatch.fnmatchcase(output.name, pattern.name)
     folder, rest = _split(pattern)
-    if not place.resolve().is_relative_to(folder.resolve()):
+    if not output.resolve().is_relative_to(folder.resolve()):
         return False
-    names, wanted = place.resolve().relative_to(folder.resolve()).parts, Path(rest).parts
+    names, wanted = output.resolve().relative_to(folder.resolve()).parts, Path(rest).parts
     if "**" in wanted:
         return any(fnmatch.fnmatch(name, wanted[-1]) for name in names)
     return len(names) >= len(wanted) and all(map(fnmatch.fnmatch, names, wanted))

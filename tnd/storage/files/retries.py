@@ -3,8 +3,9 @@
 import errno
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import dask.config
 
@@ -47,6 +48,16 @@ class Backoff:
             logging.getLogger("tnd").info("a request to %s failed; trying again", self._url)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return self._pause
+
+
+def retried(url: object, request: Callable[[], Any]) -> Any:
+    """The result of a request to `url`, which must be safe to repeat."""
+    backoff = Backoff(url)
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            time.sleep(backoff.after(error))
 
 
 @contextmanager

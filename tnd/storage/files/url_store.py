@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, WrapperStore
+from zarr.storage import FsspecStore
 
 from tnd.storage.files.retries import Backoff
 from tnd.storage.files.urls import CONNECTIONS, Url
 
 
 def zarr_store(location: Path | Url | Store) -> Path | Store:
-    return UrlStore.at(location) if isinstance(location, Url) else location
+    return UrlStore(location) if isinstance(location, Url) else location
 
 
 def _tuning(filesystem: Any) -> dict[str, Any]:
@@ -27,36 +27,27 @@ def _tuning(filesystem: Any) -> dict[str, Any]:
     }
 
 
-class UrlStore(WrapperStore[FsspecStore]):
-    """It retries through passing errors, and is pickled as its URL: each worker finds its own credentials."""
+class UrlStore(FsspecStore):
+    """It retries through transient errors, and is pickled as its URL: each worker finds its credentials."""
 
-    def __init__(self, store: FsspecStore, url: Url) -> None:
-        super().__init__(store)
-        self.url = url
-
-    @classmethod
-    def at(cls, url: Url, read_only: bool = False) -> Self:
+    def __init__(self, url: Url, read_only: bool = False) -> None:
         filesystem, path = url.filesystem()
         if filesystem.async_impl:
             filesystem = url.filesystem(asynchronous=True, **_tuning(filesystem))[0]
         else:
             filesystem = AsyncFileSystemWrapper(filesystem, asynchronous=True)
-        return cls(FsspecStore(filesystem, read_only, path), url)
+        super().__init__(filesystem, read_only, path)
+        self.url = url
+        self.supports_listing = url.is_listable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).at, (self.url, self.read_only)
+        return type(self), (self.url, self.read_only)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return str(self.url)
 
-    __repr__ = __str__
-
     def with_read_only(self, read_only: bool = False) -> Self:
-        return self.at(self.url, read_only)
-
-    @property
-    def supports_listing(self) -> bool:
-        return self.url.is_listable
+        return type(self)(self.url, read_only)
 
     async def _retried(self, request: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         backoff = Backoff(self.url)
@@ -74,31 +65,24 @@ class UrlStore(WrapperStore[FsspecStore]):
             yield key
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        return await self._retried(self._store.get, key, prototype, byte_range)
+        return await self._retried(super().get, key, prototype, byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Any) -> Any:
-        return await self._retried(self._store.get_partial_values, prototype, [*key_ranges])
+        return await self._retried(super().get_partial_values, prototype, [*key_ranges])
 
     async def exists(self, key: str) -> bool:
-        return await self._retried(self._store.exists, key)
-
-    async def is_empty(self, prefix: str) -> bool:
-        return await self._retried(self._store.is_empty, prefix)
+        return await self._retried(super().exists, key)
 
     async def set(self, key: str, value: Any) -> None:
-        if isinstance(self._store.fs, AsyncFileSystemWrapper):
+        if isinstance(self.fs, AsyncFileSystemWrapper):
             (self.url / key).parent.mkdir()
-        await self._retried(self._store.set, key, value)
-
-    async def set_if_not_exists(self, key: str, value: Any) -> None:
-        if not await self.exists(key):
-            await self.set(key, value)
+        await self._retried(super().set, key, value)
 
     async def delete(self, key: str) -> None:
-        await self._retried(self._store.delete, key)
+        await self._retried(super().delete, key)
 
     def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        return self._listed(self._store.list_dir, prefix)
+        return self._listed(super().list_dir, prefix)
 
     def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        return self._listed(self._store.list_prefix, prefix)
+        return self._listed(super().list_prefix, prefix)

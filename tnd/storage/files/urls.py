@@ -1,10 +1,13 @@
-"""Places on object stores and other fsspec file systems. Every request is retried through passing errors."""
+"""Locations on object stores and other fsspec file systems.
 
-import asyncio
+universal-pathlib's paths do not serve: they take a file for absent after one 503, where these retry, and the
+look-ups that open a file cost them seven requests to a web server instead of two.
+"""
+
 import io
 import re
-import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,27 +15,31 @@ from pathlib import PurePosixPath
 from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
+from toolz import partition_all
+
 from tnd.errors import InputError, install_command
-from tnd.storage.files.retries import Backoff, StorageError
+from tnd.storage.files.retries import StorageError, retried
 
 #: How many requests to one server can be under way at a time.
 CONNECTIONS = 64
+#: Each waiting request takes memory, and a store can have millions of files.
+_MAX_QUEUED = 1024
 #: The least that a file asks for at once. Most headers fit in it.
 _BUFFER_BYTES = 256 * 2**10
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
 
 
-_memory: ContextVar[dict[Any, Any] | None] = ContextVar("remembered", default=None)
+_lookups: ContextVar[dict[Any, Any] | None] = ContextVar("lookups", default=None)
 
 
 @contextmanager
 def cached_lookups() -> Iterator[None]:
     """Opening a file asks several times what it is and how it begins. In here, that costs one request."""
-    token = _memory.set({})
+    token = _lookups.set({})
     try:
         yield
     finally:
-        _memory.reset(token)
+        _lookups.reset(token)
 
 
 class FileStatus(NamedTuple):
@@ -42,8 +49,8 @@ class FileStatus(NamedTuple):
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
-        told = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
-        return cls(info["size"] or 0, next(told, ""))
+        given = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
+        return cls(info["size"] or 0, next(given, ""))
 
 
 @dataclass(frozen=True)
@@ -108,26 +115,21 @@ class Url:
 
     def request(self, action: Callable[[Any, str], Any]) -> Any:
         """The result of `action(filesystem, path)`, which must be safe to repeat."""
-        backoff = Backoff(self)
-        while True:
-            try:
-                return action(*self.filesystem())
-            except Exception as error:
-                time.sleep(backoff.after(error))
+        return retried(self, lambda: action(*self.filesystem()))
 
-    def _remembered(self, slot: object, ask: Callable[[], Any]) -> Any:
-        if (memory := _memory.get()) is None:
+    def _cached(self, slot: object, ask: Callable[[], Any]) -> Any:
+        if (lookups := _lookups.get()) is None:
             return ask()
-        if memory.get(slot, (None,))[0] != self:
-            memory[slot] = self, ask()
-        return memory[slot][1]
+        if lookups.get(slot, (None,))[0] != self:
+            lookups[slot] = self, ask()
+        return lookups[slot][1]
 
     def _info(self) -> dict[str, Any]:
-        return self._remembered(self, lambda: self.request(lambda fs, path: fs.info(path)))
+        return self._cached(self, lambda: self.request(lambda fs, path: fs.info(path)))
 
-    def beginning(self, size: int) -> bytes:
-        """The first bytes, of which only the last file's are remembered."""
-        return self._remembered("beginning", lambda: self.read_bytes(0, size))
+    def head(self, size: int) -> bytes:
+        """The first bytes. Only those of the latest file are cached."""
+        return self._cached("head", lambda: self.read_bytes(0, size))
 
     def _type(self) -> str | None:
         if not self.is_listable and self.suffix in ("", ".zarr"):
@@ -151,15 +153,9 @@ class Url:
         return (self / name.rstrip("/").rpartition("/")[2] for name in names)
 
     def files(self) -> dict[str, FileStatus]:
-        """What the server tells of each file at or under this place, by its relative path."""
-
-        def find(fs: Any, path: str) -> dict[str, FileStatus]:
-            return {
-                name[len(path) + 1 :]: FileStatus.of(info)
-                for name, info in fs.find(path, detail=True).items()
-            }
-
-        return self.request(find)
+        """What the server tells of each file at or under this URL, by its relative path."""
+        found, path = self.request(lambda fs, path: (fs.find(path, detail=True), path))
+        return {name[len(path) + 1 :]: FileStatus.of(info) for name, info in found.items()}
 
     def stat(self) -> FileStatus:
         return FileStatus.of(self._info())
@@ -182,42 +178,35 @@ class Url:
         self.request(lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
 
     def rmdir(self) -> None:
-        """Remove the empty folders at and under this place, where there is such a thing."""
+        """Remove the empty folders at and under this URL, where there is such a thing."""
 
         def prune(fs: Any, path: str) -> None:
-            found = {} if fs.async_impl else fs.find(path, withdirs=True, detail=True)
-            if not fs.async_impl and all(info["type"] == "directory" for info in found.values()):
+            found = fs.find(path, withdirs=True, detail=True)
+            if all(info["type"] == "directory" for info in found.values()):
                 for folder in sorted({path, *found}, reverse=True):
                     with suppress(OSError):
                         fs.rmdir(folder)
 
-        self.request(prune)
+        self.request(lambda fs, path: fs.async_impl or prune(fs, path))
 
-    def each(self, method: str, *names: list[str]) -> None:
+    def each(self, method: str, *paths: list[str]) -> None:
         """Call a method of the file system for many paths, side by side where it can."""
-        from fsspec.asyn import sync
-        from toolz import partition_all
+        filesystem, _ = self.filesystem()
 
-        async def together(fs: Any, batch: tuple[tuple[str, ...], ...]) -> None:
-            calls = (getattr(fs, f"_{method}")(*paths) for paths in batch)
-            # All must end before any is tried again.
-            for result in await asyncio.gather(*calls, return_exceptions=True):
-                if isinstance(result, Exception):
-                    raise result
+        def call(arguments: tuple[str, ...]) -> None:
+            retried(self, lambda: getattr(filesystem, method)(*arguments))
 
-        for batch in partition_all(32, zip(*names, strict=True)):
-            self.request(
-                lambda fs, _, batch=batch: (  # type: ignore[misc]
-                    sync(fs.loop, together, fs, batch)
-                    if fs.async_impl
-                    else [getattr(fs, method)(*paths) for paths in batch]
-                )
-            )
+        with ThreadPoolExecutor(CONNECTIONS // 2 if filesystem.async_impl else 1) as pool:
+            for batch in partition_all(_MAX_QUEUED, zip(*paths, strict=True)):
+                list(pool.map(call, batch))
 
 
 class _Ranges(io.RawIOBase):
+    """A file that makes one request for each read."""
+
     def __init__(self, url: Url) -> None:
-        self._url, self._size, self._position = url, url.stat().st_size, 0
+        self._url, self._size = url, url.stat().st_size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -234,7 +223,7 @@ class _Ranges(io.RawIOBase):
         if stop <= self._position:
             return 0
         if self._position < _BUFFER_BYTES and len(buffer) <= _BUFFER_BYTES:
-            content = self._url.beginning(min(_BUFFER_BYTES, self._size))[self._position : stop]
+            content = self._url.head(min(_BUFFER_BYTES, self._size))[self._position : stop]
         else:
             content = self._url.read_bytes(self._position, stop)
         buffer[: len(content)] = content

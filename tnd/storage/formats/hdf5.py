@@ -19,6 +19,7 @@ from tnd.storage.formats.cf.packing import marks_missing, unpack
 from tnd.storage.formats.extras import library
 from tnd.storage.formats.hdf5_file import direct_reader, filters_of, opened, unwritten_chunks
 
+_FIRST_PLUGIN = 256  # filters with lower numbers are HDF5's own
 _LZF = 32000  # the one further filter that h5py brings along
 _BOOKKEEPING = {"CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS"}
 
@@ -29,12 +30,14 @@ def is_netcdf(path: Location) -> bool:
 
 
 class Hdf5Array(Readable):
+    """A dataset that h5py reads."""
+
     def __init__(self, path: Location, name: str, dataset: Any) -> None:
         self._file, self._name, self.path = path, name, str(path)
         self.shape, self.dtype, self._chunks = dataset.shape, native(dataset.dtype), dataset.chunks
         self.units = (self._chunks or contiguous_unit(self.shape, self.dtype),)
         self._linked = _linked_files(dataset) if isinstance(path, Path) else []
-        self._needs_plugin = any(code >= 256 and code != _LZF for code in filters_of(dataset))
+        self._needs_plugin = any(code >= _FIRST_PLUGIN and code != _LZF for code in filters_of(dataset))
         if self._needs_plugin:
             library("hdf5plugin", path)
 
@@ -99,14 +102,14 @@ def open_hdf5(path: Location, variable: str | None, reading: RangeReading) -> xr
     dataset_type = library("h5py", path).Dataset
     orders: dict[str, int] = {}
 
-    def note(name: str, item: Any) -> None:
+    def visit(name: str, item: Any) -> None:
         if isinstance(item, dataset_type) and item.dtype.kind in "biufc":
             orders[name] = item.ndim
 
     with opened(path) as file:
         name = variable and variable.strip("/")
         if not (name and isinstance(file.get(name), dataset_type)):
-            file.visititems(note)
+            file.visititems(visit)
             name = only_array(orders, name, path)
         dataset = file[name]
         if not dataset.shape:

@@ -64,7 +64,7 @@ def direct_reader(path: Location, file: Any, name: str, by_library: Readable) ->
         return by_library
     if dataset.chunks:
         coding = _coding(dataset)
-        return _Chunks(path, name, coding, dataset.fillvalue, by_library) if coding else by_library
+        return Hdf5Chunks(path, name, coding, dataset.fillvalue, by_library) if coding else by_library
     if dataset.id.get_storage_size() and not dataset.external and (start := dataset.id.get_offset()):
         return RawArray(path, start, NpyHeader(dataset.shape, False, dataset.dtype))
     return by_library
@@ -85,33 +85,33 @@ def _listing(path: Location, name: str, version: object) -> tuple[Coding | None,
         dataset = file[name]
         if (coding := _coding(dataset)) is None:
             return None, np.zeros(0)
-        ranges = np.zeros((*chunk_grid(dataset.shape, coding.shape), 2), np.int64)
+        listed = np.zeros((*chunk_grid(dataset.shape, coding.shape), 2), np.int64)
 
-        def note(chunk: Any) -> bool | None:
+        def visit(chunk: Any) -> bool | None:
             index = tuple(start // size for start, size in zip(chunk.chunk_offset, coding.shape, strict=True))
-            ranges[index] = chunk.byte_offset, chunk.size
+            listed[index] = chunk.byte_offset, chunk.size
             return True if chunk.filter_mask else None  # a result ends the walk
 
-        return None if dataset.id.chunk_iter(note) else coding, ranges
+        return None if dataset.id.chunk_iter(visit) else coding, listed
 
 
-class _Chunks(ChunkedArray):
+class Hdf5Chunks(ChunkedArray):
+    """A dataset whose chunks are fetched by their offsets in the file."""
+
     def __init__(self, path: Location, name: str, coding: Coding, fill: Any, by_library: Readable) -> None:
         self._file, self._name, self._fill, self._by_library = path, name, fill, by_library
         self.shape, self.dtype, self.units = by_library.shape, by_library.dtype, (coding.shape,)
         self.path, self.coding = str(path), coding
         folder: Any = path.parent
-        self.store = (
-            LocalStore(folder, read_only=True) if isinstance(path, Path) else UrlStore.at(folder, True)
-        )
+        self.store = (LocalStore if isinstance(path, Path) else UrlStore)(folder, read_only=True)
 
-    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
+    def ranges(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
         status: Any = self._file.stat()
         version = status.st_size, status.st_ctime_ns if isinstance(self._file, Path) else status.version
-        coding, ranges = _listing(self._file, self._name, version)
+        coding, listed = _listing(self._file, self._name, version)
         if coding != self.coding:
             return None
-        found = ranges[tuple(np.transpose(indices))].tolist()
+        found = listed[tuple(np.transpose(indices))].tolist()
         return [ByteRange(self._file.name, start, size) if size else None for start, size in found]
 
     def fill_value(self, index: Shape) -> Any:

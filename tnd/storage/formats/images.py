@@ -5,7 +5,7 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
-from tnd.storage.arrays.labelled import labelled
+from tnd.storage.arrays.labelled import labelled, require_no_variable
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 
@@ -41,10 +41,9 @@ def _decode(path: Location) -> np.ndarray:
     return values[..., 0] if is_grey else values[..., :3]
 
 
-def open_image(path: Location, variable: str | None = None) -> xr.DataArray:
+def open_image(path: Location, variable: str | None) -> xr.DataArray:
     """Values from 0 to 1 along `row`, `column` and, in colour, `rgb`. A fully transparent pixel is NaN."""
-    if variable is not None:
-        raise InputError(f"{path} holds one unnamed image, so leave out variable")
+    require_no_variable(variable, path, "image")
     values = _decode(path)
     x = labelled(_Pixels(values, str(path)), ("row", "column", "rgb")[: values.ndim])
     return x.assign_coords(rgb=["red", "green", "blue"]) if values.ndim == 3 else x

@@ -20,9 +20,11 @@ from tnd.storage.formats.cf.packing import unpack
 from tnd.storage.formats.extras import library
 from tnd.storage.formats.hdf5_file import direct_reader, is_partly_written, opened
 
+_UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
+
 
 class NetcdfArray(Readable):
-    """The file is opened for each read, since every open one keeps a cache of chunks."""
+    """A variable that netCDF4 reads. The file is opened for each read, since an open one caches chunks."""
 
     def __init__(self, path: Path, name: str, variable: xr.Variable) -> None:
         described = VariableArray(variable, None)
@@ -33,6 +35,7 @@ class NetcdfArray(Readable):
         import netCDF4
 
         try:
+            # The C library is not thread-safe, so this must be the lock that xarray takes too.
             with NETCDF4_PYTHON_LOCK, netCDF4.Dataset(self.path) as file:  # type: ignore[arg-type]
                 variable = file[self._name]
                 variable.set_auto_maskandscale(False)
@@ -60,14 +63,7 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
     group, _, name = (variable or "").rpartition("/")
     source, engine = source_and_engine(path)
     try:
-        raw = xr.open_dataset(
-            source,
-            engine=engine,
-            group=group or None,
-            decode_cf=False,
-            cache=False,
-            create_default_indexes=False,
-        )
+        raw = xr.open_dataset(source, engine=engine, group=group or None, **_UNDECODED)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as NetCDF: {error}") from error
     try:

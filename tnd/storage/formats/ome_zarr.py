@@ -9,7 +9,7 @@ import zarr
 
 
 @dataclass(frozen=True)
-class Image:
+class OmeImage:
     multiscale: dict[str, Any]
     channels: list[str | None]
 
@@ -52,10 +52,5 @@ class Image:
 def only_image(group: zarr.Group) -> zarr.Group:
     """bioformats2raw puts each image of a file in a numbered group, also where there is just one."""
     attrs: Any = group.attrs.get("ome", group.attrs)
-    if (
-        "bioformats2raw.layout" in attrs
-        and "1" not in group
-        and isinstance(first := group.get("0"), zarr.Group)
-    ):
-        return first
-    return group
+    first = group.get("0") if "bioformats2raw.layout" in attrs and "1" not in group else None
+    return first if isinstance(first, zarr.Group) else group

@@ -1,24 +1,23 @@
 """Finds a tensor and its labels in a zarr store, whether xarray, plain zarr or a microscope wrote it."""
 
+from base64 import b64decode
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 import zarr
-from xarray.backends.zarr import FillValueCoder
 from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import whole
 from tnd.options.data import RangeReading
-from tnd.storage.arrays.labelled import default_dims, labelled, only_variable
+from tnd.storage.arrays.labelled import default_dims, labelled, only_variable, require_no_variable
 from tnd.storage.arrays.zarr_array import ZarrArray
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.files.urls import Url
 from tnd.storage.formats.cf.packing import marks_missing, unpack
-from tnd.storage.formats.ome_zarr import Image, only_image
+from tnd.storage.formats.ome_zarr import OmeImage, only_image
 from tnd.storage.output import saved
 
 
@@ -27,12 +26,7 @@ def open_zarr_tensor(location: Location | Store, variable: str | None, reading: 
         return _open(location, variable, reading)
     except InputError:
         raise
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-    ) as error:  # how zarr reports metadata that it cannot use
+    except (OSError, ValueError, KeyError, TypeError) as error:  # as zarr reports bad metadata
         if isinstance(location, Url) and not location.exists():
             raise InputError(f"{location} does not exist") from None
         raise InputError(f"cannot read {location} as a zarr store: {error}") from error
@@ -49,8 +43,7 @@ def _open(location: Location | Store, variable: str | None, reading: RangeReadin
         node, location, variable = around, location.parent, location.name
     path = str(location) if isinstance(location, Location) else None
     if isinstance(node, zarr.Array):
-        if variable is not None:
-            raise InputError(f"{location} holds one unnamed array, so leave out variable")
+        require_no_variable(variable, location)
         return open_zarr_array(node, path, reading)
     if saved.MARKER in node.attrs:
         return _open_own(node, location, path, variable)
@@ -66,9 +59,7 @@ def _open(location: Location | Store, variable: str | None, reading: RangeReadin
 
 def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading = "auto") -> xr.DataArray:
     attrs = _attributes(array)
-    return labelled(
-        unpack(ZarrArray(array, path), attrs, reading), _dims(array) or default_dims(array.ndim), None, attrs
-    )
+    return labelled(unpack(ZarrArray(array, path), attrs, reading), _dims(array), None, attrs)
 
 
 def _open_group(location: Location | Store) -> zarr.Group:
@@ -110,9 +101,10 @@ def _open_image(root: zarr.Group, wanted: str, location: object, path: str | Non
     for depth in range(len(names), -1, -1):
         group = root.get("/".join(names[:depth])) if depth else root
         try:
-            if isinstance(group, zarr.Group) and (
-                image := Image.of(group := group if wanted else only_image(group))
-            ):
+            if not isinstance(group, zarr.Group):
+                continue
+            group = group if wanted else only_image(group)
+            if image := OmeImage.of(group):
                 level = "/".join(names[depth:]) or image.levels[0]
                 if level in image.levels:
                     array = zarr.open_array(group.store_path / level, mode="r")
@@ -131,9 +123,10 @@ def _open_in_group(
     arrays = dict(group.arrays())
     if not arrays and (subgroups := sorted(group.group_keys())):
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
+    # Zeros stand in for the values until it is known which arrays are the tensor's coordinates.
     variables = {
-        key: xr.Variable(_dims(a) or default_dims(a.ndim), _unread(a), _attributes(a))
-        for key, a in arrays.items()
+        key: xr.Variable(_dims(array), np.broadcast_to(np.int8(0), array.shape), _attributes(array))
+        for key, array in arrays.items()
     }
     coordinates = {
         word for v in variables.values() for word in (*v.dims, *str(v.attrs.get("coordinates")).split())
@@ -148,26 +141,21 @@ def _open_in_group(
         raise InputError(f"the arrays in {location} do not fit together: {error}") from error
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
-    names = _dims(array) or default_dims(array.ndim)
-    return labelled(unpack(ZarrArray(array, path), attrs, reading), names, name, attrs, raw)
+    for key in (coordinates & arrays.keys()) - {name}:
+        if set(variables[key].dims) <= set(_dims(array)) or arrays[key].dtype == "S1":
+            raw[key] = variables[key].copy(data=_load(arrays[key]))
+    return labelled(unpack(ZarrArray(array, path), attrs, reading), _dims(array), name, attrs, raw)
 
 
-def _unread(array: zarr.Array) -> da.Array:
-    def read() -> np.ndarray:
-        return (
-            ZarrArray(array, f"{array.store}{array.name}").read(whole(array.shape)).astype(dtype, copy=False)
-        )
-
-    dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
-    name = f"coordinate-{id(array)}"
-    return da.Array({(name, *(0,) * array.ndim): (read,)}, name, [(size,) for size in array.shape], dtype)
+def _load(array: zarr.Array) -> np.ndarray:
+    values = ZarrArray(array, f"{array.store}{array.name}").read(whole(array.shape))
+    return values.astype(object if array.dtype.kind == "T" else array.dtype, copy=False)
 
 
-def _dims(array: zarr.Array) -> tuple[str, ...] | None:
+def _dims(array: zarr.Array) -> tuple[str, ...]:
     names: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
-    if not names:
-        return None
-    return tuple(name or default for name, default in zip(names, default_dims(array.ndim), strict=False))
+    defaults = default_dims(array.ndim)
+    return tuple(name or default for name, default in zip(names or defaults, defaults, strict=False))
 
 
 def _attributes(array: zarr.Array) -> dict[str, Any]:
@@ -176,10 +164,16 @@ def _attributes(array: zarr.Array) -> dict[str, Any]:
     if array.dtype.kind not in "iufc":
         attrs.pop("_FillValue", None)
     elif isinstance(fill := attrs.get("_FillValue"), str | list) and array.dtype.kind in "fc":
-        attrs["_FillValue"] = float(fill) if fill == "NaN" else FillValueCoder.decode(fill, array.dtype)
+        attrs["_FillValue"] = float(fill) if fill == "NaN" else _decoded_fill(fill)
     elif array.metadata.zarr_format == 2 and _marks_missing(array.fill_value, written_for_xarray):
         attrs.setdefault("_FillValue", array.fill_value)
     return attrs
+
+
+def _decoded_fill(fill: str | list[str]) -> float | complex:
+    """In format 3, xarray writes a float64 in base 64, and a complex number as a list of two."""
+    parts = np.frombuffer(b"".join(map(b64decode, np.ravel(fill))), "<f8").tolist()
+    return parts[0] if isinstance(fill, str) else complex(*parts)
 
 
 def _marks_missing(fill: Any, written_for_xarray: bool) -> bool:

@@ -14,6 +14,8 @@ from tnd.storage.files.locations import (
     LEFT_BY_FILE_BROWSERS,
     Location,
     children,
+    copy_files,
+    files_under,
     locate,
     overlap,
     remove,
@@ -40,7 +42,7 @@ def is_own_output(path: Location, kind: str) -> bool:
 
 
 def require_writable(path: Location) -> None:
-    """Refuse a place whose folder is not there and cannot be made."""
+    """Refuse a location whose folder is not there and cannot be made."""
     if isinstance(path, Url):
         root = path
         while root.parent != root:
@@ -57,6 +59,8 @@ def require_writable(path: Location) -> None:
 
 @dataclass(frozen=True)
 class Destination:
+    """Where to write a result of one kind, and what may be replaced there."""
+
     location: str | os.PathLike[str]
     kind: str
     overwrite: bool = False
@@ -90,13 +94,13 @@ class Destination:
     @contextmanager
     def leased(self) -> Iterator[Location]:
         """Inside this block, another command that would write here is refused."""
-        with leases.hold(self.path.with_name(f".{self.path.name}.claims"), self.location) as note:
+        with leases.hold(self.path.with_name(f".{self.path.name}.claims"), self.location) as lease:
             replacement.clear_leftovers(self.path)
-            yield note
+            yield lease
 
     @contextmanager
     def staged_store(self) -> Iterator[Location]:
-        """A place to write to, which takes the destination's if the block ends without an error."""
+        """A location to write to, which replaces the destination if the block ends without an error."""
         self.check()
         path = self.path
         replacement.finish(path)
@@ -112,7 +116,7 @@ class Destination:
             with best_effort():
                 if (
                     replacement.latest_complete(path) != new
-                ):  # once the swap has begun, it is the only whole one
+                ):  # once the swap has begun, it is the only complete one
                     remove(new)
             raise
 
@@ -126,8 +130,4 @@ class Destination:
             with tempfile.TemporaryDirectory() as folder:
                 local = Path(folder) / staging.name
                 yield local
-                files = [file for file in (local, *local.rglob("*")) if file.is_file()]
-                targets = [staging / file.relative_to(local).as_posix() for file in files]
-                for parent in {target.parent for target in targets}:
-                    parent.mkdir()
-                staging.each("put_file", list(map(str, files)), list(map(str, targets)))
+                copy_files(local, staging, [""] if local.is_file() else list(files_under(local)))

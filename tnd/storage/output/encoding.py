@@ -9,6 +9,8 @@ import xarray as xr
 
 from tnd.errors import InputError
 
+# xarray decodes times to nanoseconds, which reach about this far from 1970.
+_CF_YEARS = np.timedelta64(290, "Y")
 # Attributes that xarray would act on when it opens the store.
 _CF_ATTRIBUTES = {
     *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
@@ -68,7 +70,7 @@ def encode(dataset: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
         values, note = _encode_values(variable, name)
         attrs = to_json({str(key): value for key, value in variable.attrs.items()})
         notes[name] = {**note, "attrs": attrs}
-        plain[name] = xr.Variable(variable.dims, values, _harmless(attrs, values))
+        plain[name] = xr.Variable(variable.dims, values, _inert_attributes(attrs, values))
     coords = {name: plain.pop(name) for name in flat.coords}
     return xr.Dataset(plain, coords), {"variables": notes, "stacked": stacked, "coords": list(coords)}
 
@@ -91,7 +93,7 @@ def check_names(names: Iterable[Hashable]) -> None:
             raise InputError(f"zarr cannot store the name {name!r}; rename that dim or coordinate")
 
 
-def _harmless(attrs: dict[str, Any], values: Any) -> dict[str, Any]:
+def _inert_attributes(attrs: dict[str, Any], values: Any) -> dict[str, Any]:
     """The attributes that plain xarray may see without changing the values it reads."""
     timed = values.dtype.kind in "MmO" or "since" in str(attrs.get("units"))
     return {k: v for k, v in attrs.items() if k not in _CF_ATTRIBUTES and not (timed and k == "units")}
@@ -103,10 +105,8 @@ def _encode_values(variable: xr.Variable, name: Hashable) -> tuple[Any, dict[str
         return variable.data, {}
     if isinstance(dtype, np.dtype) and dtype.kind in "MmUS":
         values = variable.values
-        if dtype.kind == "M" and np.any(
-            np.abs(values.astype("M8[Y]") - np.datetime64("1970")) > np.timedelta64(290, "Y")
-        ):
-            values = values.astype(np.int64)  # beyond the years that xarray decodes
+        if dtype.kind == "M" and np.any(np.abs(values.astype("M8[Y]") - np.datetime64("1970")) > _CF_YEARS):
+            values = values.astype(np.int64)
         if dtype.kind == "S":
             values = np.char.decode(values, "latin-1")
         return values.astype(object) if dtype.kind in "US" else values, {"type": "numpy", "dtype": dtype.str}
@@ -119,21 +119,16 @@ def _encode_values(variable: xr.Variable, name: Hashable) -> tuple[Any, dict[str
     return values.reshape(variable.shape), note
 
 
+def _as_text(labels: Iterable[Any]) -> np.ndarray:
+    return np.array([str(label) for label in labels], object)
+
+
 def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str, Any]]:
     if isinstance(index, pd.CategoricalIndex):
         categories, note = _encode_index(index.categories, name)
-        described = {
-            "values": to_json(categories.tolist() if categories.dtype == object else categories),
-            **note,
-        }
-        shown = np.array([str(label) for label in index], object)
-        codes = index.codes.tolist()
-        return shown, {
-            "type": "categorical",
-            "categories": described,
-            "codes": codes,
-            "ordered": index.ordered,
-        }
+        listed = to_json(categories.tolist() if categories.dtype == object else categories)
+        note = {"type": "categorical", "categories": {"values": listed, **note}}
+        return _as_text(index), {**note, "codes": index.codes.tolist(), "ordered": index.ordered}
     if isinstance(index, pd.IntervalIndex):
         (left, note), (right, _) = _encode_index(index.left, name), _encode_index(index.right, name)
         return left, {"type": "interval", "right": to_json(right), "closed": index.closed, "ends": note}
@@ -147,10 +142,7 @@ def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str
     if all(isinstance(label, str) for label in values):
         return values, {"type": "plain"}
     if all(label is None or isinstance(label, str | int | float | np.number) for label in values):
-        return np.array([str(label) for label in values], object), {
-            "type": "mixed",
-            "labels": to_json(list(values)),
-        }
+        return _as_text(values), {"type": "mixed", "labels": to_json(list(values))}
     kinds = ", ".join(sorted({type(label).__name__ for label in values}))
     raise InputError(f"coordinate {name!r} holds {kinds} labels, which cannot be saved; convert them to text")
 

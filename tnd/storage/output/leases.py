@@ -1,6 +1,6 @@
 """Keeps two runs from writing to one output, on any storage and without file locks.
 
-A run leaves a note of its own and then reads all the others, so of two runs at least one sees the other.
+A run writes its own lease file and then reads all the others, so of two runs at least one sees the other.
 """
 
 import random
@@ -16,19 +16,21 @@ from tnd.storage.files.heartbeat import heartbeat, heartbeat_record, is_alive, l
 from tnd.storage.files.locations import Location, children, read_json, remove, write_json
 from tnd.storage.files.retries import best_effort
 
+#: Runs that start together step back this often before they give up.
 _TRIES = 4
-_BEATS_A_LEASE = 10
+#: So many that a few lost heartbeats do not cost a lease.
+_BEATS_PER_LEASE = 10
 #: No clock is taken to be off by more than this.
 _CLOCK_SKEW_SECONDS = 600
 
 _held: ContextVar[tuple[Location, ...]] = ContextVar("leases", default=())
-#: Notes of this process that it could not remove, as when the server was down.
-_given_up: set[Location] = set()
+#: Leases of this process that it could not remove, as when the server was down.
+_abandoned: set[Location] = set()
 
 
 @contextmanager
 def hold(folder: Location, output: object) -> Iterator[Location]:
-    """Hold `output` while inside this block, by a note in `folder`. A dead run's note is removed."""
+    """Hold `output` while inside this block, by a lease in `folder`. A dead run's lease is removed."""
     own = folder / f"{uuid.uuid4().hex}.json"
 
     def renew() -> None:
@@ -37,58 +39,57 @@ def hold(folder: Location, output: object) -> Iterator[Location]:
 
     token = _held.set((*_held.get(), own))
     try:
-        _take(own, output)
-        with heartbeat(renew, lease_seconds() / _BEATS_A_LEASE):
+        _acquire(own, output)
+        with heartbeat(renew, lease_seconds() / _BEATS_PER_LEASE):
             yield own
     finally:
         _held.reset(token)
-        _given_up.add(own)
+        _abandoned.add(own)
         with best_effort():
             remove(own)
-            _given_up.discard(own)
+            _abandoned.discard(own)
             folder.rmdir()
 
 
 def confirm() -> None:
     """Raise if another run took over while this one was suspended or cut off."""
-    if not all(note.exists() for note in _held.get()):
+    if not all(lease.exists() for lease in _held.get()):
         raise TndError("another run has taken over this output, so this one stops")
 
 
-def _take(own: Location, output: object) -> None:
+def _acquire(own: Location, output: object) -> None:
     for attempt in range(_TRIES):
-        holder = _holder(own)
-        if holder is None:
-            with suppress(FileNotFoundError):  # the last holder may be removing the folder
-                write_json(own, heartbeat_record())
-                if (holder := _holder(own)) is None:
-                    return
-            remove(own)  # two began at once; both step back, each for its own while
-            time.sleep(random.uniform(0, 0.1 * 2**attempt))
-        else:
+        if holder := _holder(own):
             break
+        with suppress(FileNotFoundError):  # the last holder may be removing the folder
+            write_json(own, heartbeat_record())
+            if (holder := _holder(own)) is None:
+                return
+        remove(own)  # two began at once; both step back, each for a random time
+        time.sleep(random.uniform(0, 0.1 * 2**attempt))
     who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
     raise InputError(f"{output} is in use by another run{who}; wait for it, or choose another output")
 
 
 def _holder(own: Location) -> dict[str, Any] | None:
-    for place in children(own.parent):
-        if place != own and place.suffix == ".json":
-            note = read_json(place)
-            if "heard" in note and _lives(place, note):
-                return note
-            remove(place)
+    for lease in children(own.parent):
+        if lease != own and lease.suffix == ".json":
+            record = read_json(lease)
+            if "heard" in record and _is_held(lease, record):
+                return record
+            remove(lease)
     return None
 
 
-def _lives(place: Location, note: dict[str, Any]) -> bool:
-    if place in _given_up or time.time() - note["heard"] > _CLOCK_SKEW_SECONDS:
+def _is_held(lease: Location, record: dict[str, Any]) -> bool:
+    """A holder on another machine counts as alive if it renews its lease before that runs out."""
+    if lease in _abandoned or time.time() - record["heard"] > _CLOCK_SKEW_SECONDS:
         return False
-    if (alive := is_alive(note)) is not None:
+    if (alive := is_alive(record)) is not None:
         return alive
     deadline = time.monotonic() + lease_seconds()
     while time.monotonic() < deadline:
-        time.sleep(lease_seconds() / (3 * _BEATS_A_LEASE))
-        if (latest := read_json(place)) != note:
+        time.sleep(lease_seconds() / (3 * _BEATS_PER_LEASE))
+        if (latest := read_json(lease)) != record:
             return bool(latest)
     return False

@@ -1,7 +1,7 @@
-"""Puts a whole result in the place of an older one, so that a crash at any moment leaves one of them.
+"""Replaces an older result with a complete new one, so that a crash at any moment leaves one of them.
 
 A folder cannot be swapped in one step: a file system needs two renames, and an object store a copy. So a
-note beside the place first names the replacement. While the note is there, readers take the replacement,
+pointer file beside it first names the replacement. While the pointer is there, readers take the replacement,
 and the next writer finishes the swap.
 """
 
@@ -9,60 +9,63 @@ import re
 import uuid
 from pathlib import Path
 
-from tnd.storage.files.locations import Location, children, read_json, remove, write_json
+from tnd.storage.files.locations import Location, children, copy_files, read_json, remove, write_json
 from tnd.storage.files.urls import Url
 
 
-def beside(place: Location, state: str = "partial") -> Location:
-    return place.with_name(f"{place.name}.{state}-{uuid.uuid4().hex[:8]}")
+def beside(output: Location, state: str = "partial") -> Location:
+    return output.with_name(f"{output.name}.{state}-{uuid.uuid4().hex[:8]}")
 
 
-def _is_beside(place: Location, name: str) -> bool:
-    return bool(re.fullmatch(rf"{re.escape(place.name)}\.(partial|replaced)-[0-9a-f]{{8}}(\.whole)?", name))
+def _is_beside(output: Location, name: str) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(output.name)}\.(partial|replaced)-[0-9a-f]{{8}}(\.whole)?", name))
 
 
-def _note(place: Location) -> Location:
-    return place.with_name(f"{place.name}.incoming")
+def _pointer(output: Location) -> Location:
+    return output.with_name(f"{output.name}.incoming")
 
 
-def latest_complete(place: Location) -> Location:
-    """Where the latest whole result for `place` is: nearly always, there."""
-    if not place.name or place.parent == place or (isinstance(place, Url) and not place.is_listable):
-        return place
-    if _note(place).is_file() and _is_beside(place, name := str(read_json(_note(place)).get("replacement"))):
-        return place.with_name(name) if place.with_name(name).exists() else place
-    return place
+def _incoming(output: Location) -> Location | None:
+    """The replacement that the pointer names, if there is one."""
+    name = str(read_json(_pointer(output)).get("replacement")) if _pointer(output).is_file() else ""
+    return output.with_name(name) if _is_beside(output, name) else None
 
 
-def replace(place: Location, new: Location) -> None:
-    if isinstance(place, Path) and isinstance(new, Path) and not (new.is_dir() or place.is_dir()):
-        new.replace(place)
+def latest_complete(output: Location) -> Location:
+    """Where the latest complete result for `output` is: nearly always, there."""
+    if not output.name or output.parent == output or (isinstance(output, Url) and not output.is_listable):
+        return output
+    new = _incoming(output)
+    return new if new and new.exists() else output
+
+
+def replace(output: Location, new: Location) -> None:
+    if isinstance(output, Path) and isinstance(new, Path) and not (new.is_dir() or output.is_dir()):
+        new.replace(output)
         return
-    write_json(_note(place), {"replacement": new.name})
-    finish(place)
+    write_json(_pointer(output), {"replacement": new.name})
+    finish(output)
 
 
-def finish(place: Location) -> None:
+def finish(output: Location) -> None:
     """Complete a swap that has begun. It is safe to repeat."""
-    new = latest_complete(place)
-    if new == place:
-        if _is_beside(place, str(_note(place).is_file() and read_json(_note(place)).get("replacement"))):
-            remove(_note(place))
+    new = latest_complete(output)
+    if new == output:
+        if _incoming(output):
+            remove(_pointer(output))
         return
-    old = beside(place, "replaced")
-    if isinstance(place, Path) and isinstance(new, Path):
-        if place.exists():
-            place.rename(str(old))
-        new.rename(place)
-    else:
-        assert isinstance(place, Url)
-        assert isinstance(new, Url)
-        _copy(new, place)
-    remove(_note(place))
+    old = beside(output, "replaced")
+    if isinstance(output, Path) and isinstance(new, Path):
+        if output.exists():
+            output.rename(str(old))
+        new.rename(output)
+    elif isinstance(output, Url) and isinstance(new, Url):
+        _copy(new, output)
+    remove(_pointer(output))
     remove(new if isinstance(new, Url) else old)
 
 
-def _copy(new: Url, place: Url) -> None:
+def _copy(new: Url, output: Url) -> None:
     """Metadata goes first and comes last, so that not even plain zarr opens a mixture."""
 
     def stages(names: list[str]) -> list[list[str]]:
@@ -70,18 +73,16 @@ def _copy(new: Url, place: Url) -> None:
         chunks = [name for name in names if not name.endswith("zarr.json")]
         return [chunks, metadata, [name for name in names if name == "zarr.json"]]
 
-    for names in reversed(stages(list(place.files()))):
-        place.each("rm_file", [str(place / name) for name in names])
-    place.rmdir()
+    for names in reversed(stages(list(output.files()))):
+        output.each("rm_file", [str(output / name) for name in names])
+    output.rmdir()
     for names in stages(list(new.files())):
-        for folder in {(place / name).parent for name in names}:
-            folder.mkdir()
-        place.each("cp_file", [str(new / name) for name in names], [str(place / name) for name in names])
+        copy_files(new, output, names)
 
 
-def clear_leftovers(place: Location) -> None:
-    """Remove what killed writers left beside `place`. Only the holder of its claim may."""
-    finish(place)
-    for sibling in children(place.parent):
-        if _is_beside(place, sibling.name):
+def clear_leftovers(output: Location) -> None:
+    """Remove what killed writers left beside `output`. Only the holder of its lease may."""
+    finish(output)
+    for sibling in children(output.parent):
+        if _is_beside(output, sibling.name):
             remove(sibling)

@@ -12,6 +12,8 @@ STATE = ".tnd"
 
 @dataclass(frozen=True)
 class Finished:
+    """The record of a finished task."""
+
     #: Such as `fit`, or `fit/rank=4` in a sweep.
     name: str
     operation: str
@@ -72,14 +74,14 @@ def is_unfinished(run: Location, name: str) -> bool:
 def lineage(result: Location) -> list[Finished]:
     """If a pipeline made `result`: its task, then the tasks whose present results it was made from."""
     stem = result.name.removesuffix(result.suffix)
-    places = (result.parent, stem), (result.parent.parent, f"{result.parent.name}/{stem}")
-    for run, name in places:
+    as_step, as_sweep_point = (result.parent, stem), (result.parent.parent, f"{result.parent.name}/{stem}")
+    for run, name in (as_step, as_sweep_point):
         if (own := finished(run, name)) and own.output == result and own.is_intact:
-            found = {name: own}
-            for task in (waiting := [own]):
+            tasks = [own]
+            for task in tasks:  # breadth first, as the list grows
                 for source, state in task.follows.items():
-                    earlier = None if source in found else finished(run, source)
+                    earlier = None if source in (t.name for t in tasks) else finished(run, source)
                     if earlier and earlier.result == state and earlier.is_intact:
-                        waiting.append(found.setdefault(source, earlier))
-            return waiting
+                        tasks.append(earlier)
+            return tasks
     return []

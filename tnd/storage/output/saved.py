@@ -25,7 +25,7 @@ COMPRESSORS = (ZstdCodec(checksum=True),)
 
 
 @contextmanager
-def _every_chunk() -> Iterator[None]:
+def _write_settings() -> Iterator[None]:
     with warnings.catch_warnings(), zarr.config.set({"array.write_empty_chunks": True}):
         # Without consolidated metadata plain xarray warns; with it, zarr does.
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
@@ -47,7 +47,7 @@ def write(
         name: {"_FillValue": None, "compressors": COMPRESSORS} for name in plain.variables if name not in left
     }
     store: Any = zarr_store(path)
-    with _every_chunk():
+    with _write_settings():
         # Until the real marker replaces this one, the store does not pass for someone else's zarr.
         plain.drop_vars(left).assign_attrs({MARKER: "unfinished"}).to_zarr(
             store, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
@@ -71,14 +71,14 @@ def write(
         zarr.consolidate_metadata(store)
 
 
-def _whole(location: Location | Store) -> Any:
+def _latest_store(location: Location | Store) -> Any:
     return location if isinstance(location, Store) else zarr_store(replacement.latest_complete(location))
 
 
 def marker(location: Location | Store) -> dict[str, Any] | None:
     """The marker of a finished store of tnd's, or None for anything else."""
     try:
-        group = zarr.open_group(_whole(location), mode="r", zarr_format=3, use_consolidated=False)
+        group = zarr.open_group(_latest_store(location), mode="r", zarr_format=3, use_consolidated=False)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     found = group.attrs.get(MARKER)
@@ -87,7 +87,7 @@ def marker(location: Location | Store) -> dict[str, Any] | None:
 
 @contextmanager
 def naming_damage(location: object) -> Iterator[None]:
-    """For code that trusts a store of tnd's to be as it was written."""
+    """Turn the errors that a damaged store of tnd's causes into an `InputError` that names it."""
     try:
         yield
     except TndError:
@@ -99,7 +99,7 @@ def naming_damage(location: object) -> Iterator[None]:
 
 def read(location: Location | Store, kind: str | None) -> tuple[xr.Dataset, dict[str, Any]]:
     """The lazy dataset and the record of a finished store, which must be of `kind` if that is given."""
-    store = _whole(location)
+    store = _latest_store(location)
     found = marker(store)
     if found is None:
         if not isinstance(location, Store) and not location.exists():

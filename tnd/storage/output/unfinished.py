@@ -5,7 +5,6 @@ zarr writes each chunk under another name first, so one that is there is whole.
 """
 
 import hashlib
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,8 +17,9 @@ import zarr
 
 from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Shape
+from tnd.storage.arrays.chunks.array import chunk_grid
 from tnd.storage.arrays.readable import Readable
-from tnd.storage.files.locations import Location, children, locate, remove, stamp
+from tnd.storage.files.locations import Location, children, copy_files, files_under, locate, remove, stamp
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.files.urls import Url
 from tnd.storage.output import leases, saved
@@ -46,12 +46,13 @@ def is_resumable(source: object) -> bool:
 def _sizes(folder: Location) -> dict[str, int]:
     if isinstance(folder, Url):
         return {name: status.st_size for name, status in folder.files().items()}
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+    return {name: file.stat().st_size for name, file in files_under(folder).items()}
 
 
 @dataclass(frozen=True)
 class Unfinished:
+    """The chunks that an ingest has written so far."""
+
     #: A zarr array.
     place: Location
     #: For each of its chunks, whether an earlier run wrote it.
@@ -65,15 +66,10 @@ class Unfinished:
         names = [name for name in _sizes(self.place) if _CHUNK.fullmatch(name)]
         if len(names) != self.written.size:
             raise TndError(f"chunks were removed from {self.place} meanwhile; ingest again")
-        if isinstance(self.place, Path) and isinstance(array, Path):
-            (self.place / "c").rename(array / "c")
-            return
-        assert isinstance(array, Url)
-        for folder in {(array / name).parent for name in names}:
-            folder.mkdir()
-        array.each(
-            "cp_file", [str(self.place / name) for name in names], [str(array / name) for name in names]
-        )
+        if isinstance(array, Url):
+            copy_files(self.place, array, names)
+        else:
+            Path(str(self.place), "c").rename(array / "c")
 
 
 @contextmanager
@@ -107,7 +103,7 @@ def _discard(place: Location) -> None:
 
 
 def _prepare(place: Location, source: Readable, chunk: Shape) -> np.ndarray:
-    written = np.zeros([math.ceil(size / step) for size, step in zip(source.shape, chunk, strict=True)], bool)
+    written = np.zeros(chunk_grid(source.shape, chunk), bool)
     for name, size in _sizes(place).items():
         if size and _CHUNK.fullmatch(name):  # a power cut can leave an empty file
             written[tuple(map(int, name.split("/")[1:]))] = True

@@ -18,12 +18,14 @@ from tnd.storage.arrays.readable import FillingReadable
 
 
 class ChunkedArray(FillingReadable):
+    """Fetches and decodes chunks. A subclass says where they are, and what an absent one holds."""
+
     store: Store
     #: None where only the format's own library can decode the chunks.
     coding: Coding | None
 
     @abstractmethod
-    def places(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
+    def ranges(self, indices: Sequence[Shape]) -> Sequence[ByteRange | None] | None:
         """Where each of these chunks is, unless it is known to be absent. None leaves them to the library."""
 
     @abstractmethod
@@ -34,7 +36,7 @@ class ChunkedArray(FillingReadable):
     def read_by_library(self, box: Box) -> np.ndarray: ...
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        with self._naming_damage(box):
+        with self._reporting_damage(box):
             if self.coding is None or not self._decode(self.coding, box, out):
                 out[...] = self.read_by_library(box)
 
@@ -43,13 +45,13 @@ class ChunkedArray(FillingReadable):
         indices, parts, targets = (
             list(product(*sides)) for sides in zip(*map(_overlaps, box, coding.shape), strict=True)
         )
-        if (places := self.places(indices)) is None:
+        if (ranges := self.ranges(indices)) is None:
             return False
         decoder = Decoder(coding)
-        stored = sorted((place, number) for number, place in enumerate(places) if place is not None)
-        absent = [number for number, place in enumerate(places) if place is None]
+        stored = sorted((span, number) for number, span in enumerate(ranges) if span is not None)
+        absent = [number for number, span in enumerate(ranges) if span is None]
         at_once = max(1, out.size // math.prod(coding.shape))  # so they take no more memory than the box
-        with closing(fetch(self.store, [place for place, _ in stored], at_once)) as streams:
+        with closing(fetch(self.store, [span for span, _ in stored], at_once)) as streams:
             for (_, number), stream in zip(stored, streams, strict=True):
                 if stream is None:
                     absent.append(number)
@@ -60,7 +62,7 @@ class ChunkedArray(FillingReadable):
         return True
 
     @contextmanager
-    def _naming_damage(self, box: Box) -> Iterator[None]:
+    def _reporting_damage(self, box: Box) -> Iterator[None]:
         try:
             yield
         except (TndError, MemoryError):

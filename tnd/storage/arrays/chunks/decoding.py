@@ -40,7 +40,7 @@ class Coding:
 
 
 @dataclass(frozen=True)
-class _Refilled:
+class _ReusedBuffer:
     """A file that is read into one buffer. On dask's workers, each new megabyte costs 256 page faults."""
 
     file: Any
@@ -76,7 +76,7 @@ class Decoder:
             self._require_size(stored.seek(0, io.SEEK_END))
             self._from_stream(stored, part, out)
         else:
-            packed: Any = _Refilled(stored, self._packed)
+            packed: Any = _ReusedBuffer(stored, self._packed)
             stream = self._zstd.stream_reader(packed, _PIECE_BYTES, read_across_frames=True, closefd=False)
             self._from_stream(stream, part, out)
             # Only at the end does zstd verify its checksum.

@@ -2,22 +2,27 @@
 
 import asyncio
 import io
+import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
 from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
 
+import zarr
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import LocalStore
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 from tnd.storage.files.retries import StorageError
 from tnd.storage.files.urls import CONNECTIONS
 
-#: Ranges this close are fetched together, up to a request of the second size.
-_GAP_BYTES, REQUEST_BYTES = 2**16, 2**22
+#: Ranges this close share a request, since the bytes between them cost less than a round trip.
+_MERGE_DISTANCE = 2**16
+#: Larger requests gain little, and leave too few to overlap.
+REQUEST_BYTES = 2**22
 
 Streams = Generator[BinaryIO | None, None, None]
 
@@ -34,59 +39,57 @@ def is_local(store: Store) -> bool:
     return type(store) is LocalStore
 
 
-def fetch(store: Store, places: Sequence[ByteRange], at_once: int = CONNECTIONS) -> Streams:
-    """The bytes at each place, or None where there is no file. For a range inside one, that is an error.
+def fetch(store: Store, ranges: Sequence[ByteRange], at_once: int = CONNECTIONS) -> Streams:
+    """The bytes of each range. An absent file gives None, or an error where a range starts inside it.
 
-    `at_once` bounds how many places are requested ahead. A stream lasts until the next is taken.
+    `at_once` bounds how many ranges are requested ahead. A stream lasts until the next is taken.
     """
-    return _from_files(store, places) if is_local(store) else _from_server(store, places, at_once)
+    return _from_files(store, ranges) if is_local(store) else _from_server(store, ranges, at_once)
 
 
-def _from_files(store: Any, places: Sequence[ByteRange]) -> Streams:
+def _from_files(store: Any, ranges: Sequence[ByteRange]) -> Streams:
     root = str(store.root)
-    for key, wanted in groupby(places, lambda place: place.key):
+    for key, wanted in groupby(ranges, lambda span: span.key):
         try:
             file = open(f"{root}/{key}", "rb")  # noqa: PTH123, SIM115 (a Path costs as much as a small read)
         except FileNotFoundError:
-            yield from (_part(None, place, 0) for place in wanted)
+            yield from (_part(None, span, 0) for span in wanted)
             continue
         with file:
-            for place in wanted:
-                if place.size is None:
+            for span in wanted:
+                if span.size is None:
                     yield file
                     continue
                 end = file.seek(0, io.SEEK_END)
-                start = file.seek(place.start if place.start >= 0 else max(0, end + place.start))
-                yield _part(file.read(max(0, min(place.size, end - start))), place, 0)
+                start = file.seek(span.start if span.start >= 0 else max(0, end + span.start))
+                yield _part(file.read(max(0, min(span.size, end - start))), span, 0)
 
 
-def _part(content: bytes | memoryview | None, place: ByteRange, at: int) -> BinaryIO | None:
-    if content is None and place.start > 0:
-        raise EOFError(f"{place.key} is missing")
-    if content is None or place.size is None:
+def _part(content: bytes | memoryview | None, span: ByteRange, at: int) -> BinaryIO | None:
+    if content is None and span.start > 0:
+        raise EOFError(f"{span.key} is missing")
+    if content is None or span.size is None:
         return None if content is None else io.BytesIO(content)
-    if len(content) < at + place.size:
-        raise EOFError(f"{place.key} is cut short")
-    return io.BytesIO(content[at : at + place.size])
+    if len(content) < at + span.size:
+        raise EOFError(f"{span.key} is cut short")
+    return io.BytesIO(content[at : at + span.size])
 
 
-def _neighbours(places: Iterable[ByteRange]) -> Iterator[list[ByteRange]]:
-    group: list[ByteRange] = []
-    for place in places:
-        if group and not _continues(group, place):
-            yield group
-            group = []
-        group.append(place)
-    if group:
-        yield group
+def _neighbours(ranges: Iterable[ByteRange]) -> deque[list[ByteRange]]:
+    groups: deque[list[ByteRange]] = deque()
+    for span in ranges:
+        if not (groups and _continues(groups[-1], span)):
+            groups.append([])
+        groups[-1].append(span)
+    return groups
 
 
-def _continues(group: list[ByteRange], place: ByteRange) -> bool:
+def _continues(group: list[ByteRange], span: ByteRange) -> bool:
     last = group[-1]
-    if place.key != last.key or place.size is None or last.size is None or last.start < 0:
+    if span.key != last.key or span.size is None or last.size is None or last.start < 0:
         return False
-    gap = place.start - last.start - last.size
-    return 0 <= gap <= _GAP_BYTES and place.start + place.size - group[0].start <= REQUEST_BYTES
+    distance = span.start - last.start - last.size
+    return 0 <= distance <= _MERGE_DISTANCE and span.start + span.size - group[0].start <= REQUEST_BYTES
 
 
 async def _request(store: Store, group: list[ByteRange]) -> memoryview | None:
@@ -101,23 +104,38 @@ async def _request(store: Store, group: list[ByteRange]) -> memoryview | None:
     return None if found is None else found.as_numpy_array().data
 
 
-async def _running_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
+@cache
+def _zarr_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """zarr has one event loop in each process, and shows it only to the stores that it calls."""
+    loops = []
+
+    class Probe(WrapperStore[MemoryStore]):
+        async def get(self, *arguments: Any, **options: Any) -> None:
+            loops.append(asyncio.get_running_loop())
+
+    with suppress(FileNotFoundError):
+        zarr.open_array(Probe(MemoryStore(read_only=True)), mode="r", zarr_format=3)
+    return loops[0]
 
 
-def _from_server(store: Store, places: Sequence[ByteRange], at_once: int) -> Streams:
-    loop, groups = sync(_running_loop()), deque(_neighbours(places))
+def submit(request: Coroutine[Any, Any, Any]) -> Future[Any]:
+    """Start a request to a store. It runs on zarr's loop, to which the store's connections are tied."""
+    return asyncio.run_coroutine_threadsafe(request, _zarr_loop(os.getpid()))
+
+
+def _from_server(store: Store, ranges: Sequence[ByteRange], at_once: int) -> Streams:
+    groups = _neighbours(ranges)
     pending: deque[tuple[list[ByteRange], Future[memoryview | None]]] = deque()
     ahead = 0
     try:
         while groups or pending:
             while groups and ahead < at_once and len(pending) < CONNECTIONS // 2:
                 group = groups.popleft()
-                pending.append((group, asyncio.run_coroutine_threadsafe(_request(store, group), loop)))
+                pending.append((group, submit(_request(store, group))))
                 ahead += len(group)
             group, answer = pending.popleft()
             content, ahead = answer.result(), ahead - len(group)
-            yield from (_part(content, place, place.start - group[0].start) for place in group)
+            yield from (_part(content, span, span.start - group[0].start) for span in group)
     finally:
         for _, answer in pending:
             answer.cancel()

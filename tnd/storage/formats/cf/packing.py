@@ -16,7 +16,9 @@ from tnd.storage.formats.cf import cf_encoding, valid_range
 from tnd.storage.formats.cf.cf_encoding import CfEncoding, numbers_in
 from tnd.storage.formats.cf.valid_range import ValidRange, declared_range
 
+#: Customary marks such as -999 and 9999 start here; a smaller fill value may well be data.
 _SMALLEST_SENTINEL = 999
+#: So few that each step of unpacking finds them in the cache.
 _PIECE_CELLS = 2**18
 
 
@@ -38,7 +40,7 @@ class Unpacked(Readable):
         stored = self.stored.read(box).reshape(-1).view(self._encoding.dtype)
         in_place = stored.dtype == self.dtype and stored.flags.writeable
         out = stored if in_place else np.empty(stored.size, self.dtype)
-        for start in range(0, stored.size, _PIECE_CELLS):  # so that each step finds them in the cache
+        for start in range(0, stored.size, _PIECE_CELLS):
             out[start : start + _PIECE_CELLS] = self._unpack(stored[start : start + _PIECE_CELLS])
         return out.reshape(extent(box))
 
@@ -66,7 +68,7 @@ def marks_missing(fill: Any) -> bool:
 
 
 @contextmanager
-def _naming_attributes(where: object) -> Iterator[None]:
+def _reporting_attributes(where: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -88,7 +90,7 @@ def unpack(stored: Readable, attrs: dict[str, Any], reading: RangeReading = "aut
     }
     if not found or stored.dtype.kind not in "iufc":
         return stored
-    with _naming_attributes(stored.path or "the store"):
+    with _reporting_attributes(stored.path or "the store"):
         encoding = CfEncoding.of(stored.dtype, found)
         marks, valid = _marks(found, encoding), declared_range(found, encoding, reading)
     is_needed = encoding.is_packed or marks or valid or encoding.dtype != stored.dtype
@@ -104,7 +106,7 @@ def within_valid_range(x: xr.DataArray) -> xr.DataArray:
     if not (is_as_stored and x.attrs.keys() & valid_range.ATTRIBUTES):
         return x
     where = x.encoding.get("source") or x.name or "the tensor"
-    with _naming_attributes(where):
+    with _reporting_attributes(where):
         encoding = CfEncoding.of(np.dtype(x.encoding["dtype"]), x.encoding)
         if (valid := declared_range(x.attrs, encoding, "auto")) is None:
             return x

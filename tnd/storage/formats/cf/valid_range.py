@@ -18,7 +18,7 @@ from tnd.storage.formats.cf.cf_encoding import CfEncoding, holds, number_in, num
 
 ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 #: Flags are a few codes, and outliers are rare. Values beyond both limits look like measurements.
-_MOST_FLAGS, _MOST_OUTLIERS = 16, 0.01
+_MAX_FLAGS, _MAX_OUTLIERS = 16, 0.01
 _ADVICE = (
     "set valid_range to 'ignore' to keep all values, or to 'stored' or 'unpacked' to apply the range in "
     "those units (from an array that xarray opened, drop the attribute or mask the cells)"
@@ -53,18 +53,18 @@ class ValidRange:
         ruled_out = values[outside & present]
         if ruled_out.size and not self.is_confirmed:
             share = ruled_out.size / np.count_nonzero(present)
-            if share > _MOST_OUTLIERS and len(np.unique(ruled_out)) > _MOST_FLAGS:
+            if share > _MAX_OUTLIERS and len(np.unique(ruled_out)) > _MAX_FLAGS:
                 raise InputError(
                     f"{self.declared} rules out {share:.0%} of the values in a part of {where}. They run "
                     f"from {ruled_out.min():g} to {ruled_out.max():g} and look like measurements, so the "
                     f"range may be in other units; {_ADVICE}"
                 )
-            _tell_once(self.declared)
+            _warn_once(self.declared)
         values[outside] = np.nan
 
 
 @lru_cache(maxsize=256)
-def _tell_once(declared: str) -> None:
+def _warn_once(declared: str) -> None:
     log.warning("cells outside %s count as missing; valid_range='ignore' keeps them", declared)
 
 
@@ -80,12 +80,12 @@ def declared_range(
         low, high = _in_stored_units(_ends(given), encoding, reading)
     except ValueError:
         raise ValueError(f"{declared} is no range; set valid_range to 'ignore' to keep all values") from None
-    least, most = (-np.inf, np.inf) if encoding.dtype.kind == "f" else _extremes(encoding.dtype)
+    least, most = _extremes(encoding.dtype)
     return None if low <= least and high >= most else ValidRange(low, high, declared, reading != "auto")
 
 
-def _extremes(dtype: np.dtype) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
+def _extremes(dtype: np.dtype) -> tuple[float, float]:
+    return (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _ends(given: Mapping[str, Any]) -> list[Any]:
@@ -93,10 +93,7 @@ def _ends(given: Mapping[str, Any]) -> list[Any]:
         low, high = numbers_in(given["valid_range"])
     else:
         low, high = number_in(given.get("valid_min", np.nan)), number_in(given.get("valid_max", np.nan))
-    return [
-        np.float64(-np.inf) if np.isnan(low) else low,
-        np.float64(np.inf) if np.isnan(high) else high,
-    ]
+    return [np.float64(-np.inf) if np.isnan(low) else low, np.float64(np.inf) if np.isnan(high) else high]
 
 
 def _in_stored_units(ends: list[Any], encoding: CfEncoding, reading: RangeReading) -> list[Any]:

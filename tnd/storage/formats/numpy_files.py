@@ -1,4 +1,4 @@
-"""Arrays in NumPy's .npz archives. Nothing is unpickled."""
+"""NumPy's .npy files and .npz archives. Nothing is unpickled."""
 
 import math
 import shutil
@@ -15,7 +15,7 @@ import xarray as xr
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box
 from tnd.storage.arrays.file_arrays import NpyArray, NpyHeader, read_npy_header
-from tnd.storage.arrays.labelled import check_values, default_dims, labelled, only_array
+from tnd.storage.arrays.labelled import check_values, default_dims, labelled, only_array, require_no_variable
 from tnd.storage.arrays.readable import Readable, native
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
@@ -71,6 +71,15 @@ def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHead
     if math.prod(header.shape) * header.dtype.itemsize <= _LARGEST_WHOLE:
         return _SmallMember(path, name, header)
     return _InflatedMember(path, archive, name)
+
+
+def open_npy(path: Location, variable: str | None) -> xr.DataArray:
+    require_no_variable(variable, path)
+    try:
+        stored = NpyArray(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
+    return labelled(stored, default_dims(stored.ndim))
 
 
 def open_npz(path: Location, variable: str | None, dims: Sequence[str] | None) -> xr.DataArray:
