@@ -2,19 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
+LOWEST := .venv-lowest
 TIME := $(BENCH)/bin/python -m benchmarks
 # The tests start hundreds of processes. None should compile tnd anew, or let idle BLAS threads spin.
 PYTEST_SETTINGS := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1
 # Each process gets a run of neighbouring tests, which share compiled functions and clusters.
 ON_ALL_CORES := --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test lint reference bench bench-large
+.PHONY: demo test test-lowest lint reference bench bench-large
 
 demo: $(VENV)/installed-netcdf
 	$(BIN)/tnd run pipelines/quickstart.yaml --overwrite
 
 test: $(VENV)/installed-test
 	$(PYTEST_SETTINGS) $(BIN)/python -m pytest $(ON_ALL_CORES)
+
+# The same tests, with each dependency at its lower bound.
+test-lowest:
+	$(MAKE) test VENV=$(LOWEST)
 
 lint: $(VENV)/installed-lint $(VENV)/installed-test
 	$(BIN)/ruff check .
@@ -47,6 +52,14 @@ bench-large: $(BENCH)/installed
 $(BENCH)/installed: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)
 	$(BENCH)/bin/python -m pip install --quiet --editable ".[bench]" torch
+	touch $@
+
+# pip cannot choose the oldest releases. An installed release that is within the bounds would stay, hence --clear.
+$(LOWEST)/installed-test: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct \
+		--only-binary :all: --editable ".[test]"
 	touch $@
 
 $(BIN)/python:
