@@ -1,7 +1,10 @@
 """Settings and fixtures of all tests. Helpers that several folders share are in `tests.support`."""
 
+import gc
+import importlib
 import json
 import os
+import pkgutil
 from pathlib import Path
 
 import dask
@@ -9,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from matplotlib import pyplot
 
+import tnd
 from tnd.cli import main
 
 # So that a failed assertion in a helper shows its values, as one in a test does.
@@ -26,6 +30,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tnd")
+
+
+def pytest_collection_finish():
+    # Hypothesis draws on the constants of the modules loaded so far, so its examples would depend on which
+    # tests ran before.
+    for module in pkgutil.walk_packages(tnd.__path__, "tnd."):
+        importlib.import_module(module.name)
+    # What is loaded now stays to the end, and each full collection would go through it again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

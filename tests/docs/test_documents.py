@@ -123,10 +123,10 @@ def test_a_decomposition_added_by_the_recipe_works_everywhere(monkeypatch, cli):
     assert cli("margins", "x.npy", "--dry-run")["route"] == "margins"
     assert tnd.load_model("m.zarr").transform(x).shape == (6, 1)
     x[1, 2, 3] = np.nan
-    np.save("gap.npy", x)
+    np.save("incomplete.npy", x)
     steps = {
-        "fit": {"do": "margins", "input": "gap.npy"},
-        "filled": {"do": "impute", "model": "fit", "input": "gap.npy"},
+        "fit": {"do": "margins", "input": "incomplete.npy"},
+        "filled": {"do": "impute", "model": "fit", "input": "incomplete.npy"},
         "factors": {"do": "export", "model": "fit"},
     }
     filled = tnd.run(write_yaml(Path("p.yaml"), steps=steps))["filled"]

@@ -6,6 +6,7 @@ from tensorly.decomposition import parafac
 
 
 def gaussian(rng, shape, dtype):
+    """Standard normal values, complex if `dtype` is."""
     values = rng.standard_normal(shape)
     return values + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else values
 
@@ -21,16 +22,19 @@ def planted(shape, weights, noise=0.0, dtype=np.float64, seed=0):
 
 
 def smooth(shape, seed=0):
+    """A tensor of no exact rank, whose singular values fall quickly."""
     axes = np.meshgrid(*(np.linspace(0, 1, size) for size in shape), indexing="ij", sparse=True)
     points = np.random.default_rng(seed).random((4, len(shape)))
     return sum(1 / (1 + np.sqrt(sum((a - c) ** 2 for a, c in zip(axes, p, strict=True)))) for p in points)
 
 
 def wide(x):
+    """In double precision."""
     return np.asarray(x).astype(np.promote_types(x.dtype, np.float64))
 
 
 def error(x, modelled):
+    """The relative error in the Frobenius norm."""
     x = wide(x)
     return np.linalg.norm(x - np.asarray(modelled)) / (np.linalg.norm(x) or 1)
 
@@ -40,11 +44,13 @@ def model_error(x, model):
 
 
 def left_vectors(x, mode):
+    """The left singular vectors of a mode's unfolding, and its singular values."""
     triangle = np.linalg.qr(tl.unfold(x, mode).conj().T, mode="r")
     return np.linalg.svd(triangle.conj().T, full_matrices=False)[:2]
 
 
 def project(x, factors):
+    """Onto the span of each mode's factor."""
     for mode, factor in factors.items():
         x = tl.tenalg.mode_dot(tl.tenalg.mode_dot(x, factor.conj().T, mode), factor, mode)
     return x

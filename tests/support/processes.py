@@ -1,4 +1,4 @@
-"""Data, pipelines and real processes for the tests of jobs."""
+"""Data, pipeline files, jobs and dask clusters, for tests that start real processes."""
 
 import json
 import os
@@ -13,15 +13,16 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 import yaml
+from distributed import Client
 
 import tnd
 
 ROOT = Path(__file__).parents[2]
 TND = [sys.executable, "-m", "tnd"]
+#: The seconds after which any wait fails. Only a broken test gets that far, even on a busy machine.
 PATIENCE = 240
-#: A fit of exactly SWEEPS sweeps.
-SWEEPS = 12
-LONG = {"do": "cp", "rank": 7, "method": "als", "init": "random", "tol": 0, "max_iter": SWEEPS}
+#: A step of exactly 12 sweeps, long enough to be interrupted.
+LONG = {"do": "cp", "rank": 7, "method": "als", "init": "random", "tol": 0, "max_iter": 12}
 #: Every pass is saved, however quick.
 EVERY_PASS = {"DASK_TND__CHECKPOINT_OVERHEAD": "inf"}
 
@@ -42,10 +43,12 @@ def write_yaml(path, **document):
 
 
 def snapshot(folder):
+    """The content of every file under it."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def until(condition, what):
+    """Waits for `condition()` to be true, and returns it. `what` names it if that never happens."""
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
@@ -66,6 +69,7 @@ def submitted(*arguments):
 
 
 def finished(job):
+    """The job, once it has ended. It must be done."""
     status = job.wait(PATIENCE, check=False)
     assert status.state == "done", (status, job.logs())
     return job
@@ -78,6 +82,7 @@ def slurm_queue(field="%T"):
 
 
 def checkpoints(output, step="fit"):
+    """The checkpoint files of a step, in a pipeline's output folder."""
     return list((output / ".tnd/checkpoints" / step).glob("*.npz"))
 
 
@@ -95,11 +100,22 @@ def assert_resumes(pipeline, data, sweeps):
 
 
 def while_running(job, condition, what):
+    """Like `until`, but it fails at once if the job ends first."""
+
     def check():
         assert job.status().state in ("queued", "running"), (job.status(), job.logs())
         return condition()
 
     return until(check, what)
+
+
+def sleeping_job(folder, **options):
+    """A job whose script, `sleeper.py`, has begun and would go on for an hour."""
+    script = folder / "sleeper.py"
+    script.write_text("import time\nprint('working')\ntime.sleep(3600)\n")
+    job = tnd.submit(script, **options)
+    while_running(job, lambda: "working" in job.logs(), "the script runs")
+    return job
 
 
 def assert_same_fit(found, expected, rtol=1e-8):
@@ -111,6 +127,7 @@ def assert_same_fit(found, expected, rtol=1e-8):
 
 
 def long_fit(data, **changes):
+    """What the step LONG gives in this process, without a pipeline."""
     options = {**LONG, **changes}
     del options["do"]
     return tnd.cp(str(data), **options)
@@ -118,6 +135,8 @@ def long_fit(data, **changes):
 
 @dataclass
 class Cluster:
+    """The processes of a dask cluster, the scheduler first."""
+
     address: str
     folder: Path
     processes: list
@@ -140,8 +159,7 @@ class Cluster:
         return process
 
     def client(self, workers):
-        from distributed import Client
-
+        """A client, once there are that many workers."""
         client = Client(self.address, set_as_default=False, timeout=PATIENCE)
         until(lambda: len(client.nthreads()) == workers, f"the cluster has {workers} workers")
         return client

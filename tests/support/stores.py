@@ -28,11 +28,14 @@ def budget(size):
 
 
 def stored(path, values, chunks, **settings):
+    """The values, written as a zarr array and opened again."""
     zarr.create_array(path, data=values, chunks=chunks, **settings)
     return tnd.open_tensor(path)
 
 
 class CountingStore(WrapperStore):
+    """Counts the reads of each chunk."""
+
     def __init__(self, store, reads=None):
         super().__init__(store)
         self.reads = Counter() if reads is None else reads

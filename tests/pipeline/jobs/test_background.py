@@ -18,6 +18,7 @@ from tests.support.processes import (
     command,
     finished,
     long_fit,
+    sleeping_job,
     submitted,
     while_running,
     write_yaml,
@@ -28,11 +29,7 @@ from tnd.storage.files.locations import read_json, write_json
 
 @pytest.fixture
 def sleeper(tmp_path):
-    script = tmp_path / "sleeper.py"
-    script.write_text("import time\nprint('working')\ntime.sleep(3600)\n")
-    job = tnd.submit(script)
-    while_running(job, lambda: "working" in job.logs(), "the script runs")
-    return job
+    return sleeping_job(tmp_path)
 
 
 def test_a_job_outlives_its_submitter_and_an_edit_of_its_file(data, tmp_path, cli):
@@ -86,10 +83,10 @@ def test_a_job_whose_process_died_shows_as_failed(sleeper):
 def test_a_job_waits_for_its_time_and_for_the_job_that_makes_its_input(tmp_path):
     make = {"data": {"do": "generate", "shape": [6, 5, 4], "rank": 2}}
     use = {"fit": {"do": "cp", "input": "runs/make/data.zarr", "rank": 2}}
-    begin = datetime.now().astimezone().replace(microsecond=0) + timedelta(seconds=5)
-    first = tnd.submit(write_yaml(tmp_path / "make.yaml", steps=make), begin=begin)
     with pytest.raises(tnd.InputError, match="does not exist"):
         tnd.submit(write_yaml(tmp_path / "use.yaml", steps=use))
+    begin = datetime.now().astimezone().replace(microsecond=0) + timedelta(seconds=5)
+    first = tnd.submit(write_yaml(tmp_path / "make.yaml", steps=make), begin=begin)
     second = submitted(tmp_path / "use.yaml", "--after", first.id)
     assert finished(second).results()["fit"]["relative_error"] < 1e-5
     assert begin.isoformat() <= first.status().started <= first.status().ended <= second.status().started

@@ -20,6 +20,7 @@ from tests.support.processes import (
     command,
     finished,
     long_fit,
+    sleeping_job,
     slurm_queue,
     submitted,
     until,
@@ -102,10 +103,7 @@ def test_slurm_holds_scheduled_jobs_and_cancels_them(data, tmp_path):
 
 
 def test_a_killed_slurm_job_shows_as_failed(tmp_path):
-    script = tmp_path / "p.py"
-    script.write_text("import time\nprint('working')\ntime.sleep(3600)\n")
-    job = tnd.submit(script, cluster=profile(tmp_path, 1))
-    while_running(job, lambda: "working" in job.logs(), "the script runs")
+    job = sleeping_job(tmp_path, cluster=profile(tmp_path, 1))
     os.kill(job.status().pid, signal.SIGKILL)
     assert job.wait(PATIENCE, check=False).state == "failed"
     assert "working" in command("logs", job.id)
