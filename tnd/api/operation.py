@@ -93,13 +93,10 @@ class Operation:
     def parse(self, values: Mapping[str, Any]) -> dict[type[Options], Options]:
         """Check `values`, and share them out among the option sets."""
         known = {name for options in self.option_sets for name in options.model_fields}
-        for name in values:
-            if name not in known:
-                raise unknown_name("option", name, sorted(known))
+        if unknown := [name for name in values if name not in known]:
+            raise unknown_name("option", unknown[0], sorted(known))
         return {
-            options: options.parse(
-                {key: value for key, value in values.items() if key in options.model_fields}
-            )
+            options: options.parse({key: values[key] for key in values if key in options.model_fields})
             for options in self.option_sets
         }
 

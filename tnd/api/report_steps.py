@@ -89,18 +89,18 @@ def _of_run(run: Location) -> Page:
 
 
 def open_subject(path: str | os.PathLike[str]) -> Page:
-    place = locate(path)
-    if runs.is_run(place):
-        return _of_run(place)
-    if tasks := runs.lineage(place):
+    location = locate(path)
+    if runs.is_run(location):
+        return _of_run(location)
+    if tasks := runs.lineage(location):
         return Page(tasks[0].name, [*map(_of_task, tasks)])
-    if place.suffix in (".yaml", ".yml", ".py"):
+    if location.suffix in (".yaml", ".yml", ".py"):
         raise InputError(f"{path} is a pipeline; run it, and give the folder of its output")
-    if place.is_file() and is_own_output(place, "summary"):
-        value = from_json({key: item for key, item in read_json(place).items() if key != saved.MARKER})
+    if location.is_file() and is_own_output(location, "summary"):
+        value = from_json({key: item for key, item in read_json(location).items() if key != saved.MARKER})
     else:
         value = open_anything(path)
-    return Page(place.name, [_of_value(place.name, value)])
+    return Page(location.name, [_of_value(location.name, value)])
 
 
 def report(subject: Any, options: ReportOptions) -> Page:

@@ -39,9 +39,8 @@ def _positions(index: pd.Index, wanted: Any) -> Any:
     ends = [_as_label(index, wanted.get(end)) for end in ("from", "to")]
     if index.dtype.kind in "iuf":  # by value, so the order of the labels does not matter
         low, high = sorted(ends) if None not in ends else ends
-        inside = (index >= (index.min() if low is None else low)) & (
-            index <= (index.max() if high is None else high)
-        )
+        inside = index >= (index.min() if low is None else low)
+        inside &= index <= (index.max() if high is None else high)
         found = np.flatnonzero(inside)
         return slice(found[0], found[-1] + 1) if len(found) and inside[found[0] : found[-1]].all() else found
     if index.is_monotonic_decreasing and is_time(index):

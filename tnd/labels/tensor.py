@@ -65,11 +65,9 @@ class Labels:
         return 0
 
     def is_grouping(self, name: str | int) -> bool:
-        return (
-            isinstance(name, str)
-            and name not in self.dims
-            and name.partition(".")[0] in {*self.coords, *self.dims}
-        )
+        """Whether `name` is a coordinate that is no dim, or a part of one such as `time.month`."""
+        known = {*self.coords, *self.dims}
+        return isinstance(name, str) and name not in self.dims and name.partition(".")[0] in known
 
     def groups(self, name: str) -> tuple[int, np.ndarray, np.ndarray]:
         """For a coordinate or a part such as `time.month`: the mode, each position's group, the groups."""
@@ -148,11 +146,8 @@ class Labels:
             array = self.reorder(array, dim)
         # Labels that are no index, such as a curvilinear grid's, cannot be matched up, only compared.
         for name, coord in self.coords.variables.items():
-            fixed = (
-                coord.ndim
-                and name not in self.coords.xindexes
-                and not {self.dims[m] for m in new} & set(coord.dims)
-            )
+            is_new = any(self.dims[mode] in coord.dims for mode in new)
+            fixed = coord.ndim and name not in self.coords.xindexes and not is_new
             if fixed and name in array.coords and not array.coords[name].variable.broadcast_equals(coord):
                 raise InputError(f"the data's coordinate {name!r} differs from the model's")
         return array

@@ -83,7 +83,7 @@ class Model(ABC):
 
     @abstractmethod
     def sheet(self, **choices: Any) -> "Sheet":
-        """The panels that `plot` and reports draw. Only this loads matplotlib."""
+        """The panels that `plot` and reports draw. matplotlib is imported only here."""
 
     @classmethod
     def require(cls, model: Any, advice: str = "") -> Self:

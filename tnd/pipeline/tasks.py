@@ -48,9 +48,8 @@ class PipelineStep:
         """Whether the value names a step or a path."""
         if key in self.operation.inputs:
             return True
-        return (
-            key in _LINKS and isinstance(value, str) and value not in _LINKS[key][1] and not _is_number(value)
-        )
+        is_link = key in _LINKS and isinstance(value, str) and value not in _LINKS[key][1]
+        return is_link and not _is_number(value)
 
     def needs(self, steps: Collection[str]) -> list[str]:
         pairs = [*self.values.items(), *((key, value) for key, grid in self.sweep.items() for value in grid)]

@@ -27,17 +27,12 @@ def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> N
     known, points = model.points(mode)
     shown = order[: len(known)][:: -(-len(known) // _MOST_POINTS)]
     coordinates = arrangement.plane(points[np.searchsorted(known, shown)], layout)
-    axes.scatter(
-        coordinates[:, 0],
-        coordinates[:, 1],
-        s=24 if len(shown) <= 100 else 6,
-        c=np.arange(len(shown)),
-        linewidths=0,
-    )
+    x, y = coordinates.T
+    axes.scatter(x, y, s=24 if len(shown) <= 100 else 6, c=np.arange(len(shown)), linewidths=0)
     if len(shown) <= _MOST_NAMED:
-        for label, place in zip(model.labels.index(mode)[shown], coordinates, strict=True):
+        for label, point in zip(model.labels.index(mode)[shown], coordinates, strict=True):
             text = literal(shown_label(label), 14)
-            axes.annotate(text, place, (3, 3), textcoords="offset points", fontsize="x-small")
+            axes.annotate(text, point, (3, 3), textcoords="offset points", fontsize="x-small")
     part = f" ({len(shown):,} of {len(order):,})" if len(shown) < len(order) else ""
     title = f"Vectors of {literal(model.dims[mode], 24)}{part}"
     axes.set(title=title, xlabel=f"{_LAYOUTS[layout]}, coloured by learned order", xticks=[], yticks=[])

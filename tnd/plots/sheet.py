@@ -35,8 +35,8 @@ class Sheet:
         figure = new_figure(figsize=size, layout="constrained")
         figure.suptitle(literal(self.title, 100))
         grid = figure.add_gridspec(rows, columns, hspace=0.06, wspace=0.04)
-        for place, panel in enumerate(self.panels):
-            axes = figure.add_subplot(grid[place])
+        for number, panel in enumerate(self.panels):
+            axes = figure.add_subplot(grid[number])
             axes.spines[["top", "right"]].set_visible(False)
             axes.tick_params(labelsize="small")
             panel(axes)

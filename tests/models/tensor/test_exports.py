@@ -128,8 +128,8 @@ def test_cores_have_a_row_for_each_cell(x):
         (train := tnd.tt(x.transpose("site", "depth", "time"), 3), "core_depth", train.cores[1]),
     ]:
         model.to_csv(name)
-        cells = pd.read_csv(f"{name}/{name}.csv").set_index(list(core.dims))[name].to_xarray()
-        np.testing.assert_array_equal(cells, core)
+        table = pd.read_csv(f"{name}/{name}.csv", float_precision="round_trip")
+        np.testing.assert_array_equal(table.set_index(list(core.dims))[name].to_xarray(), core)
 
 
 def test_no_label_is_a_formula_in_a_spreadsheet(x):

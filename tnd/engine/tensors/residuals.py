@@ -27,16 +27,16 @@ class Residuals:
 
     @classmethod
     def from_totals(cls, totals: Sums, to_units: Callable[[np.ndarray], np.ndarray]) -> "Residuals":
-        """`totals` are Σ|error|², Σ|data|², Σ|plain error|², the count of cells and max|plain error|.
+        """From Σ|e|², Σ|x|², Σ|p|², the count of cells and max|p|: each a number, or one for each position.
 
-        Each is one number, or has one for each position. `to_units` takes a plain error to the data's units.
+        x is the adjusted data and e its error. p is the error without scale and weights, and `to_units`
+        takes it to the data's own units.
         """
         errors, energy, plain, count, largest = totals
         seen = np.where(count > 0, 1.0, np.nan)
         rms = to_units(np.sqrt(plain / np.maximum(count, 1)) * seen)
-        each = cls(
-            relative_error(errors, energy) * seen, rms, to_units(largest * seen), count.astype(np.int64)
-        )
+        relative = relative_error(errors, energy) * seen
+        each = cls(relative, rms, to_units(largest * seen), count.astype(np.int64))
         if not count.ndim:
             return each
         overall = [*(total.sum() for total in totals[:-1]), largest.max()]

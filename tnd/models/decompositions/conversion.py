@@ -38,10 +38,8 @@ def _tt_parts(*given: np.ndarray) -> list[Aligned]:
     for mode in range(len(cores) - 1):
         left, size, right = cores[mode].shape
         basis, triangle = np.linalg.qr(cores[mode].reshape(-1, right))
-        cores[mode], cores[mode + 1] = (
-            basis.reshape(left, size, -1),
-            np.tensordot(triangle, cores[mode + 1], 1),
-        )
+        cores[mode] = basis.reshape(left, size, -1)
+        cores[mode + 1] = np.tensordot(triangle, cores[mode + 1], 1)
     return train_parts(train_form(cores, int(np.argmax([core.shape[1] for core in cores]))))
 
 

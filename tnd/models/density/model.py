@@ -71,9 +71,8 @@ class DensityModel(Model):
 
     def _reader(self, table: Table, unknown: str, counts: str | None = None) -> Reader:
         table.require([*self.columns, *filter(None, [counts])])
-        return Reader(
-            self.chain, Encoder(self.chain_categories, (*self.missing, *table.missing), counts), unknown
-        )
+        encoder = Encoder(self.chain_categories, (*self.missing, *table.missing), counts)
+        return Reader(self.chain, encoder, unknown)
 
     def _counts(self, table: Table, options: ScoreOptions) -> str | None:
         return options.counts or table.counts or (self.counts if self.counts in table.columns else None)
@@ -118,9 +117,8 @@ class DensityModel(Model):
         not seen in training scores -inf, unless `unknown` is "missing" or "error". `lowest` gives a pandas
         frame of only that many rows, the least likely first.
         """
-        return self.scoring(
-            table, ScoreOptions.parse({"keep": keep, "unknown": unknown, "lowest": lowest})
-        ).frame()
+        options = ScoreOptions.parse({"keep": keep, "unknown": unknown, "lowest": lowest})
+        return self.scoring(table, options).frame()
 
     def log_prob(self, table: Any, unknown: str = "impossible") -> Any:
         """The log-probability of each row's observed cells, as an array."""
@@ -215,13 +213,8 @@ class DensityModel(Model):
 
     def summary(self) -> dict[str, Any]:
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
-        figures = {
-            "model": self.model,
-            "rank": self.rank,
-            "columns": len(self.columns),
-            "parameters": parameters,
-        }
-        return figures | self.info.summary()
+        figures = {"model": self.model, "rank": self.rank, "columns": len(self.columns)}
+        return {**figures, "parameters": parameters, **self.info.summary()}
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
         def padded(core: np.ndarray) -> np.ndarray:
@@ -242,9 +235,8 @@ class DensityModel(Model):
         categories = categories_from(structure["categories"])
         if dataset.sizes["category"] != sum(map(len, categories)):
             raise ValueError("its cores do not match its categories")
-        cores = np.split(
-            dataset["cores"].values, np.cumsum([len(column) for column in categories[:-1]]).astype(int)
-        )
+        ends = np.cumsum([len(column) for column in categories])
+        cores = np.split(dataset["cores"].values, ends[:-1])
         cores[0] = cores[0][:, :, :1]
         cores[-1] = cores[-1][:, :, :, :1]
         return cls(

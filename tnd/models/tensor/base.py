@@ -86,9 +86,8 @@ class TensorModel(Model):
         return np.result_type(*(part.array.dtype for part in self.parts))
 
     def _adjustment(self, kind: str) -> xr.DataArray | None:
-        return next(
-            (steps.as_array(self.labels, step) for step in self.preprocessing if step.kind == kind), None
-        )
+        found = [step for step in self.preprocessing if step.kind == kind]
+        return steps.as_array(self.labels, found[0]) if found else None
 
     @property
     def mean(self) -> xr.DataArray | None:
@@ -179,7 +178,7 @@ class TensorModel(Model):
         }
 
     def sparing_inputs(self, destination: Destination) -> Destination:
-        """An approximation must not take the place of the data that it came from."""
+        """`destination`, made to refuse the paths of the data that the model approximates."""
         return replace(destination, inputs=(*destination.inputs, *self.info.inputs))
 
     def to_csv(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:

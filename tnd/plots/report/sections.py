@@ -86,10 +86,7 @@ def of_sweep(title: str, rows: Sequence[Mapping[str, Any]], swept: Sequence[str]
         for name in table
         if name in swept or not any(isinstance(cell, list) and len(cell) > 6 for cell in table[name])
     ]
-    shared = {
-        name: table[name][0]
-        for name in brief
-        if name not in (*swept, "warnings") and table[name].map(repr).nunique() == 1
-    }
+    constant = [name for name in brief if table[name].map(repr).nunique() == 1]
+    shared = {name: table[name][0] for name in constant if name not in (*swept, "warnings")}
     differing = table[[name for name in brief if name not in shared]].to_dict("records")
     return Section(title, shared, differing, summaries.sweep(table, swept))
