@@ -141,7 +141,7 @@ def test_the_neighbours_in_a_long_dim_are_the_exact_ones():
 
 
 def test_too_many_pairs_are_refused_where_no_tree_helps(model, monkeypatch):
-    monkeypatch.setattr("tnd.models.embedding.structure._MOST_PAIRS", 100)
+    monkeypatch.setattr("tnd.models.embedding.model._MOST_PAIRS", 100)
     assert model.neighbours("day", 2).sizes["day"] == 30
     monkeypatch.setattr(arrangement, "MOST_FOR_A_TREE", 3)
     with pytest.raises(tnd.InputError, match="up to 3 labels at a time"):
