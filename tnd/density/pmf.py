@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,7 +45,8 @@ Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 @contextmanager
 def _double_precision() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):  # both hold for this thread only
+    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # its place in older JAX
+    with enable_x64(True), jax.default_matmul_precision("highest"):  # both hold for this thread only
         yield
 
 
