@@ -31,7 +31,8 @@ def closed(cores: np.ndarray, form: Form) -> Chain:
 
 def opened(chain: Chain, form: Form) -> np.ndarray:
     """Square cores that `closed` turns back into the chain."""
-    columns, end = list(chain.cores), form.end / form.end.sum()
+    columns = list(chain.cores)
+    end = form.end / form.end.sum()
     columns[0] = end[:, None] @ columns[0]
     columns[-1] = columns[-1] @ end[None]
     return np.concatenate(columns)
@@ -66,12 +67,12 @@ class Likelihood:
 
     @property
     def damping(self) -> float:
-        """Changes to all cores compound along the chain, so a long one starts closer and steps shorter."""
+        """The factor on the starting noise and on the rate. Changes compound along a long chain."""
         return min(1, 32 / len(self.form.sizes)) ** 0.25
 
     @property
     def has_real_amplitudes(self) -> bool:
-        """A real amplitude cannot change sign without ruling a row out, so a wrong sign tends to stay."""
+        """Whether it is a real Born machine, whose amplitudes cannot change sign without ruling rows out."""
         return self.form.squared and self.form.purification == 1 and not self.form.is_complex
 
     def start(self, number: int, seed: int, init: DensityModel | None) -> Params:

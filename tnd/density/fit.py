@@ -30,24 +30,23 @@ _STILL_FALLING = 1e-3  # if the last tenth of the steps gained this fraction of 
 
 
 def _frequencies(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """Of each category within its column, smoothed by half a row."""
+    """The frequency of each category within its column, smoothed by half a row."""
     prior = 0.5 * min(1, weights.mean())
-    totals = [
-        np.bincount(line, weights, size + 1)[1:] + prior for line, size in zip(codes, sizes, strict=True)
-    ]
+    totals = [np.bincount(line, weights, n + 1)[1:] + prior for line, n in zip(codes, sizes, strict=True)]
     return np.concatenate([column / column.sum() for column in totals])
 
 
 def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> TrainingSchedule:
+    """The optimiser and its defaults, by model and by whether each step takes the whole table."""
     epoch = stage.batching.steps
     whole = epoch == 1
-    all_train = whole and stage.batching.validated_on == "training"
+    all_rows = whole and stage.batching.validated_on == "training"  # and none are held out
     steps = options.epochs * epoch if options.epochs else _WHOLE_BATCH_STEPS if whole else _MINIBATCH_STEPS
     interval = min(50, max(10, 2 * epoch))
-    base = TrainingSchedule(steps=steps, interval=interval, tol=options.tol, checks_batch_loss=all_train)
+    base = TrainingSchedule(steps=steps, interval=interval, tol=options.tol, checks_batch_loss=all_rows)
     fixed_rate = replace(base, optimizer="sgd", anneal=False, cuts=0)
     if options.model == "hmm" and whole:
-        interval, patience = (1, 30) if all_train else (5, 10)
+        interval, patience = (1, 30) if all_rows else (5, 10)
         return replace(fixed_rate, rate=1.0, interval=interval, patience=patience)
     if options.model == "hmm":
         return replace(base, optimizer="sgd", rate=options.learning_rate or 0.8, anneal=bool(options.epochs))
@@ -55,8 +54,8 @@ def _schedule(options: DensityOptions, stage: Staged, objective: Likelihood) -> 
         interval = max(interval, min(epoch, 1000))
         return replace(fixed_rate, rate=options.learning_rate or 0.1, interval=interval, patience=10)
     # With nothing held out only the deepest minimum counts, which larger steps and more patience find.
-    rate, patience = (0.1, 20) if all_train else (0.04, 5) if whole else (0.04, 3)
-    if objective.has_real_amplitudes and not all_train:
+    rate, patience = (0.1, 20) if all_rows else (0.04, 5) if whole else (0.04, 3)
+    if objective.has_real_amplitudes and not all_rows:
         rate *= 0.25 * min(1, 8 / options.rank) ** 0.5
     rate *= objective.damping * min(1, 8 / options.rank) ** 0.5
     return replace(base, rate=options.learning_rate or rate, patience=patience)

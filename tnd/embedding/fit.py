@@ -40,10 +40,8 @@ def _objective(data: Observations, options: EmbeddingOptions, resources: Resourc
             f"{options.combine} of {order} vectors of {options.rank} gives the network {width:,} inputs, "
             f"and the most is {_WIDEST_INPUT:,}; lower rank, or combine them in another way"
         )
-    hidden = options.hidden or ()
-    objective = Regression(
-        options.combine, options.rank, order, hidden, channels, options.noise, options.seed
-    )
+    shape = (options.rank, order, options.hidden or (), channels)
+    objective = Regression(options.combine, *shape, options.noise, options.seed)
     indices = sum(data.labels.shape[mode] for mode in data.modes)
     need = 4 * _COPIES * (indices * (options.rank + 1) + objective.parameters)
     if need > resources.driver_memory or indices >= 2**31:
@@ -70,15 +68,13 @@ def _starting_model(data: Observations, options: EmbeddingOptions) -> EmbeddingM
     return init
 
 
-def _schedule(
-    options: EmbeddingOptions, stage: Staged, objective: Regression, indices: int
-) -> TrainingSchedule:
+def _schedule(options: EmbeddingOptions, stage: Staged, indices: int) -> TrainingSchedule:
     epoch = stage.batching.steps
     default = max(min(max(_EPOCHS * epoch, _FEWEST_STEPS), _MOST_STEPS), epoch)
     steps = options.epochs * epoch if options.epochs else default
     # A check copies all the vectors, so it comes no more often than the steps could have touched them.
     interval = max(min(steps, default) // _CHECKS, math.ceil(indices * epoch / stage.weight), 50)
-    rate = options.learning_rate or 0.01 * min(1, 128 / max(objective.hidden, default=1)) ** 0.5
+    rate = options.learning_rate or 0.01 * min(1, 128 / max(options.hidden or (), default=1)) ** 0.5
     return TrainingSchedule(
         rate=rate,
         steps=steps,
@@ -102,7 +98,7 @@ def _adamw_settings(options: EmbeddingOptions, statistics: CellStatistics, epoch
 
 
 def _errors(objective: Regression, params: SparseParams, rows: WeightedRows) -> tuple[np.ndarray, np.ndarray]:
-    """(cells, channels) in scaled units, and their weights, which are zero for a missing channel."""
+    """The errors (cells, channels) in scaled units, and their weights, which are 0 for a missing channel."""
     order = objective.order
     tables = [params.vectors + np.float32(objective.origin)] * order
     found = at_cells(tables, objective.layers(params.network), objective.combine, rows.cells[:, :order])
@@ -111,7 +107,7 @@ def _errors(objective: Regression, params: SparseParams, rows: WeightedRows) -> 
 
 
 def _rms_error(objective: Regression, params: SparseParams, scale: np.ndarray, rows: WeightedRows) -> float:
-    """In the data's units."""
+    """The RMS error on `rows`, in the data's units."""
     errors, weights = _errors(objective, params, rows)
     return float(scale.max() * np.sqrt(np.average((errors * (scale / scale.max())) ** 2, weights=weights)))
 
@@ -145,7 +141,7 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
     # Dense layers multiply faster than chains do, so a second thread or a worker pays later.
     work = Workload(statistics.cells, fields, 4 * fields, objective.parameters / 2)
     with staged(parts, work, options, options.seed, resources) as stage:
-        schedule = _schedule(options, stage, objective, indices)
+        schedule = _schedule(options, stage, indices)
         settings = _adamw_settings(options, statistics, stage.batching.steps)
         stage.pool.ask("begin", objective, stage.batching)
         learner = partial(SparseLearner, settings, stage.pool)

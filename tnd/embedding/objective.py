@@ -55,7 +55,7 @@ class Regression:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of each layer's weights and biases, and then of the spread head's."""
+        """The shapes of each layer's weights and biases, and then of the spread head's."""
         widths = [input_width(self.combine, self.rank, self.order), *self.hidden, self.channels]
         sides = [*pairwise(widths), (widths[-2], 1)]
         return [shape for ins, outs in sides for shape in ((outs, ins), (outs,))]
@@ -78,7 +78,7 @@ class Regression:
         return self.all_layers(network)[:-1]
 
     def _flat(self, arrays: list[np.ndarray]) -> np.ndarray:
-        """With a spread head that gives all cells one spread."""
+        """The flat network of these layers, with a head that gives all cells one spread."""
         return np.concatenate([*arrays, *map(np.zeros, self.shapes[-2:])], axis=None, dtype=np.float32)
 
     def random_start(self, indices: int) -> SparseParams:

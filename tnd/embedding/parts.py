@@ -64,16 +64,14 @@ class _CellLoader:
         return WeightedRows(cells), self.holdout.draws(positions, cells[:, :order]) if self.holdout else None
 
 
-def _holdout(
-    data: Observations, statistics: CellStatistics, options: EmbeddingOptions
-) -> _CellHoldout | None:
+def _holdout(data: Observations, counts: np.ndarray, options: EmbeddingOptions) -> _CellHoldout | None:
     if not (fraction := validation_fraction(options)):
         return None
     runs = np.ones(len(data.modes), np.uint32)
     if options.split_by:
         (mode,) = data.labels.modes([options.split_by], "split_by")
         runs[data.modes.index(mode)] = run_length(data.labels.shape[mode], fraction)
-    is_rare = statistics.counts < int(runs.max()) * math.log(_RISK, fraction)
+    is_rare = counts < int(runs.max()) * math.log(_RISK, fraction)
     return _CellHoldout(fraction, options.seed, runs, is_rare)
 
 
@@ -101,7 +99,7 @@ def _require_same_units(held: Moments, statistics: CellStatistics) -> None:
 def data_parts(
     data: Observations, held: Observations | None, statistics: CellStatistics, options: EmbeddingOptions
 ) -> list[DataPart]:
-    holdout = _holdout(data, statistics, options)
+    holdout = _holdout(data, statistics.counts, options)
     load = _CellLoader(data.read, statistics.offsets, statistics.channels.mean, statistics.scale, holdout)
     parts = [DataPart(part, load, validation_fraction(options)) for part in data.parts]
     if held is None:

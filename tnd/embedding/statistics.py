@@ -28,7 +28,7 @@ class CellStatistics:
 
     @property
     def scale(self) -> np.ndarray:
-        """A constant channel gets so small a scale that the network cannot disturb it."""
+        """Each channel's unit. A constant one gets so small a unit that the network cannot disturb it."""
         _, mean, spread = self.channels
         least = np.finfo(self.dtype).smallest_subnormal
         return np.maximum(np.where(spread > 0, spread, np.abs(mean) * 1e-12), least)

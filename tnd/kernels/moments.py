@@ -13,7 +13,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(values: np.ndarray) -> Moments:
-    """Of the finite values in each column. A column without any has zeros."""
+    """The moments of the finite values in each column. A column without any has zeros."""
     columns = np.array(values.T, np.float64, order="C")
     is_finite = np.isfinite(columns)
     columns[~is_finite] = 0
@@ -25,7 +25,7 @@ def merged(parts: Sequence[Moments]) -> Moments:
 
 
 def _pooled(counts: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> Moments:
-    """Along the last axis, in units of the largest value, so that no square overflows or vanishes."""
+    """Pool groups along axis 1, in units of the largest value, so that no square overflows or vanishes."""
     unit = np.maximum(np.abs(means), spreads).max(axis=1, initial=np.finfo(float).tiny, keepdims=True)
     count, means = counts.sum(axis=1), means / unit
     mean = (counts * means).sum(axis=1) / np.maximum(count, 1)

@@ -42,7 +42,7 @@ class Workload:
 
     @property
     def batch(self) -> int:
-        """More rows afford larger batches, which make better use of the processor and the network."""
+        """The default batch size, about 4√rows. Larger batches use the processor and the network better."""
         return min(max(512, 2 ** round(math.log2(4 * math.sqrt(self.rows)))), 32768, self.largest_batch)
 
 

@@ -113,7 +113,8 @@ class WalkPlan:
 
 @lru_cache(maxsize=64)  # compiled code is looked up by the plan's identity
 def _plan(form: Form, has_missing: bool, runs: tuple[range, ...]) -> WalkPlan:
-    total, depth, offsets = sum(form.sizes), max(map(len, runs)), form.offsets
+    total, offsets = sum(form.sizes), form.offsets
+    depth = max(map(len, runs))
     columns, strides = np.zeros((2, depth, len(runs)), np.intp)
     levels: list[list[np.ndarray]] = [[] for _ in range(depth)]
     filled = [0] * depth
@@ -128,9 +129,8 @@ def _plan(form: Form, has_missing: bool, runs: tuple[range, ...]) -> WalkPlan:
             entries = filled[level] + np.arange(pairs.shape[1])
             filled[level] += len(entries)
     starts = np.cumsum([0, *(pairs.shape[1] for pairs in levels[-1])], dtype=np.int32)
-    return WalkPlan(
-        form.states(has_missing), has_missing, tuple(map(np.hstack, levels)), columns, strides, starts
-    )
+    tables = tuple(map(np.hstack, levels))
+    return WalkPlan(form.states(has_missing), has_missing, tables, columns, strides, starts)
 
 
 @lru_cache(maxsize=256)
@@ -211,16 +211,16 @@ class Arranger:
         return known[-1]
 
     def _arrange(self, codes: np.ndarray, weights: np.ndarray, has_missing: bool) -> tuple[WalkPlan, Pieces]:
-        form, states = self.form, self.form.states(has_missing)
-        width = form.width(states)
+        states = self.form.states(has_missing)
+        width = self.form.width(states)
         capacity = self._capacity(has_missing, len(weights))
         by_tiles = states != "matrix" and width > _GATHER_UP_TO
-        kept_a_row = len(form.sizes) * (width if by_tiles or states == "matrix" else width**2)
+        kept_a_row = len(codes) * (width if by_tiles or states == "matrix" else width**2)
         count = -(-capacity // min(4096 if by_tiles else 1024, max(256, _PIECE_CELLS // kept_a_row)))
         rows = -(-capacity // count)
 
-        most = min(rows // 96 if by_tiles else 256, _TABLE_CELLS // (width**2 * len(form.sizes)))
-        plan = _cheapest_plan(form, has_missing, capacity, 0 if states == "matrix" else most)
+        most = min(rows // 96 if by_tiles else 256, _TABLE_CELLS // (width**2 * len(codes)))
+        plan = _cheapest_plan(self.form, has_missing, capacity, 0 if states == "matrix" else most)
 
         padding = count * rows - len(weights)
         weights = np.concatenate([weights, np.zeros(padding, weights.dtype)]).reshape(count, rows)

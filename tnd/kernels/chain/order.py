@@ -10,7 +10,7 @@ _OPTIMAL_LEAVES_UP_TO = 600  # the optimal leaf order takes cubic time
 
 
 def mutual_information(codes: np.ndarray, weights: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """For each pair of columns, over the rows that hold both, less what chance alone would give.
+    """The mutual information of each pair of columns, over the rows that hold both, less that of chance.
 
     A column's rarer categories count as one.
     """

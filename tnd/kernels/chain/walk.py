@@ -110,7 +110,8 @@ def _table(operators: Array, form: Form, plan: WalkPlan) -> tuple[Array, Array |
     identity = jnp.eye(maps.shape[1], dtype=maps.dtype)[None]
     # Unscaled, the product of a few rare categories' maps would underflow.
     maps, scales = _rescaled(jnp.concatenate([maps, _column_sums(maps, form), identity]))
-    first, logs = plan.levels[0][1], jnp.log(scales)
+    first = plan.levels[0][1]
+    logs = jnp.log(scales)
     table, table_logs = maps[first], logs[first]
     for entries, factors in plan.levels[1:]:
         table, table_logs = table[entries] @ maps[factors], table_logs[entries] + logs[factors]
@@ -162,7 +163,7 @@ def sandwich(rho: Array, operators: Array) -> Array:
 
 
 def _padded(operators: Array) -> Array:
-    """With the zero operator that fills up pages."""
+    """The operators, and then the zero operator that fills up pages."""
     return jnp.concatenate([operators, jnp.zeros_like(operators[:1])])
 
 
@@ -217,8 +218,10 @@ def _squared_log_partition(operators: Array, form: Form) -> Array:
     """
     slots, columns, is_last = pages(form.sizes)
     first, last = (end.astype(operators.dtype) for end in ends(form))
-    paged, closing = _padded(operators)[slots], last @ last.T
-    fixed, rank = lax.stop_gradient(paged), form.real_rank
+    paged = _padded(operators)[slots]
+    fixed = lax.stop_gradient(paged)
+    closing = last @ last.T
+    rank = form.real_rank
     left, rho, logs = _environments(np.outer(first, first), fixed, is_last)
     right = _environments(closing, fixed[::-1].mT, np.roll(is_last, 1)[::-1])[0][::-1]
     slopes = ((left @ side_by_side(fixed)).reshape(len(left), -1, rank) @ right).reshape(len(left), rank, -1)
