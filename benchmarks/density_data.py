@@ -10,9 +10,11 @@ PART_ROWS = 2**19
 
 def hidden_markov_rows(rows: int, columns: int, categories: int, part: int = 0) -> pd.DataFrame:
     """Every `part` has other rows from the same distribution."""
-    shares = np.random.default_rng(0).dirichlet(np.full(categories, 0.3), (columns, STATES))
+    emissions = np.random.default_rng(0).dirichlet(np.full(categories, 0.3), (columns, STATES))
     # A random byte picks a category from its state's 256 slots.
-    slots = (shares.cumsum(axis=2)[..., :-1, None] < (np.arange(256) + 0.5) / 256).sum(axis=2, dtype=np.uint8)
+    slots = (emissions.cumsum(axis=2)[..., :-1, None] < (np.arange(256) + 0.5) / 256).sum(
+        axis=2, dtype=np.uint8
+    )
     rng = np.random.default_rng([1, part])
     state, table = rng.integers(STATES, size=rows, dtype=np.uint16), {}
     for column in range(columns):

@@ -98,7 +98,7 @@ def compare(cores: int, repeats: int) -> None:
     for side in [*runs] * repeats:
         printed = subprocess.check_output([sys.executable, "-m", __spec__.name, "--side", side], text=True)
         runs[side].append([*map(float, printed.split())])
-    print(f"ms a step of {BATCH} cells on {cores} core(s); the target ratio is at most 0.5")
+    print(f"ms a step of {BATCH} cells on {cores} core(s)")
     for number, case in enumerate(CASES):
         ours, theirs = (1000 * statistics.median(run[number] for run in each) for each in runs.values())
         print(f"{case:20} tnd {ours:5.2f}   PyTorch {theirs:5.2f}   ratio {ours / theirs:.2f}")
