@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def folder(tmp_path, monkeypatch, fitted):
     monkeypatch.chdir(tmp_path)
-    survey(700, gaps=0.1).assign(id=[f"{i:04}" for i in range(700)]).to_csv("t.csv", sep=";", index=False)
+    survey(700, missing=0.1).assign(id=[f"{i:04}" for i in range(700)]).to_csv("t.csv", sep=";", index=False)
     fitted().save("m.zarr")
     return tmp_path
 

@@ -40,10 +40,10 @@ def test_defaults_find_a_shuffled_markov_chain(kind):
     assert model.info.stop_reason == "converged"
 
 
-@pytest.mark.parametrize("gaps", [0, 0.2])
-def test_baum_welch_never_lowers_its_objective(gaps):
+@pytest.mark.parametrize("missing", [0, 0.2])
+def test_baum_welch_never_lowers_its_objective(missing):
     history = tnd.fit_density(
-        survey(gaps=gaps), model="hmm", rank=3, validation=None, tol=0, epochs=200
+        survey(missing=missing), model="hmm", rank=3, validation=None, tol=0, epochs=200
     ).info.history
     assert len(history) > 50
     assert np.diff(history).max() < 2e-6  # single-precision rounding
@@ -87,7 +87,7 @@ def test_held_out_rows_never_enter_the_fit():
 
 
 def test_a_held_out_table_is_scored_exactly(tmp_path):
-    held = survey(200, seed=1, gaps=0.1)
+    held = survey(200, seed=1, missing=0.1)
     held.to_csv(tmp_path / "held.csv", index=False)
     model = tnd.fit_density(survey(), rank=2, validation=tmp_path / "held.csv")
     assert model.info.details["rows"] == 600
@@ -95,7 +95,7 @@ def test_a_held_out_table_is_scored_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["positive", "complex-lps", "hmm"])
-@pytest.mark.parametrize("columns", [["gaps"], ["constant", "two", "many", "gaps"]])
+@pytest.mark.parametrize("columns", [["spaced"], ["constant", "two", "many", "spaced"]])
 def test_odd_columns_sum_to_one(kind, columns):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(
@@ -103,15 +103,15 @@ def test_odd_columns_sum_to_one(kind, columns):
             "constant": "c",
             "two": rng.integers(2, size=600),
             "many": np.arange(600) % 200,
-            "gaps": [0, 3, 70] * 200,
+            "spaced": [0, 3, 70] * 200,
         }
     )
     model = tnd.fit_density(rows, columns=columns, model=kind, rank=2, epochs=20)
-    assert model.categories["gaps"].tolist() == [0, 3, 70]
+    assert model.categories["spaced"].tolist() == [0, 3, 70]
     assert dense_joint(model).size == rows[columns].nunique().prod()
     every_row = pd.DataFrame(itertools.product(*model.categories.values()), columns=model.columns)
     assert np.exp(model.log_prob(every_row)).sum() == pytest.approx(1)
-    np.testing.assert_allclose(model.marginal("gaps"), 1 / 3, atol=0.05)
+    np.testing.assert_allclose(model.marginal("spaced"), 1 / 3, atol=0.05)
 
 
 def test_min_count_pools_rare_categories_and_saves_none_of_them(tmp_path):

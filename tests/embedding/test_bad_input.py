@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tnd
-from tests.support.embedding import QUICK, field, gappy, long_form
+from tests.support.embedding import QUICK, field, incomplete, long_form
 from tnd.api.call import Call
 from tnd.api.tensors import TRANSFORM, TRUNCATE
 
@@ -16,7 +16,7 @@ TABLE = long_form(field())
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (gappy() * np.nan, {}, "no observed cell"),
+        (incomplete() * np.nan, {}, "no observed cell"),
         (
             field().where(field().site != "s2", np.inf),
             {},
@@ -97,6 +97,6 @@ def test_vectors_beyond_the_drivers_memory_are_refused():
         (lambda m: tnd.fit_embedding(field()[1:], init=m, **QUICK), "other labels along 'day'"),
     ],
 )
-def test_a_bad_question_is_refused_with_its_cause(model, use, message):
+def test_a_bad_question_is_refused_with_its_cause(embedding, use, message):
     with pytest.raises(tnd.InputError, match=message):
-        use(model)
+        use(embedding)

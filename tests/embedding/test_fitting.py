@@ -9,7 +9,7 @@ import xarray as xr
 from sklearn.metrics import adjusted_rand_score
 
 import tnd
-from tests.support.embedding import QUICK, field, gappy, long_form, rms
+from tests.support.embedding import QUICK, field, incomplete, long_form, rms
 from tnd.embedding.parts import data_parts
 from tnd.embedding.statistics import cell_statistics
 from tnd.labels.observations import observe
@@ -19,11 +19,11 @@ from tnd.storage.cells.sorted_cells import SortedCells
 BRIEF = QUICK | {"epochs": 20}
 
 
-def test_hidden_cells_come_back(model):
-    hidden = (model.reconstruct() - field()).where(gappy().isnull())
+def test_hidden_cells_come_back(embedding):
+    hidden = (embedding.reconstruct() - field()).where(incomplete().isnull())
     assert rms(hidden) < 0.1 * field().std()
-    assert 0.3 < model.info.details["validation_rms_error"] / rms(hidden) < 3
-    assert model.info.details["cells"] + model.info.details["held_out_cells"] == gappy().count()
+    assert 0.3 < embedding.info.details["validation_rms_error"] / rms(hidden) < 3
+    assert embedding.info.details["cells"] + embedding.info.details["held_out_cells"] == incomplete().count()
 
 
 def test_planted_blocks_come_back_on_every_mode():
@@ -71,7 +71,7 @@ def test_a_noisy_image_gets_closer_to_the_clean_one():
 
 @pytest.mark.parametrize("combine", ["sum", "product", "outer"])
 def test_each_way_to_combine_learns_and_is_saved(combine):
-    model = tnd.fit_embedding(gappy(), combine=combine, **QUICK)
+    model = tnd.fit_embedding(incomplete(), combine=combine, **QUICK)
     assert rms(model.reconstruct() - field()) < 0.25 * field().std()
     model.save("m.zarr")
     xr.testing.assert_identical(tnd.load_model("m.zarr").reconstruct(), model.reconstruct())
@@ -86,7 +86,7 @@ def test_one_mode_without_hidden_layers_learns_each_value():
 
 @pytest.mark.parametrize(("shift", "factor"), [(0, 1e-310), (0, 1e200), (1e9, 1)])
 def test_the_scale_of_the_values_makes_no_difference(shift, factor):
-    plain, scaled = (tnd.fit_embedding(x, **BRIEF) for x in (gappy(), gappy() * factor + shift))
+    plain, scaled = (tnd.fit_embedding(x, **BRIEF) for x in (incomplete(), incomplete() * factor + shift))
     xr.testing.assert_allclose((scaled.reconstruct() - shift) / factor, plain.reconstruct(), atol=2e-3)
     assert scaled.info.details["rms_error"] / factor == pytest.approx(
         plain.info.details["rms_error"], rel=0.01
@@ -95,12 +95,12 @@ def test_the_scale_of_the_values_makes_no_difference(shift, factor):
 
 @pytest.mark.parametrize("value", [0, 7e-60, 3])
 def test_a_constant_comes_back(value):
-    model = tnd.fit_embedding(gappy() * 0 + value, **BRIEF)
+    model = tnd.fit_embedding(incomplete() * 0 + value, **BRIEF)
     np.testing.assert_allclose(model.reconstruct().dropna("site"), value, rtol=1e-9, atol=1e-300)
 
 
 def test_a_table_in_any_form_gives_the_tensors_model(monkeypatch):
-    expected, frame = tnd.fit_embedding(gappy(), **BRIEF), long_form(gappy())
+    expected, frame = tnd.fit_embedding(incomplete(), **BRIEF), long_form(incomplete())
     shuffled = frame.sample(frac=1, random_state=0)
     shuffled.to_parquet("x.parquet")
     shuffled.to_csv("x.csv", index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
@@ -115,7 +115,7 @@ def test_a_table_in_any_form_gives_the_tensors_model(monkeypatch):
 
 
 def test_a_frames_named_index_holds_labels():
-    expected, frame = tnd.fit_embedding(gappy(), **BRIEF), long_form(gappy())
+    expected, frame = tnd.fit_embedding(incomplete(), **BRIEF), long_form(incomplete())
     for table in (frame.set_index(["day", "site"]), dd.from_pandas(frame.set_index("day"), npartitions=2)):
         model = tnd.fit_embedding(table, variable="level", **BRIEF)
         np.testing.assert_allclose(model.predict(frame.set_index("site")), expected.predict(frame), atol=1e-3)
@@ -133,14 +133,14 @@ def test_a_long_tables_dims_are_told_from_its_other_columns_across_parts():
 
 
 def test_a_large_lazy_tensor_is_read_in_parts(monkeypatch):
-    expected = tnd.fit_embedding(gappy(), **BRIEF)
+    expected = tnd.fit_embedding(incomplete(), **BRIEF)
     monkeypatch.setattr("tnd.storage.cells.observed._GATHERED_VALUES", 0)
     monkeypatch.setattr("tnd.storage.cells.observed._PART_VALUES", 100)
-    model = tnd.fit_embedding(gappy().chunk(day=(7, 23), site=(10, 3, 11)), **BRIEF)
+    model = tnd.fit_embedding(incomplete().chunk(day=(7, 23), site=(10, 3, 11)), **BRIEF)
     xr.testing.assert_allclose(model.reconstruct(), expected.reconstruct(), atol=1e-3)
 
 
-def test_channels_may_be_a_dim_or_columns_and_each_may_have_gaps():
+def test_channels_may_be_a_dim_or_columns_and_each_may_have_missing_cells():
     x = xr.concat([field(), 1000 * np.cos(field()), field() * np.nan], pd.Index(["a", "b", "c"], name="band"))
     seen = x.where(np.random.default_rng(2).random(x.shape) < 0.7)
     wide = seen.reset_coords(drop=True).to_dataset("band").to_dataframe().reset_index()
@@ -158,13 +158,13 @@ def test_channels_may_be_a_dim_or_columns_and_each_may_have_gaps():
 
 
 def test_held_out_data_is_validated_on_and_never_fitted():
-    held = long_form(field().where(gappy().isnull())).dropna()[::3]
+    held = long_form(field().where(incomplete().isnull())).dropna()[::3]
     held = held[held.site != "s0"]
-    model = tnd.fit_embedding(gappy(), validation=held, **BRIEF)
+    model = tnd.fit_embedding(incomplete(), validation=held, **BRIEF)
     assert model.info.details["validation_rms_error"] == pytest.approx(
         rms(model.predict(held).values - held.level), rel=1e-3
     )
-    other = tnd.fit_embedding(gappy(), validation=held.assign(level=-held.level), **BRIEF)
+    other = tnd.fit_embedding(incomplete(), validation=held.assign(level=-held.level), **BRIEF)
     assert other.info.details["rms_error"] == model.info.details["rms_error"]
 
 
@@ -177,10 +177,12 @@ def test_split_by_holds_out_contiguous_runs():
     assert 0.15 < held.mean() < 0.25
 
 
-def test_init_goes_on_from_a_saved_model_in_any_units(model):
-    model.save("m.zarr")
-    further = tnd.fit_embedding(1e6 * gappy(), init="m.zarr", **QUICK | {"epochs": 2, "learning_rate": 1e-6})
-    xr.testing.assert_allclose(further.reconstruct() / 1e6, model.reconstruct(), atol=1e-3)
+def test_init_goes_on_from_a_saved_model_in_any_units(embedding):
+    embedding.save("m.zarr")
+    further = tnd.fit_embedding(
+        1e6 * incomplete(), init="m.zarr", **QUICK | {"epochs": 2, "learning_rate": 1e-6}
+    )
+    xr.testing.assert_allclose(further.reconstruct() / 1e6, embedding.reconstruct(), atol=1e-3)
 
 
 def test_a_tensor_of_10_to_the_15_cells_is_never_dense():

@@ -27,9 +27,9 @@ def random_chain(sizes, rank, kind, rng):
     return Chain(cores, squared)
 
 
-def random_codes(sizes, rows, gaps, rng):
+def random_codes(sizes, rows, missing, rng):
     codes = np.stack([rng.integers(1, size + 1, rows) for size in sizes]).astype(np.uint8)
-    return codes * (rng.random(codes.shape) >= gaps)
+    return codes * (rng.random(codes.shape) >= missing)
 
 
 chains = st.tuples(
@@ -75,7 +75,7 @@ def test_merged_columns_of_exactly_256_symbols():
     [
         ((2, 3, 2, 2, 2), 3, KINDS[0], 3000),  # merged columns, gathered
         ((2, 40, 1, 3), 12, KINDS[0], 1500),  # tiles of uneven columns
-        ((2, 3, 2, 2), 6, KINDS[2], 5000),  # amplitudes, and doubled maps for rows with gaps
+        ((2, 3, 2, 2), 6, KINDS[2], 5000),  # amplitudes, and doubled maps for rows with missing cells
         ((2, 3, 2, 2), 5, KINDS[3], 700),
         ((2, 40, 1, 3), 13, KINDS[4], 100),  # matrices, in pages
     ],

@@ -36,7 +36,7 @@ def observed(joint, codes):
     return joint[tuple(slice(code - 1, code) if code else slice(None) for code in map(int, codes))]
 
 
-def survey(rows=600, seed=0, gaps=0.0):
+def survey(rows=600, seed=0, missing=0.0):
     rng = np.random.default_rng(seed)
     age = rng.integers(3, size=rows)
     frame = pd.DataFrame(
@@ -47,7 +47,7 @@ def survey(rows=600, seed=0, gaps=0.0):
             "retired": np.where(rng.random(rows) < 0.1 + 0.8 * (age == 2), "yes", "no"),
         }
     )
-    return frame.convert_dtypes().mask(rng.random(frame.shape) < gaps) if gaps else frame
+    return frame.convert_dtypes().mask(rng.random(frame.shape) < missing) if missing else frame
 
 
 def markov_rows(rows, columns, seed=0, stay=0.9):

@@ -1,3 +1,5 @@
+"""A small smooth field for the tests of embeddings, and a fit of it that they share."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,7 +29,7 @@ def field():
     return xr.DataArray(values, coords, ("day", "site"), "level", {"units": "m"})
 
 
-def gappy():
+def incomplete():
     """With 30% of the cells missing, and the site s3 never observed."""
     x = field().where(np.random.default_rng(1).random((30, 24)) < 0.7)
     return x.where(x.site != "s3")
@@ -38,5 +40,6 @@ def long_form(x):
 
 
 @pytest.fixture(scope="session")
-def model():
-    return tnd.fit_embedding(gappy(), **QUICK | {"epochs": 1000})
+def embedding():
+    """A well-trained embedding of `incomplete()`."""
+    return tnd.fit_embedding(incomplete(), **QUICK | {"epochs": 1000})

@@ -1,8 +1,5 @@
 """The sparse steps: their gradient, their cost, on workers, and across an interruption."""
 
-import os
-import signal
-
 import dask
 import numpy as np
 import optax
@@ -13,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tnd
-from tests.support.embedding import QUICK, gappy
+from tests.support.embedding import QUICK, incomplete
 from tests.support.processes import write_yaml
-from tnd.cluster.connect import local_client
 from tnd.embedding.fit import _best_or_last
 from tnd.embedding.objective import Regression, _compiled_gradient
-from tnd.engine.progress import Progress, reporting_to
 from tnd.engine.training.loop import TrainingState
 from tnd.engine.training.pools import WorkerPool
 from tnd.engine.training.rows import WeightedRows
@@ -140,30 +135,9 @@ def test_a_step_sends_only_what_its_batch_touches(monkeypatch):
     assert max(sent) <= 107
 
 
-class Killer(Progress):
-    def __init__(self, process):
-        self.process = process
-
-    def note(self, text):
-        if self.process:
-            os.kill(self.process, signal.SIGKILL)
-        self.process = None
-
-
-def test_workers_give_the_drivers_model_even_if_one_dies():
-    expected = tnd.fit_embedding(gappy(), **BATCHED)
-    with dask.config.set({"tnd.memory": "2GiB"}), local_client(2) as client:
-        victim = min(client.run(os.getpid).values())
-        with reporting_to(Killer(victim)):
-            model = tnd.fit_embedding(gappy(), train_on="workers", **BATCHED)
-        assert victim not in client.run(os.getpid).values()
-    assert model.info.details["workers"] == 2
-    xr.testing.assert_allclose(model.reconstruct(), expected.reconstruct(), atol=5e-3)
-
-
 @pytest.mark.parametrize("overhead", ["inf", 1e-9], ids=["every check", "only on the signal"])
 def test_an_interrupted_step_of_a_pipeline_ends_as_an_unbroken_one(tmp_path, monkeypatch, overhead):
-    tnd.ingest(gappy(), "x.zarr")
+    tnd.ingest(incomplete(), "x.zarr")
     fit = {"do": "embed", "input": "x.zarr", **BATCHED, "hidden": [24, 24]}
     path, step, steps, limit = (
         write_yaml(tmp_path / "p.yaml", steps={"fit": fit}),

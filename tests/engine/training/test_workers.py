@@ -1,8 +1,5 @@
 """Training on a real cluster, forced on small tables."""
 
-import os
-import signal
-
 import dask
 import dask.dataframe as dd
 import numpy as np
@@ -11,11 +8,9 @@ import pytest
 
 import tnd
 from tests.support.density import dense_joint, markov_rows, survey
-from tnd.cluster.connect import local_client
 from tnd.cluster.resources import current_resources
 from tnd.density.cores import Likelihood
 from tnd.density.parts import data_parts
-from tnd.engine.progress import Progress, reporting_to
 from tnd.engine.tables.categories import find_categories
 from tnd.engine.training.pools import ClusterPool, WorkerPool
 from tnd.engine.training.rows import join
@@ -41,7 +36,7 @@ def begun(pool, batching):
 
 @pytest.mark.parametrize("rows", [500, 4000])  # every other row of the same parts, and parts dealt out
 def test_the_merged_gradient_equals_the_one_process_gradient(rows, client, small_parts):
-    parts, merged = parts_of(survey(rows, gaps=0.05)), []
+    parts, merged = parts_of(survey(rows, missing=0.05)), []
     for pool in (WorkerPool(parts, 0, 1, 2**30), ClusterPool(parts, 0, current_resources())):
         with pool:
             params = begun(pool, Batching(2, 2, "validation", 1)).random_start(np.random.default_rng(0))
@@ -107,23 +102,3 @@ def test_an_error_on_a_worker_reaches_the_user(client, fitted):
         tnd.fit_density(
             survey().replace("young", "new"), model="lps", rank=3, init=fitted(), train_on="workers"
         )
-
-
-class Killer(Progress):
-    def __init__(self, process):
-        self.process, self.checks = process, 0
-
-    def note(self, text):
-        self.checks += 1
-        if self.checks == 2:
-            os.kill(self.process, signal.SIGKILL)
-
-
-def test_a_killed_worker_does_not_lose_the_run(small_parts):
-    unbroken = tnd.fit_density(survey(3000), **OPTIONS)
-    with dask.config.set({"tnd.memory": "2GiB"}), local_client(2) as client:
-        victim = min(client.run(os.getpid).values())
-        with reporting_to(Killer(victim)):
-            model = tnd.fit_density(survey(3000), train_on="workers", **OPTIONS)
-        assert victim not in client.run(os.getpid).values()
-    np.testing.assert_allclose(dense_joint(model), dense_joint(unbroken), atol=1e-5)

@@ -49,13 +49,13 @@ def test_sample_frequencies(fitted, kind):
     assert_drawn_from(model.sample(50_000, seed=1), model, joint)
     only = joint * (np.arange(3) == 1)[:, None, None]
     assert_drawn_from(model.sample(50_000, given={"cars": 10}, seed=2), model, only)
-    gaps = pd.DataFrame({"age": None, "cars": [10] * 20_000, "smokes": None, "retired": None})
-    assert_drawn_from(model.impute(gaps, draw=True, seed=3), model, only)
+    blank = pd.DataFrame({"age": None, "cars": [10] * 20_000, "smokes": None, "retired": None})
+    assert_drawn_from(model.impute(blank, draw=True, seed=3), model, only)
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_save_load_and_init(fitted, kind, tmp_path):
-    model, rows = fitted(kind), survey(50, seed=5, gaps=0.2)
+    model, rows = fitted(kind), survey(50, seed=5, missing=0.2)
     model.save(tmp_path / "model.zarr")
     loaded = tnd.load_model(tmp_path / "model.zarr")
     np.testing.assert_array_equal(loaded.log_prob(rows), model.log_prob(rows))
@@ -95,7 +95,7 @@ def test_dates_and_categoricals_survive_a_save(tmp_path):
 
 
 def test_missing_cells_are_summed_out_and_filled(fitted):
-    model, rows = fitted(), survey(60, seed=3, gaps=0.3).set_axis(range(500, 560))
+    model, rows = fitted(), survey(60, seed=3, missing=0.3).set_axis(range(500, 560))
     joint, scores, filled = dense_joint(model), model.score(rows), model.impute(rows)
     codes = np.stack(
         [labels.get_indexer(rows[name].astype(object)) + 1 for name, labels in model.categories.items()]
@@ -148,7 +148,7 @@ def test_bad_questions(fitted, ask, message):
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "zarr", "dask"])
 def test_lazy_scores_join_back_to_their_rows(fitted, kind, tmp_path, small_parts, client):
-    model, rows = fitted(), survey(900, seed=4, gaps=0.1).assign(id=np.arange(900) + 2**55)
+    model, rows = fitted(), survey(900, seed=4, missing=0.1).assign(id=np.arange(900) + 2**55)
     rows.to_csv(tmp_path / "t.csv", index=False)
     rows.to_parquet(tmp_path / "t.parquet", row_group_size=700)
     if kind == "zarr":

@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 
 import tnd
 from tests.plots.test_report import page
-from tests.support.embedding import QUICK, field, gappy, long_form, rms
+from tests.support.embedding import QUICK, field, incomplete, long_form, rms
 from tests.support.processes import ROOT, write_yaml
 from tnd.kernels import arrangement, profiles
 from tnd.labels.lookup import locate
@@ -26,19 +26,19 @@ from tnd.labels.lookup import locate
 SAMPLE = ROOT / "storage/samples/v1/embedding.zarr"
 
 
-def test_results_are_labelled_and_an_unobserved_index_is_reported(model):
-    vectors, whole = model.embeddings["site"], model.reconstruct()
+def test_results_are_labelled_and_an_unobserved_index_is_reported(embedding):
+    vectors, whole = embedding.embeddings["site"], embedding.reconstruct()
     assert (vectors.dims, vectors.shape) == (("site", "component"), (24, 4))
     assert vectors.site[vectors.isnull().any("component")].values.tolist() == ["s3"]
     assert (whole.name, whole.attrs, whole.chunks is not None) == ("level", {"units": "m"}, True)
     assert whole.isnull().sum() == whole.sel(site="s3").isnull().sum() == 30
-    assert model.summary()["unobserved_indices"] == {"site": 1}
-    assert (model.ordering("site")[-1], model.clusters("site", 3).sel(site="s3")) == (3, -1)
-    assert model.compression_ratio == pytest.approx(720 / (54 * 4 + 9 * 24 + 25 * 24 + 25 + 2))
+    assert embedding.summary()["unobserved_indices"] == {"site": 1}
+    assert (embedding.ordering("site")[-1], embedding.clusters("site", 3).sel(site="s3")) == (3, -1)
+    assert embedding.compression_ratio == pytest.approx(720 / (54 * 4 + 9 * 24 + 25 * 24 + 25 + 2))
 
 
-def test_predictions_are_the_reconstructions_cells(model):
-    expected = model.reconstruct().sel(day="2020-01-05", site=["s7", "s3", "s0"])
+def test_predictions_are_the_reconstructions_cells(embedding):
+    expected = embedding.reconstruct().sel(day="2020-01-05", site=["s7", "s3", "s0"])
     rows = [["2020-01-05", site] for site in expected.site.values]
     frame = pd.DataFrame(rows, columns=["day", "site"])
     for cells in (
@@ -47,9 +47,9 @@ def test_predictions_are_the_reconstructions_cells(model):
         frame.astype("category"),
         {"site": frame.site, "day": expected.day.values[()]},
     ):
-        np.testing.assert_allclose(model.predict(cells), expected, rtol=1e-6)
-    assert model.predict(frame).site.values.tolist() == ["s7", "s3", "s0"]
-    assert model.predict(frame[:0]).shape == (0,)
+        np.testing.assert_allclose(embedding.predict(cells), expected, rtol=1e-6)
+    assert embedding.predict(frame).site.values.tolist() == ["s7", "s3", "s0"]
+    assert embedding.predict(frame[:0]).shape == (0,)
 
 
 DAYS = pd.date_range("2020-01-12", periods=3)
@@ -109,20 +109,20 @@ def test_the_plot_shows_the_first_observed_channel():
     assert figure.axes[0].images[0].get_array().count() == 720
 
 
-def test_the_hidden_order_and_neighbours_come_back(model):
+def test_the_hidden_order_and_neighbours_come_back(embedding):
     for dim, observed in {"day": 30, "site": 23}.items():
         truth = field()[f"true_{dim}"].values
-        assert abs(spearmanr(truth[model.ordering(dim)[:observed]], range(observed))[0]) > 0.98
-    slices, near = model.reconstruct().dropna("site"), model.neighbours("day", 3)
-    distances = cdist(slices, slices, "cityblock") / 23 / float(model.scale)
+        assert abs(spearmanr(truth[embedding.ordering(dim)[:observed]], range(observed))[0]) > 0.98
+    slices, near = embedding.reconstruct().dropna("site"), embedding.neighbours("day", 3)
+    distances = cdist(slices, slices, "cityblock") / 23 / float(embedding.scale)
     np.testing.assert_array_equal(near.position, np.argsort(distances)[:, 1:4])
     np.testing.assert_allclose(near.distance, np.sort(distances)[:, 1:4], atol=1e-3)
-    one = model.neighbours("site", 2, of="s9")
+    one = embedding.neighbours("site", 2, of="s9")
     assert (abs(field().true_site.sel(site=one.label.values) - field().true_site[9]) <= 3).all()
 
 
-def test_a_long_dim_is_ordered_by_way_of_groups(model, monkeypatch):
-    model.save("m.zarr")
+def test_a_long_dim_is_ordered_by_way_of_groups(embedding, monkeypatch):
+    embedding.save("m.zarr")
     monkeypatch.setattr(profiles, "MOST_PAIRED", 28)
     order = field().true_day.values[tnd.load_model("m.zarr").ordering("day")]
     assert abs(spearmanr(order, range(30))[0]) > 0.95
@@ -140,12 +140,12 @@ def test_the_neighbours_in_a_long_dim_are_the_exact_ones():
     np.testing.assert_allclose(distances, np.sort(expected)[:, 1:4], rtol=1e-5)
 
 
-def test_too_many_pairs_are_refused_where_no_tree_helps(model, monkeypatch):
+def test_too_many_pairs_are_refused_where_no_tree_helps(embedding, monkeypatch):
     monkeypatch.setattr("tnd.models.embedding.model._MOST_PAIRS", 100)
-    assert model.neighbours("day", 2).sizes["day"] == 30
+    assert embedding.neighbours("day", 2).sizes["day"] == 30
     monkeypatch.setattr(arrangement, "MOST_FOR_A_TREE", 3)
     with pytest.raises(tnd.InputError, match="up to 3 labels at a time"):
-        model.neighbours("day", 2)
+        embedding.neighbours("day", 2)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=12))
@@ -158,25 +158,31 @@ def test_few_and_equal_points_are_arranged_too(rows):
         assert (arrangement.nearest(points, np.arange(len(points)), 1)[1].ravel() != range(len(points))).all()
 
 
-def test_errors_on_a_tensor_and_on_its_table_are_the_dense_ones(model):
-    residual = (gappy() - model.reconstruct()).compute()
-    long_form(gappy()).dropna().to_csv("x.csv", index=False)
-    for data in (gappy().T, long_form(gappy()), tnd.open_tensor("x.csv", "level", dim_names=["site", "day"])):
-        found = tnd.evaluate(model, data, along="site")
+def test_errors_on_a_tensor_and_on_its_table_are_the_dense_ones(embedding):
+    residual = (incomplete() - embedding.reconstruct()).compute()
+    long_form(incomplete()).dropna().to_csv("x.csv", index=False)
+    for data in (
+        incomplete().T,
+        long_form(incomplete()),
+        tnd.open_tensor("x.csv", "level", dim_names=["site", "day"]),
+    ):
+        found = tnd.evaluate(embedding, data, along="site")
         np.testing.assert_allclose(found.rms_error_along, np.sqrt((residual**2).mean("day")), rtol=1e-3)
         assert found.largest_error == pytest.approx(float(abs(residual).max()), rel=1e-3)
-        assert found.relative_error == pytest.approx(rms(residual) / rms(gappy() - gappy().mean()), rel=1e-3)
+        assert found.relative_error == pytest.approx(
+            rms(residual) / rms(incomplete() - incomplete().mean()), rel=1e-3
+        )
 
 
 @pytest.mark.parametrize("layout", ["diffusion", "tsne"])
-def test_the_plot_shows_the_data_before_and_after_reordering(model, layout):
-    figure = model.plot(gappy(), layout)
+def test_the_plot_shows_the_data_before_and_after_reordering(embedding, layout):
+    figure = embedding.plot(incomplete(), layout)
     shown = {axes.get_title(): axes for axes in figure.axes}
     pyplot.close(figure)
-    orders = {dim: model.ordering(dim) for dim in model.dims}
+    orders = {dim: embedding.ordering(dim) for dim in embedding.dims}
     for title, expected in {
-        "Data in the given order": gappy(),
-        "Data reordered": gappy().isel(orders),
+        "Data in the given order": incomplete(),
+        "Data reordered": incomplete().isel(orders),
     }.items():
         picture = shown[title].images[0].get_array()
         np.testing.assert_array_equal(picture.mask, expected.isnull())
@@ -185,17 +191,19 @@ def test_the_plot_shows_the_data_before_and_after_reordering(model, layout):
 
 
 def test_the_commands(cli):
-    gappy().to_netcdf("x.nc")
+    incomplete().to_netcdf("x.nc")
     long_form(field()).assign(id="a")[:30].to_csv("cells.csv", index=False)
     assert cli("embed", "x.nc", "--dry-run")["dims"] == {"day": 30, "site": 24}
     fitted = cli("embed", "x.nc", "-o", "m.zarr", "--rank", 4, "--hidden", "24,24", "--epochs", 20)
     model = tnd.load_model("m.zarr")
     assert cli("info", "m.zarr")["validation_rms_error"] == fitted["validation_rms_error"]
-    assert cli("evaluate", "m.zarr", "x.nc")["rms_error"] == pytest.approx(rms(model.residual(gappy())), 1e-3)
+    assert cli("evaluate", "m.zarr", "x.nc")["rms_error"] == pytest.approx(
+        rms(model.residual(incomplete())), 1e-3
+    )
     cli("reconstruct", "m.zarr", "-o", "whole.zarr")
     np.testing.assert_array_equal(tnd.open_tensor("whole.zarr"), model.reconstruct())
     cli("impute", "m.zarr", "x.nc", "-o", "filled.zarr")
-    np.testing.assert_allclose(tnd.open_tensor("filled.zarr"), gappy().fillna(model.reconstruct()), 1e-6)
+    np.testing.assert_allclose(tnd.open_tensor("filled.zarr"), incomplete().fillna(model.reconstruct()), 1e-6)
     assert cli("predict", "m.zarr", "cells.csv", "-o", "p.csv", "--keep", "id")["unobserved_rows"] == 2
     written = pd.read_csv("p.csv")
     assert list(written) == ["day", "site", "id", "predicted"]
@@ -206,7 +214,7 @@ def test_the_commands(cli):
 
 
 def test_a_pipeline_sweeps_a_table(tmp_path):
-    long_form(gappy()).to_parquet("x.parquet")
+    long_form(incomplete()).to_parquet("x.parquet")
     fit = {"do": "embed", "input": "x.parquet", "variable": "level", "rank": 4, "hidden": [24, 24]}
     steps = {
         "fit": fit | {"sweep": {"epochs": [2, 100]}},

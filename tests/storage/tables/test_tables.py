@@ -166,7 +166,7 @@ def test_arrays(tmp_path):
 def test_ingest_keeps_rows_counts_and_ids(on_cluster, request, tmp_path, small_parts):
     if on_cluster:
         request.getfixturevalue("client")
-    rows = survey(3000, gaps=0.1).assign(n=np.arange(3000) % 4, id=[f"p{i}" for i in range(3000)])
+    rows = survey(3000, missing=0.1).assign(n=np.arange(3000) % 4, id=[f"p{i}" for i in range(3000)])
     rows.to_parquet(tmp_path / "t.parquet", row_group_size=300)
     table = tnd.ingest(tmp_path / "t.parquet", tmp_path / "t.zarr", counts="n", keep="id")
     assert cells(table) == cells(tnd.open_table(tmp_path / "t.parquet"))
