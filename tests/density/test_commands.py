@@ -98,6 +98,7 @@ def test_the_example_pipeline(tmp_path):
     assert set(pd.read_parquet(tmp_path / "runs/density/older.parquet")["age"]) == {"60+"}
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_the_papers_comparison_is_drawn(tmp_path, monkeypatch):
     survey().to_csv(tmp_path / "survey.csv", index=False)
     options = ["--models", "hmm", "lps", "--ranks", "1", "3", "--starts", "1", "--matrices", "1"]

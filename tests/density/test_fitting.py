@@ -17,13 +17,15 @@ def test_long_chains_neither_overflow_nor_underflow(kind, columns):
     rows = markov_rows(64, columns)
     model = tnd.fit_density(rows, model=kind, rank=2, epochs=40, validation=None, column_order="given")
     assert model.info.history[-1] < model.info.history[0]
+    # One call scores them all, since a call's cost follows the columns.
+    asked = [rows, markov_rows(20, columns, seed=1), np.arange(columns) % 2, model.sample(3, seed=0)]
+    trained, fresh, (alternating,), sampled = np.split(model.log_prob(np.vstack(asked)), [64, 84, 85])
     if kind != "hmm":  # whose history includes its pseudo-counts
-        assert model.nll(rows) == pytest.approx(min(model.info.history), rel=0.01)
-    assert model.nll(markov_rows(20, columns, seed=1)) < columns * np.log(2)
+        assert -trained.mean() == pytest.approx(min(model.info.history), rel=0.01)
+    assert -fresh.mean() < columns * np.log(2)
     # An alternating row is far below the smallest double, and its score has no floor.
-    strange = model.log_prob((np.arange(columns) % 2)[None])[0]
-    assert -np.inf < strange < -0.75 * columns
-    assert np.isfinite(model.log_prob(model.sample(3, seed=0))).all()
+    assert -np.inf < alternating < -0.75 * columns
+    assert np.isfinite(sampled).all()
 
 
 @pytest.mark.parametrize("kind", ["complex-born", "hmm"])
@@ -51,6 +53,7 @@ def test_baum_welch_never_lowers_its_objective(missing):
 
 
 @pytest.mark.parametrize("kind", ["born", "hmm"])
+@pytest.mark.usefixtures("unoptimized")
 def test_missing_cells_are_summed_out_in_training(kind):
     # Dropping incomplete rows would give P(a=1) = 1/6, since b is mostly missing where a is 1.
     rows = pd.DataFrame([(0, 0)] * 400 + [(0, 1)] * 100 + [(1, 0)] * 20 + [(1, 1)] * 80 + [(1, None)] * 400)
@@ -58,6 +61,7 @@ def test_missing_cells_are_summed_out_in_training(kind):
     np.testing.assert_allclose(model.marginal([0, 1]), [[0.4, 0.1], [0.1, 0.4]], atol=3e-3)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_plain_sgd_takes_the_batches_asked_for():
     options = {"optimizer": "sgd", "batch_size": 20, "learning_rate": 0.1, "epochs": 10, "validation": None}
     model = tnd.fit_density(markov_rows(1000, 6), model="born", rank=2, column_order="given", **options)
@@ -86,6 +90,7 @@ def test_held_out_rows_never_enter_the_fit():
     assert np.isfinite(model.log_prob(rows)).all()
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_a_held_out_table_is_scored_exactly(tmp_path):
     held = survey(200, seed=1, missing=0.1)
     held.to_csv(tmp_path / "held.csv", index=False)
@@ -96,6 +101,7 @@ def test_a_held_out_table_is_scored_exactly(tmp_path):
 
 @pytest.mark.parametrize("kind", ["positive", "complex-lps", "hmm"])
 @pytest.mark.parametrize("columns", [["spaced"], ["constant", "two", "many", "spaced"]])
+@pytest.mark.usefixtures("unoptimized")
 def test_odd_columns_sum_to_one(kind, columns):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(
@@ -156,6 +162,7 @@ def test_the_same_seed_gives_the_same_model_and_leaves_the_input(fitted):
         ({}, {"optimizer": "sgd", "learning_rate": 1e30, "model": "positive"}, "diverged"),
     ],
 )
+@pytest.mark.usefixtures("unoptimized")
 def test_refusals(change, options, message):
     with dask.config.set({"tnd.memory": "1GiB"}), pytest.raises(tnd.InputError, match=message):
         tnd.fit_density(survey().assign(**change), **options)
@@ -177,6 +184,7 @@ def test_nltcs(public_data):
     assert model.nll(folder / "test.csv") <= 6.01
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_a_table_trains_after_a_tensor_of_its_shape_was_fitted_in_double_precision():
     rows = np.random.default_rng(0).integers(0, [2, 7], (200, 2))
     tnd.fit_pmf(np.ones((2, 7)), model="born", rank=2)

@@ -37,6 +37,7 @@ def test_random_matrices_as_in_the_paper(kind, rank, exact):
 
 @pytest.mark.parametrize("kind", MODELS[:5])
 @pytest.mark.parametrize("shape", [(4, 3), (3, 4), (2, 5, 1, 3), (6,)])
+@pytest.mark.usefixtures("unoptimized")
 def test_kl_is_the_dense_one_with_zero_cells(kind, shape):
     x = np.random.default_rng(0).integers(3, size=shape)
     model = tnd.fit_pmf(x, model=kind, rank=2, max_iter=30)
@@ -44,6 +45,7 @@ def test_kl_is_the_dense_one_with_zero_cells(kind, shape):
     assert [model.kl(x), model.info.loss] == pytest.approx([dense_kl(x, model)] * 2, abs=1e-9)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_labels_and_extreme_values(tmp_path):
     x = xr.DataArray([[1.0, 2, 3], [6, 5, 3]], {"sex": ["m", "f"], "year": [2021, 2020, 2019]})
     tnd.fit_pmf(x * 1e200, rank=2).save(tmp_path / "model.zarr")

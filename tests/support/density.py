@@ -73,6 +73,17 @@ def fitted():
 
 
 @pytest.fixture
+def unoptimized():
+    """JAX compiles a third faster and runs slower, which suits a short fit in shapes of its own."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def small_parts(monkeypatch):
     """Small tables come in many parts."""
     monkeypatch.setattr(base, "_PART_CELLS", 1)

@@ -77,6 +77,7 @@ def test_samples_have_the_users_labels_and_types(fitted):
     pd.testing.assert_frame_equal(model.sample(300, seed=0, lazy=True).compute(), rows)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_dates_and_categoricals_survive_a_save(tmp_path):
     frame = pd.DataFrame(
         {
