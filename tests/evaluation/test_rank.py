@@ -73,3 +73,10 @@ def test_a_weak_component_is_found_among_many_missing_cells():
     x[np.random.default_rng(0).random(x.shape) < 0.5] = np.nan
     table = tnd.select_rank(x, ranks=[2, 3, 8], starts=2).table
     assert table.held_out_error[2] > 0.05 > 0.021 > max(table.held_out_error[[3, 8]])
+
+
+def test_the_choice_is_drawn():
+    found = tnd.select_rank(planted((12, 10, 8), 2, 0.1), ranks=[1, 2, 3], starts=1)
+    figure = found.plot()
+    assert figure.get_suptitle() == "Choice of rank: 2 is suggested"
+    np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), found.table.error)

@@ -73,7 +73,7 @@ class RankSelection:
 
     def plot(self) -> Any:
         """A figure of the errors, the core consistency and the agreement against rank."""
-        from tnd.plots.figures import rank_choice
+        from tnd.plots.summaries import rank_choice
 
         return rank_choice(self.summary()).figure()
 
