@@ -45,8 +45,8 @@ Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 @contextmanager
 def _double_precision() -> Iterator[None]:
-    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # its place in older JAX
-    with enable_x64(True), jax.default_matmul_precision("highest"):  # both hold for this thread only
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # where older releases have it
+    with home.enable_x64(True), jax.default_matmul_precision("highest"):  # both hold for this thread only
         yield
 
 

@@ -29,7 +29,7 @@ def _trees(state: TrainingState) -> tuple[Any, Any, Any]:
 def _restored(arrays: list[np.ndarray], like: TrainingState) -> TrainingState:
     step, checks, cuts, stop = arrays[0].tolist()
     best_loss, at_gain, *history = arrays[1].tolist()
-    trees = jax.tree.unflatten(jax.tree.structure(_trees(like)), arrays[2:])
+    trees: tuple[Any, Any, Any] = jax.tree.unflatten(jax.tree.structure(_trees(like)), arrays[2:])
     return TrainingState(*trees, step, best_loss, at_gain, checks, cuts, tuple(history), _STOP_REASONS[stop])
 
 
