@@ -31,7 +31,7 @@ def is_small(task: Task, inputs: list[Any], resources: Resources) -> bool:
     return size <= min(_LARGEST_INPUT, _memory(resources) // _COPIES)
 
 
-def _compute_on_worker(call: Call, inputs: list[Any], memory: int) -> Any:
+def _compute_alone(call: Call, inputs: list[Any], memory: int) -> Any:
     token = task_memory.set(memory)
     try:
         with single_threaded_blas:
@@ -45,7 +45,7 @@ def compute(work: Mapping[Task, tuple[Call, list[Any]]], resources: Resources) -
     from distributed import as_completed
 
     submit = partial(resources.client.submit, pure=False)
-    waiting = {submit(partial(_compute_on_worker, *work[task], _memory(resources))): task for task in work}
+    waiting = {submit(partial(_compute_alone, *work[task], _memory(resources))): task for task in work}
     try:
         for future in as_completed(list(waiting)):
             task = waiting.pop(future)

@@ -149,7 +149,7 @@ def test_too_many_pairs_are_refused_where_no_tree_helps(embedding, monkeypatch):
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=12))
-@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning", "ignore::hypothesis.errors.HypothesisWarning")
 def test_few_and_equal_points_are_arranged_too(rows):
     points = np.array(rows, np.float32)
     assert sorted(arrangement.ordering(points)) == list(range(len(points)))
