@@ -48,7 +48,7 @@ def files_of(path: Any) -> list[Location]:
 
 
 def _is_remote_store(location: Location) -> bool:
-    """Its name is taken at its word, since each look at a server costs a round trip."""
+    """Whether it is a URL that ends in .zarr. The suffix is trusted, to save a request."""
     return not isinstance(location, Path) and location.suffix == ".zarr"
 
 
@@ -59,17 +59,15 @@ def _holds_files(location: Location) -> bool:
     )  # type: ignore[arg-type]
 
 
-def _holds_tables(folder: Location) -> bool:
-    return any(map(has_table_suffix, children(folder)))
-
-
 def arrays_in(folder: Location) -> list[Location]:
     """The array files right in a folder. Notes, and pictures beside other data, are passed over."""
     if _is_remote_store(folder) or not _holds_files(folder):
         return []
-    files = [file for file in children(folder) if file.suffix.lower() in _FORMATS and file.name[0] != "."]
+    entries = children(folder)
+    files = [file for file in entries if file.suffix.lower() in _FORMATS and file.name[0] != "."]
     others = [file for file in files if file.suffix.lower() not in images.SUFFIXES]
-    files = others if others or not files or _holds_tables(folder) else files
+    if others or any(map(has_table_suffix, entries)):
+        files = others
     if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
         raise InputError(
             f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern, such as "
@@ -79,7 +77,7 @@ def arrays_in(folder: Location) -> list[Location]:
 
 
 def format_of(file: Location) -> str:
-    """By its suffix, or else by its first bytes."""
+    """The name of a file's format, by its suffix, or else by its first bytes."""
     if _is_remote_store(file):
         return "zarr"
     is_dir = file.is_dir()

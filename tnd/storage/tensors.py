@@ -24,11 +24,11 @@ from tnd.storage.tensor_files import files_of, format_of
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
 
+PathOrUrl = str | os.PathLike[str] | Location
+
 
 def open_tensor(
-    path: str | os.PathLike[str] | Location | Sequence[str | os.PathLike[str] | Location] | Store,
-    variable: str | None = None,
-    **options: Any,
+    path: PathOrUrl | Sequence[PathOrUrl] | Store, variable: str | None = None, **options: Any
 ) -> xr.DataArray:
     """Open zarr, NetCDF, HDF5, TIFF, .npy, .npz, a picture or a long table as a lazy `xarray.DataArray`.
 

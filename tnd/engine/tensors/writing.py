@@ -66,7 +66,7 @@ def write_tensor(
             log.info("going on from %d of %d chunks", count, earlier.written.size)
 
         def finish(array: Location) -> None:
-            write(earlier.place, earlier.written)
+            write(earlier.store, earlier.written)
             earlier.hand_over(array)
 
         store(finish)

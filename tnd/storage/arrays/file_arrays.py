@@ -41,7 +41,9 @@ class RawArray(FillingReadable):
     """Values that lie one after the other in a file, from the byte `start` on."""
 
     def __init__(self, file: Location, start: int, header: NpyHeader) -> None:
-        self._location, self._start, self._header, self.path = file, start, header, str(file)
+        self._location, self.path = file, str(file)
+        self._start = start
+        self._header = header
         self.shape, self.dtype = header.shape, native(header.dtype)
         self.units = (contiguous_unit(self.shape, self.dtype, header.fortran),)
         if isinstance(file, Url):  # each run costs a request
@@ -51,7 +53,8 @@ class RawArray(FillingReadable):
         return self._location
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        file, (shape, fortran, dtype) = self._file(), self._header
+        file = self._file()
+        shape, fortran, dtype = self._header
         if fortran:
             box, out, shape = box[::-1], out.T, shape[::-1]
         try:
@@ -90,7 +93,8 @@ class NpyArray(RawArray):
         self._location = locate(path)
         with self._file().open("rb") as file:
             file.seek(start)
-            header, start = read_npy_header(file), file.tell()
+            header = read_npy_header(file)
+            start = file.tell()
             if header.dtype.hasobject:
                 raise ValueError("it holds pickled objects")
             if file.seek(0, io.SEEK_END) < start + math.prod(header.shape) * header.dtype.itemsize:

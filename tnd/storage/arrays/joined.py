@@ -27,7 +27,8 @@ class JoinedArray(FillingReadable):
     """Parts end to end along `mode`. With `stacked`, that is a new first mode. Each part decodes itself."""
 
     def __init__(self, parts: Sequence[Readable], mode: int, stacked: bool) -> None:
-        self._parts, self._mode, self._stacked, self.path = parts, mode, stacked, parts[0].path
+        self._parts, self._mode, self._stacked = parts, mode, stacked
+        self.path = parts[0].path
         lead = (1,) * stacked
         shapes = [lead + part.shape for part in parts]
         self._starts = [0, *accumulate(shape[mode] for shape in shapes)]
@@ -47,7 +48,8 @@ class JoinedArray(FillingReadable):
             low, high = max(side.start, starts[number]), min(side.stop, starts[number + 1])
             target = out[(*[slice(None)] * self._mode, slice(low - side.start, high - side.start))]
             inner = _replaced(box, self._mode, slice(low - starts[number], high - starts[number]))
-            part, target = self._parts[number], target[0, ...] if self._stacked else target
+            target = target[0, ...] if self._stacked else target
+            part = self._parts[number]
             if part.dtype == target.dtype:
                 part.read_into(inner[self._stacked :], target)
             else:
@@ -172,7 +174,7 @@ def _require_same_grid(first: FileTensor, other: FileTensor, dim: Hashable) -> N
 
 
 def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
-    """By their labels where those are numbers or times, and otherwise as they were given."""
+    """The files sorted by their labels where those are numbers or times, and otherwise as given."""
     if dim not in pieces[0].x.coords:
         return pieces
     labels = [x.coords.variables[dim].values.ravel() for _, x in pieces]
@@ -205,8 +207,9 @@ def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
 
 
 def _coordinates(pieces: list[FileTensor], dim: Hashable) -> dict[Hashable, xr.Variable]:
-    """Those that all files have. A scalar that differs between them comes to run along `dim`."""
-    first, joined = pieces[0].x, {}
+    """The coordinates that all files have. A scalar that differs between them comes to run along `dim`."""
+    first = pieces[0].x
+    joined = {}
     for name, coordinate in first.coords.variables.items():
         found = [x.coords.variables[name].to_base_variable() for _, x in pieces if name in x.coords]
         if len(found) < len(pieces):

@@ -38,7 +38,7 @@ def _numcodecs_of(array: zarr.Array) -> list[dict[str, Any]]:
 
 
 def _coding(shape: Shape, dtype: np.dtype, codecs: Sequence[dict[str, Any]]) -> Coding | None:
-    """From the descriptions of codecs in format 3."""
+    """The coding that codecs of format 3 describe, or None if only zarr can decode one of them."""
     order, steps = tuple(range(len(shape))), []
     for codec in codecs:
         name, settings = codec["name"], codec.get("configuration", {})

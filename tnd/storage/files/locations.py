@@ -65,7 +65,7 @@ def files_under(folder: Location) -> dict[str, Location]:
 
 
 def write_whole(location: Location, content: bytes | memoryview) -> None:
-    """A reader finds the old content or the new, and never a part."""
+    """Write atomically: a reader finds the old content or the new, and never a part."""
     if isinstance(location, Url):
         location.write_bytes(bytes(content))
         return

@@ -14,7 +14,7 @@ def natural(name: object) -> tuple[str, str]:
 
 
 def is_pattern(location: Path | Url) -> bool:
-    """A file that really has * or [ in its name is no pattern."""
+    """Whether it has wildcards, unless a file of that very name exists."""
     if isinstance(location, Url):
         return location.is_listable and "*" in location.name and not location.exists()
     return bool(re.search(r"[*?[]", str(location))) and not location.exists()

@@ -18,7 +18,7 @@ def zarr_store(location: Path | Url | Store) -> Path | Store:
 
 
 def _tuning(filesystem: Any) -> dict[str, Any]:
-    """Left alone, s3fs asks for each chunk's size before it gets it, and opens only ten connections."""
+    """Options for s3fs. Left alone, it asks for each chunk's size first, and opens only ten connections."""
     if "s3" not in filesystem.protocol:
         return {}
     return {
@@ -73,10 +73,10 @@ class UrlStore(FsspecStore):
     async def exists(self, key: str) -> bool:
         return await self._retried(super().exists, key)
 
-    async def set(self, key: str, value: Any) -> None:
+    async def set(self, key: str, value: Any, byte_range: Any = None) -> None:
         if isinstance(self.fs, AsyncFileSystemWrapper):
             (self.url / key).parent.mkdir()
-        await self._retried(super().set, key, value)
+        await self._retried(super().set, key, value, byte_range)
 
     async def delete(self, key: str) -> None:
         await self._retried(super().delete, key)

@@ -187,7 +187,8 @@ class Url:
                     with suppress(OSError):
                         fs.rmdir(folder)
 
-        self.request(lambda fs, path: fs.async_impl or prune(fs, path))
+        if not self.filesystem()[0].async_impl:
+            self.request(prune)
 
     def each(self, method: str, *paths: list[str]) -> None:
         """Call a method of the file system for many paths, side by side where it can."""

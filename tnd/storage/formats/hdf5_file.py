@@ -51,7 +51,8 @@ def is_partly_written(file: Any, name: str, shape: Shape) -> bool:
 
 def direct_reader(path: Location, file: Any, name: str, by_library: Readable) -> Readable:
     """What reads the dataset `name` directly, or `by_library` if only that can."""
-    h5py, dataset = library("h5py", path), file.get(name)
+    h5py = library("h5py", path)
+    dataset = file.get(name)
     is_plain = (
         isinstance(dataset, h5py.Dataset)
         and dataset.id.fileno == file.id.fileno  # no link to another file
@@ -99,9 +100,11 @@ class Hdf5Chunks(ChunkedArray):
     """A dataset whose chunks are fetched by their offsets in the file."""
 
     def __init__(self, path: Location, name: str, coding: Coding, fill: Any, by_library: Readable) -> None:
-        self._file, self._name, self._fill, self._by_library = path, name, fill, by_library
+        self._file, self._name, self.path = path, name, str(path)
+        self._fill = fill
+        self._by_library = by_library
         self.shape, self.dtype, self.units = by_library.shape, by_library.dtype, (coding.shape,)
-        self.path, self.coding = str(path), coding
+        self.coding = coding
         folder: Any = path.parent
         self.store = (LocalStore if isinstance(path, Path) else UrlStore)(folder, read_only=True)
 

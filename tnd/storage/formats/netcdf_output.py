@@ -81,7 +81,8 @@ def write_netcdf(
     if x.dtype.kind == "c":
         raise InputError("NetCDF has no complex numbers; write this tensor to a .zarr store")
     plain = _plain(x, name)
-    labels, others = plain.drop_vars(name), [str(key) for key in plain.coords if key not in plain.dims]
+    labels = plain.drop_vars(name)
+    others = [str(key) for key in plain.coords if key not in plain.dims]
     marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
     with destination.staged() as staging:
         try:

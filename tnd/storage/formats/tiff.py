@@ -46,7 +46,9 @@ def _opened(path: Location, **settings: Any) -> Iterator[Any]:
 @contextmanager
 def _raising_logged_errors(path: Location) -> Iterator[None]:
     """Where a file is cut short, tifffile only logs that, and goes on with fewer planes."""
-    errors, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
+    errors = []
+    thread = threading.get_ident()
+    logger = logging.getLogger("tifffile")
 
     def catch(record: logging.LogRecord) -> bool:
         is_grave = record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()
@@ -130,7 +132,7 @@ class TiffArray(Readable):
                 target = out[sample - part[0].start, depth - part[1].start]
                 direct = self._stored.isnative and target.shape[1:] == self._plane[3:]
                 values = target if direct else np.empty((len(target), *self._plane[3:]), self._stored)
-                if stream.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
+                if stream.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
                     raise InputError(f"{file} is cut short")
                 if not direct:
                     target[...] = values[:, part[3], part[4]]

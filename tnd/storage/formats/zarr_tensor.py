@@ -141,7 +141,7 @@ def _open_in_group(
         raise InputError(f"the arrays in {location} do not fit together: {error}") from error
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
-    for key in (coordinates & arrays.keys()) - {name}:
+    for key in (arrays.keys() & map(str, coordinates)) - {name}:
         if set(variables[key].dims) <= set(_dims(array)) or arrays[key].dtype == "S1":
             raw[key] = variables[key].copy(data=_load(arrays[key]))
     return labelled(unpack(ZarrArray(array, path), attrs, reading), _dims(array), name, attrs, raw)

@@ -109,7 +109,7 @@ class Destination:
         new = replacement.beside(path)
         try:
             yield new
-            self.check()  # the place may have been taken meanwhile
+            self.check()  # the location may have been taken meanwhile
             leases.confirm()
             replacement.replace(path, new)
         except BaseException:

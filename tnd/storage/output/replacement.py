@@ -66,7 +66,7 @@ def finish(output: Location) -> None:
 
 
 def _copy(new: Url, output: Url) -> None:
-    """Metadata goes first and comes last, so that not even plain zarr opens a mixture."""
+    """Swap by copying. Metadata is removed first and written last, so that plain zarr opens no mixture."""
 
     def stages(names: list[str]) -> list[list[str]]:
         metadata = [name for name in names if name.endswith("/zarr.json")]

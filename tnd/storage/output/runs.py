@@ -17,7 +17,7 @@ class Finished:
     #: Such as `fit`, or `fit/rank=4` in a sweep.
     name: str
     operation: str
-    #: Its place in the pipeline's order.
+    #: In the order of the pipeline.
     position: int
     summary: dict[str, Any]
     output: Location | None

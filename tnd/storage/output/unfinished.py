@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import zarr
@@ -39,8 +40,8 @@ def is_resumable(source: object) -> bool:
     """Whether it is read straight from files whose changes can be seen."""
     if not isinstance(source, Readable) or source.provenance is None:
         return False
-    place = locate(source.paths[0])
-    return isinstance(place, Path) or stamp(place) == stamp(place)
+    first = locate(source.paths[0])
+    return isinstance(first, Path) or stamp(first) == stamp(first)
 
 
 def _sizes(folder: Location) -> dict[str, int]:
@@ -54,7 +55,7 @@ class Unfinished:
     """The chunks that an ingest has written so far."""
 
     #: A zarr array.
-    place: Location
+    store: Location
     #: For each of its chunks, whether an earlier run wrote it.
     written: np.ndarray
     source: Readable
@@ -63,53 +64,53 @@ class Unfinished:
     def hand_over(self, array: Location) -> None:
         """Give all chunks to an empty zarr array of the same layout."""
         _state(self.source, self.state)
-        names = [name for name in _sizes(self.place) if _CHUNK.fullmatch(name)]
+        names = [name for name in _sizes(self.store) if _CHUNK.fullmatch(name)]
         if len(names) != self.written.size:
-            raise TndError(f"chunks were removed from {self.place} meanwhile; ingest again")
+            raise TndError(f"chunks were removed from {self.store} meanwhile; ingest again")
         if isinstance(array, Url):
-            copy_files(self.place, array, names)
+            copy_files(self.store, array, names)
         else:
-            Path(str(self.place), "c").rename(array / "c")
+            (cast(Path, self.store) / "c").rename(array / "c")
 
 
 @contextmanager
 def unfinished(output: Location, source: Readable, chunk: Shape) -> Iterator[Unfinished]:
-    """The chunks stay if the block is interrupted, unless bad input is the cause."""
+    """The working store of an ingest. It stays after an interruption, unless bad input is the cause."""
     assert source.provenance is not None
     state = _state(source, source.provenance.files)
     described = (version("tnd"), source.provenance, state, source.shape, source.dtype.str, chunk)
     folder = output.with_name(f"{output.name}.unfinished")
-    place = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    store = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
     if folder.is_file():
         raise InputError(
             f"{folder} is in the way of ingest's working folder; move it, or choose another output"
         )
     with leases.hold(output.with_name(f".{folder.name}.claims"), output):
         for other in children(folder):
-            if other != place and re.fullmatch("[0-9a-f]{32}", other.name):
+            if other != store and re.fullmatch("[0-9a-f]{32}", other.name):
                 remove(other)
         try:
-            yield Unfinished(place, _prepare(place, source, chunk), source, state)
+            yield Unfinished(store, _prepare(store, source, chunk), source, state)
         except InputError:
-            _discard(place)
+            _discard(store)
             raise
-        _discard(place)
+        _discard(store)
 
 
-def _discard(place: Location) -> None:
-    remove(place)
+def _discard(store: Location) -> None:
+    remove(store)
     with suppress(OSError):
-        place.parent.rmdir()
+        store.parent.rmdir()
 
 
-def _prepare(place: Location, source: Readable, chunk: Shape) -> np.ndarray:
+def _prepare(store: Location, source: Readable, chunk: Shape) -> np.ndarray:
     written = np.zeros(chunk_grid(source.shape, chunk), bool)
-    for name, size in _sizes(place).items():
+    for name, size in _sizes(store).items():
         if size and _CHUNK.fullmatch(name):  # a power cut can leave an empty file
             written[tuple(map(int, name.split("/")[1:]))] = True
         else:
-            remove(place / name)
+            remove(store / name)
     zarr.create_array(
-        zarr_store(place), shape=source.shape, dtype=source.dtype, chunks=chunk, compressors=saved.COMPRESSORS
+        zarr_store(store), shape=source.shape, dtype=source.dtype, chunks=chunk, compressors=saved.COMPRESSORS
     )
     return written

@@ -134,7 +134,8 @@ def _from_server(store: Store, ranges: Sequence[ByteRange], at_once: int) -> Str
                 pending.append((group, submit(_request(store, group))))
                 ahead += len(group)
             group, answer = pending.popleft()
-            content, ahead = answer.result(), ahead - len(group)
+            content = answer.result()
+            ahead -= len(group)
             yield from (_part(content, span, span.start - group[0].start) for span in group)
     finally:
         for _, answer in pending:

@@ -27,7 +27,8 @@ class CfEncoding:
         scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
         if not (scale and np.isfinite([scale, offset]).all()):
             raise ValueError(f"scale_factor is {scale:g} and add_offset is {offset:g}")
-        stored, unsigned = dtype, str(attrs.get("_Unsigned", "")).lower()
+        stored = dtype
+        unsigned = str(attrs.get("_Unsigned", "")).lower()
         if dtype.kind in "iu" and unsigned in ("true", "false"):
             dtype = np.dtype(f"{'u' if unsigned == 'true' else 'i'}{dtype.itemsize}")
         elif dtype == np.int8 and _is_range_of_unsigned_bytes(attrs.get("valid_range", ())):
@@ -69,7 +70,7 @@ def number_in(value: Any) -> Any:
 
 
 def _is_range_of_unsigned_bytes(declared: Any) -> bool:
-    """Before `_Unsigned`, a range such as 0 to 255 was NetCDF's way to say so."""
+    """A range such as 0 to 255 is NetCDF's older way to declare unsigned bytes."""
     ends = np.ravel(declared)
     is_pair = ends.dtype.kind in "iu" and ends.size == 2
     return bool(is_pair and ends[0] >= 0 and (127 < ends[1] <= 255 or -128 <= ends[1] < 0))

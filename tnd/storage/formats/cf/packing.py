@@ -98,7 +98,7 @@ def unpack(stored: Readable, attrs: dict[str, Any], reading: RangeReading = "aut
 
 
 def within_valid_range(x: xr.DataArray) -> xr.DataArray:
-    """xarray unpacks what it reads, but leaves the valid range as an attribute.
+    """Mask the cells outside the valid range, which xarray leaves as an attribute of what it unpacks.
 
     Arithmetic keeps that attribute too, and drops the encoding, so only an array with one is still as stored.
     """
@@ -111,8 +111,8 @@ def within_valid_range(x: xr.DataArray) -> xr.DataArray:
         if (valid := declared_range(x.attrs, encoding, "auto")) is None:
             return x
     dtype = np.promote_types(x.dtype, np.float32)
-    mask, is_lazy = partial(_masked, valid.unpacked(encoding), dtype, where), x.chunks is not None
-    x = x.copy(deep=False, data=x.data.map_blocks(mask, dtype=dtype) if is_lazy else mask(x.data))
+    mask = partial(_masked, valid.unpacked(encoding), dtype, where)
+    x = x.copy(deep=False, data=mask(x.data) if x.chunks is None else x.data.map_blocks(mask, dtype=dtype))
     x.attrs = {key: value for key, value in x.attrs.items() if key not in valid_range.ATTRIBUTES}
     return x
 
