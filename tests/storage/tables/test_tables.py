@@ -52,6 +52,23 @@ def test_dialects(content, tmp_path):
     assert cells(opened(tmp_path, content)) == CELLS
 
 
+@pytest.mark.parametrize(
+    ("content", "first_row"),
+    [
+        ("a;b\n1,5;2,5\n3,5;4,5\n", ["1,5", "2,5"]),
+        ("a, kg;b\n1;2,5\n3;4,5\n", ["1", "2,5"]),
+        ("name|age\nDoe, A|3\nRoe, B|4\n", ["Doe, A", "3"]),
+        ("Lakes, rivers\na\tb\n1,5\tx\n2,5\ty\n", ["1,5", "x"]),
+        ("a,tags\n1,p|q|r\n2,p|q|s\n", ["1", "p|q|r"]),
+        ('"a,b";"c,d"\n"p,q";"r,s"\n', ["p,q", "r,s"]),
+        ("a,\tb\n1,\t2\n", ["1", "2"]),
+        ('a\n"p,q"\nr;s\nt\n', ["p,q"]),
+    ],
+)
+def test_the_delimiter_is_told_from_others_inside_cells(content, first_row, tmp_path):
+    assert [column[0] for column in cells(opened(tmp_path, content)).values()] == first_row
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_are_named_and_never_guessed(encoding, tmp_path):
     content = "a,b\né,1\n".encode(encoding)

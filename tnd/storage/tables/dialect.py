@@ -1,18 +1,18 @@
-"""How a CSV or TSV file is laid out, from its first rows. DuckDB sniffs the delimiter."""
+"""How a CSV or TSV file is laid out, from its first rows."""
 
 import codecs
 import csv
 import io
 import itertools
-import tempfile
+import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
@@ -26,10 +26,15 @@ FORMULA = r"'*[=+\-@\t\r]"
 
 HEAD_BYTES = 2**21
 _HEAD_RECORDS = 200
+#: Of those that fit a file equally well, the first is taken.
+_DELIMITERS = ",|;\t"
+_DECIMAL = re.compile(r"[-+]?\d+([.,]\d{3})*([.,]\d+)?")
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """A text file, and all that is needed to parse any run of its lines."""
+
     path: Location
     encoding: str
     delimiter: str
@@ -47,6 +52,7 @@ class Dialect:
 
 
 def decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str:
+    """The text without a byte-order mark. Unless `final`, the bytes may end within a character."""
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(raw, final)
     except UnicodeError:
@@ -58,28 +64,21 @@ def decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str
     return text.removeprefix("\ufeff")
 
 
-def _sniff_delimiter(head: str, path: Location) -> str:
-    import duckdb
-
-    query = """select Delimiter from sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false,
-               quote='"', escape='"', comment='')"""
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as connection:
-        sample = Path(folder, "head.csv")  # DuckDB would take the user's path for a pattern or an address
-        sample.write_text("\n".join(head.splitlines()[: 5 * _HEAD_RECORDS]), "utf-8")
-        try:
-            return connection.execute(query, [str(sample)]).fetchall()[0][0]
-        except duckdb.Error:
-            raise InputError(f"cannot tell what separates the cells of {path}; give delimiter") from None
+class _Record(NamedTuple):
+    cells: list[str]
+    start: int
+    end: int
 
 
-def _records(head: str, delimiter: str, skip: int) -> list[tuple[list[str], int, int]]:
-    """The first rows that hold anything, each with where it starts and ends."""
+def _records(head: str, delimiter: str, skip: int) -> list[_Record]:
+    """The first rows that hold anything, each with where it starts and ends in `head`."""
     stream = io.StringIO(head, newline="")
     lines = iter(stream.readline, "")
-    start, records = sum(map(len, itertools.islice(lines, skip))), []
+    start = sum(map(len, itertools.islice(lines, skip)))
+    records = []
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "):
         if any(cell.strip() for cell in cells):
-            records.append(([cell.strip() for cell in cells], start, stream.tell()))
+            records.append(_Record([cell.strip() for cell in cells], start, stream.tell()))
         start = stream.tell()
         if len(records) == _HEAD_RECORDS:
             break
@@ -89,6 +88,23 @@ def _records(head: str, delimiter: str, skip: int) -> list[tuple[list[str], int,
 def _usual_width(rows: Sequence[list[str]]) -> int:
     widths = Counter(map(len, rows))
     return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _sniff_delimiter(head: str, skip: int, default: str) -> str:
+    """The delimiter that cuts the fewest quoted cells, gives the most even rows, and cuts the fewest numbers.
+
+    They count in that order. Where none gives two columns, it is `default`.
+    """
+    scores = {}
+    for delimiter in _DELIMITERS:
+        with suppress(csv.Error):
+            rows = [record.cells for record in _records(head, delimiter, skip)]
+            if (width := _usual_width(rows)) > 1:
+                quotes = sum("".join(row).count('"') for row in rows)
+                uneven = sum(len(row) != width for row in rows)
+                digits = sum(len(cell) for row in rows for cell in row if _DECIMAL.fullmatch(cell))
+                scores[delimiter] = (-quotes, -uneven, digits, width)
+    return max(scores, key=scores.__getitem__, default=default)
 
 
 def _below_title(rows: Sequence[list[str]], path: Location) -> int:
@@ -109,37 +125,32 @@ def _below_title(rows: Sequence[list[str]], path: Location) -> int:
 
 
 def sniff(path: Location, options: TableOptions) -> Dialect:
+    """The file's dialect, where `options` leave it open. A compressed file is unpacked."""
     unpacked = unpack(path)
     with text_file(path, unpacked).open("rb") as file:
         head = decode(file.read(HEAD_BYTES), path, options.encoding, final=False)
     if not head.strip():
         raise InputError(f"{path} is empty")
-    delimiter = options.delimiter or _sniff_delimiter(head, path)
+    skip = options.skip_rows or 0
+    delimiter = options.delimiter or _sniff_delimiter(
+        head, skip, "\t" if text_suffix(path) == ".tsv" else ","
+    )
     try:
-        records = _records(head, delimiter, options.skip_rows or 0)
-        if options.delimiter is None and _usual_width([cells for cells, _, _ in records]) == 1:
-            delimiter = "\t" if text_suffix(path) == ".tsv" else ","
-            records = _records(head, delimiter, options.skip_rows or 0)
+        records = _records(head, delimiter, skip)
     except csv.Error as error:
         raise InputError(f"cannot read {path} as CSV: {error}") from None
     if not records:
         raise InputError(f"{path} has no rows")
-    title = _below_title([cells for cells, _, _ in records], path) if options.skip_rows is None else 0
-    cells, start, end = records[title]
+    rows_given = options.skip_rows is not None
+    cells, start, end = records[0 if rows_given else _below_title([each.cells for each in records], path)]
     names = [""] * len(cells) if options.header is False else tidy(pa.array(cells)).to_pylist()
     columns = tuple(name or f"x{position}" for position, name in enumerate(names))
-    return Dialect(
-        path,
-        options.encoding,
-        delimiter,
-        columns,
-        start if options.header is False else end,
-        options.skip_rows is not None,
-        unpacked,
-    )
+    preamble = start if options.header is False else end
+    return Dialect(path, options.encoding, delimiter, columns, preamble, rows_given, unpacked)
 
 
 def tidy(labels: pa.Array) -> pa.Array:
+    """The cells without spaces, quotes after spaces or a formula's apostrophe. Empty ones become null."""
     text = bytes(labels.buffers()[-1] or b"")
     if b'"' in text:  # the patterns are slow on a column of measurements
         labels = pc.replace_substring_regex(labels, r'^ +"(.*)" *$', r"\1")
