@@ -7,7 +7,9 @@ from typing import Any
 from tnd.errors import InputError
 from tnd.options.tables import TableOptions
 from tnd.storage.files.locations import Location, locate
-from tnd.storage.files.urls import Url
+from tnd.storage.files.urls import Url, cached_lookups
+from tnd.storage.formats.numpy_files import open_npy
+from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.output import saved
 from tnd.storage.output.replacement import latest_complete
 from tnd.storage.tables import text
@@ -16,7 +18,6 @@ from tnd.storage.tables.coded import open_coded
 from tnd.storage.tables.dialect import sniff
 from tnd.storage.tables.formats import DELIMITED, files_in, is_parquet, is_zarr, text_suffix
 from tnd.storage.tables.frames import frame_table
-from tnd.storage.tensors import open_tensor
 
 
 def open_table(source: Any, **options: Any) -> Table:
@@ -42,9 +43,13 @@ def open_in_parts(source: Any, parsed: TableOptions, text_bytes: int | None = No
 def _open_path(path: Location, options: TableOptions, text_bytes: int | None) -> Table:
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if is_zarr(path) or path.suffix.lower() == ".npy":
-        kind = (saved.marker(path) or {}).get("kind", "tensor")
-        return frame_table(open_tensor(path)) if kind == "tensor" else open_coded(path)
+    if is_zarr(path):
+        if (saved.marker(path) or {}).get("kind", "tensor") != "tensor":
+            return open_coded(path)
+        with cached_lookups():
+            return frame_table(open_zarr_tensor(path, None, "auto"))
+    if path.suffix.lower() == ".npy":
+        return frame_table(open_npy(path, None))
     try:
         files = files_in(path)
         if parquet := [file for file in files if is_parquet(file)]:
