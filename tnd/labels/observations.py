@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.engine.tables.passes import map_parts
+from tnd.engine.tables.passes import PartResult, map_parts
 from tnd.engine.tensors.cache import working_dtype
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import BadCellError
@@ -20,23 +20,35 @@ from tnd.labels.tensor import Labels, take_labels
 from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage.arrays.opened import OpenArray
-from tnd.storage.cells.long_cells import Axis, LongCells, LongRows
-from tnd.storage.cells.observed import CellReader, Cells, dense_cells, is_sparse, sparse_cells
-from tnd.storage.tables.base import Table
+from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
+from tnd.storage.cells.observed import (
+    CellReader,
+    Cells,
+    dense_parts,
+    is_sparse,
+    read_dense,
+    read_rows,
+    read_sorted,
+    sorted_parts,
+    table_parts,
+)
+from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.frames import is_frame
 from tnd.storage.tables.opening import open_table
 from tnd.storage.tensor_files import files_of, format_of
 from tnd.storage.tensors import open_tensor
 
-Result = TypeVar("Result")
-
 _MOST_CHANNELS = 4096
 #: Values in a part, where each row of a table holds one channel of a cell.
-_MOST_SPREAD = 2**25
+_MOST_PART_VALUES = 2**25
+#: In fewer rows, a dim may well have another label in each.
+_LEAST_ID_ROWS = 20
 
 
 @dataclass(frozen=True)
 class Observations:
+    """Observed cells in parts, which `read` turns into `Cells`, and the labels of their tensor."""
+
     labels: Labels
     #: The mode along which a cell holds a vector.
     channel: int | None
@@ -55,7 +67,7 @@ class Observations:
     def modes(self) -> Modes:
         return others(len(self.labels.dims), [self.channel])  # type: ignore[list-item]
 
-    def map(self, function: Callable[[Cells], Result], label: str) -> Iterator[Result]:
+    def map(self, function: Callable[[Cells], PartResult], label: str) -> Iterator[PartResult]:
         """One pass. An infinite value is an error."""
         try:
             work = partial(_on_finite, function, self.read, self.channel)
@@ -77,7 +89,7 @@ def is_table(data: Any) -> bool:
 
 
 def with_index_columns(frame: Any) -> Any:
-    """A frame's index holds labels too, where it has names."""
+    """The frame with the named levels of its index as columns."""
     index = getattr(getattr(frame, "_meta", frame), "index", None)
     names = [name for name in getattr(index, "names", ()) if name is not None and name not in frame.columns]
     if not names:
@@ -91,11 +103,11 @@ def _array(source: Any) -> Any:
     try:
         return np.asarray(source) if isinstance(source, list) else source
     except ValueError:
-        raise InputError("the nested lists differ in length; fill their gaps with NaN") from None
+        raise InputError("the nested lists differ in length; fill the missing cells with NaN") from None
 
 
 def _opened(source: Any, options: OpenDataOptions) -> Any:
-    """A tensor, or a list of tables."""
+    """The source as a tensor, or as a list of tables."""
     chosen = options.model_dump(include=set(OpenDataOptions.model_fields), exclude_defaults=True)
     dialect = {name: value for name, value in chosen.items() if name in TableOptions.model_fields}
     places = source if isinstance(source, list | tuple) else [source]
@@ -130,54 +142,90 @@ def _channels(labels: Labels, channel: int | None) -> int:
     return 1 if channel is None else labels.shape[channel]
 
 
-def _of_tensor(array: OpenArray, labels: Labels, channel: int | None) -> Observations:
+def _read_channels(read: CellReader, channel: int | None, channels: int, part: Any) -> Cells:
+    return read(part).with_channel(channel, channels)
+
+
+def _read_relabelled(read: CellReader, order: Modes, positions: Sequence[np.ndarray], part: Any) -> Cells:
+    """Mode `order[n]` becomes mode n, and position i along it becomes `positions[n][i]`."""
+    cells = read(part)
+    moved = [new[cells.positions[:, mode]] for mode, new in zip(order, positions, strict=True)]
+    return Cells(np.stack(moved, axis=1), cells.values)
+
+
+def _of_tensor(
+    array: OpenArray, labels: Labels, channel: int | None, own: Labels | None = None
+) -> Observations:
+    """`own` are the labels of a sparse tensor, where they differ from `labels`."""
     data: Any = array.data
     if data.dtype.kind == "c":
         raise InputError("an embedding needs real values; stack the real and imaginary parts as channels")
-    parts, read = (
-        sparse_cells(data, channel, _channels(labels, channel))
-        if is_sparse(data)
-        else dense_cells(array.values, channel)
-    )
+    if is_sparse(data):
+        parts: list[Any] = sorted_parts(data, _channels(labels, channel))
+        read = partial(read_sorted, data)
+        if own is not None:
+            order = own.modes(labels.dims, "dims")
+            positions = [locate(labels.index(n), own.index(m), own.dims[m]) for n, m in enumerate(order)]
+            read = partial(_read_relabelled, read, order, positions)
+        read = partial(_read_channels, read, channel, _channels(labels, channel))
+    else:
+        parts = dense_parts(array.values, channel)
+        read = partial(read_dense, channel)
     in_memory = isinstance(parts[0], tuple)
     return Observations(labels, channel, parts, read, working_dtype(data.dtype), array.paths, in_memory)
 
 
-def _axes(rows: LongRows, named: bool) -> list[Axis]:
-    in_memory = rows.tables[0].index is not None
-    found = map_parts(rows.portable().find, rows.parts(), "finding labels", in_memory, large_results=True)
-    return rows.axes(found, named)
+def _part_contents(reader: LongReader, part: tuple[Table, Part], _: int) -> Contents:
+    return reader.parse(*part).contents
 
 
-def _of_table(rows: LongRows, axes: Sequence[Axis], labels: Labels, channel: int | None) -> Observations:
-    spread = (channel if len(rows.variables) == 1 else None, _channels(labels, channel))
-    if spread[0] is not None and min(rows.rows, 2**20) * spread[1] > _MOST_SPREAD:
-        raise InputError(
-            f"each row of {rows.name} would become a cell of {spread[1]} channels, which is too many for "
-            "so long a table; ingest it as a tensor first, or leave out channel"
-        )
-    read = LongCells(rows.portable(), [(axis.spelled, axis.positions) for axis in axes], spread)
-    paths = tuple(path for table in rows.tables for path in table.paths)
-    in_memory = rows.tables[0].index is not None
-    return Observations(labels, channel, rows.parts(), read, rows.dtype, paths, in_memory, passes=1)
+def _contents(tables: list[Table], reader: LongReader) -> Contents:
+    """One pass, which finds the labels."""
+    find = partial(_part_contents, reader)
+    return reader.combine(
+        map_parts(find, table_parts(tables), "finding labels", tables[0].in_memory, large_results=True)
+    )
 
 
-def _long_rows(tables: list[Table], options: OpenDataOptions, channel: Dims | None) -> LongRows:
+def _of_table(
+    tables: list[Table],
+    reader: LongReader,
+    contents: Contents,
+    lookups: Sequence[LabelLookup],
+    labels: Labels,
+    channel: int | None,
+) -> Observations:
+    read = partial(read_rows, reader, lookups, contents.marks[0])
+    if channel is not None and len(reader.variables) == 1:
+        channels = labels.shape[channel]
+        if min(contents.rows, 2**20) * channels > _MOST_PART_VALUES:
+            raise InputError(
+                f"each row of {reader.name} would become a cell of {channels} channels, which is too many "
+                "for so long a table; ingest it as a tensor first, or leave out channel"
+            )
+        read = partial(_read_channels, read, channel, channels)
+    paths = tuple(path for table in tables for path in table.paths)
+    parts = table_parts(tables)
+    return Observations(labels, channel, parts, read, contents.dtype, paths, tables[0].in_memory, passes=1)
+
+
+def _long_reader(tables: list[Table], options: OpenDataOptions, channel: Dims | None) -> LongReader:
+    """A `channel` of several names is the columns of values, and one of a single name is a dim."""
     variables = [str(name) for name in channel or ()] if len(channel or ()) > 1 else []
     if variables and options.variable:
         raise InputError("channel names the columns of values, so leave out variable")
-    rows = LongRows(tables, options, variables)
+    reader = LongReader(tables, options, variables)
     if channel and not variables:
-        Labels(tuple(rows.dims), ()).modes(channel, "channel")  # a misspelling should not wait for a pass
-    return rows
+        Labels(tuple(reader.dims), ()).modes(channel, "channel")  # a misspelling should not wait for a pass
+    return reader
 
 
 def outline(source: Any, options: OpenDataOptions, channel: Dims | None) -> dict[str, Any]:
     """What can be checked and told without reading a cell."""
     x = _opened(source, options)
     if isinstance(x, list):
-        rows = _long_rows(x, options, channel)
-        return {"dims": rows.dims, "values": rows.variables, "expected_passes": 3}
+        reader = _long_reader(x, options, channel)
+        return {"dims": reader.dims, "values": reader.variables, "expected_passes": 3}
     _, labels = take_labels(x)
     mode = _channel_mode(labels, channel)
     figures = {"dims": dict(zip(labels.dims, labels.shape, strict=True)), "expected_passes": 2}
@@ -185,21 +233,29 @@ def outline(source: Any, options: OpenDataOptions, channel: Dims | None) -> dict
 
 
 def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Observations:
-    """Opens paths. A table is read once, for its labels."""
+    """The observed cells of a path, a tensor or a table. A table is read once, for its labels."""
     x = _opened(source, options)
     if not isinstance(x, list):
         data, labels = take_labels(x)
         return _of_tensor(data, labels, _channel_mode(labels, channel))
-    rows = _long_rows(x, options, channel)
-    guessed = options.dim_names is None and len(set(rows.dims) - set(channel or ())) > 1
-    axes, is_wide = _axes(rows, named=not guessed), len(rows.variables) > 1
-    coords: dict[str, Any] = {dim: axis.labels for dim, axis in zip(rows.dims, axes, strict=True)}
-    if is_wide:
-        channel = (Labels(tuple(rows.dims), ()).free_name("channel"),)
-        coords[str(channel[0])] = rows.variables
-    name = None if is_wide else rows.variable
+    reader = _long_reader(x, options, channel)
+    contents = _contents(x, reader)
+    guessed = options.dim_names is None and len(set(reader.dims) - set(channel or ())) > 1
+    for dim, seen in zip(reader.dims, contents.labels, strict=True):
+        if guessed and _LEAST_ID_ROWS <= contents.rows == len(seen):
+            raise InputError(
+                f"{reader.where(dim)} has another value in every row, like an id; "
+                "name the columns that are dims in dim_names"
+            )
+    coords: dict[str, Any]
+    coords, lookups = reader.coordinates(contents)
+    if is_wide := len(reader.variables) > 1:
+        channel = (Labels(tuple(coords), ()).free_name("channel"),)
+        coords[str(channel[0])] = reader.variables
+    name = None if is_wide else reader.variables[0]
     labels = Labels(tuple(coords), tuple(map(len, coords.values())), xr.Coordinates(coords), name)
-    return replace(_of_table(rows, axes, labels, _channel_mode(labels, channel)), guessed=guessed)
+    cells = _of_table(x, reader, contents, lookups, labels, _channel_mode(labels, channel))
+    return replace(cells, guessed=guessed)
 
 
 def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel: int | None) -> Observations:
@@ -208,45 +264,32 @@ def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel:
     if isinstance(x, list):
         return _table_like(x, options, labels, channel)
     array, own = take_labels(x)
-    stored: Any = array.data
-    if not is_sparse(stored):
+    if not is_sparse(array.data):
         return _of_tensor(labels.match(x), labels, channel)
     if set(own.dims) != set(labels.dims):
         raise InputError(f"the data has dims {own.dims}, but the model has {labels.dims}")
-    order, channels = own.modes(labels.dims, "dims"), _channels(labels, channel)
-    parts, read = sparse_cells(stored, None, channels)
-    places = [locate(labels.index(n), own.index(m), own.dims[m]) for n, m in enumerate(order)]
-    moved = _Moved(read, order, places, (channel, channels))
-    return Observations(labels, channel, parts, moved, stored.dtype, array.paths, in_memory=False)
-
-
-@dataclass(frozen=True, eq=False)
-class _Moved(CellReader):
-    """Cells whose mode `order[n]` becomes mode n, where each position has its entry in `places[n]`."""
-
-    read: CellReader
-    order: Modes
-    places: Sequence[np.ndarray]
-    channel: tuple[int | None, int]
-
-    def __call__(self, part: Any) -> Cells:
-        positions, values = self.read(part)
-        moved = [place[positions[:, mode]] for mode, place in zip(self.order, self.places, strict=True)]
-        return Cells(np.stack(moved, axis=1), values).with_channel(*self.channel)
+    return _of_tensor(array, labels, channel, own)
 
 
 def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, channel: Any) -> Observations:
-    dims, variables, columns = labels.dims, [], tables[0].columns
+    """The rows' cells at their positions among `labels`. A last dim without a column is columns of values."""
+    dims = labels.dims
+    columns = tables[0].columns
+    variables = []
     if channel == len(dims) - 1 and dims[channel] not in columns and labels.shape[channel] > 1:
-        dims, variables = dims[:-1], [str(name) for name in labels.index(channel)]
+        dims = dims[:-1]
+        variables = [str(name) for name in labels.index(channel)]
     variable = options.variable or (labels.name if labels.name in columns else None)
-    rows = LongRows(tables, options.model_copy(update={"dim_names": dims, "variable": variable}), variables)
-    axes = []
-    for mode, axis in enumerate(_axes(rows, named=True)):
+    reader = LongReader(
+        tables, options.model_copy(update={"dim_names": dims, "variable": variable}), variables
+    )
+    contents = _contents(tables, reader)
+    coords, lookups = reader.coordinates(contents)
+    for mode, (dim, lookup) in enumerate(zip(dims, lookups, strict=True)):
         index = labels.index(mode)
-        if index.inferred_type == "string" == axis.spelled.inferred_type:  # 12 may be a name here too
-            positions = locate(index, axis.spelled, dims[mode])
+        if index.inferred_type == "string" == lookup.index.inferred_type:  # 12 may be a name here too
+            positions = locate(index, lookup.index, dim)
         else:
-            positions = locate(index, axis.labels, dims[mode])[axis.positions]
-        axes.append(axis._replace(positions=positions))
-    return _of_table(rows, axes, labels, channel)
+            positions = locate(index, coords[dim], dim)[lookup.positions]
+        lookups[mode] = LabelLookup(lookup.spelled, positions.astype(np.uint32))
+    return _of_table(tables, reader, contents, lookups, labels, channel)

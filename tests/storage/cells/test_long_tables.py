@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 import tnd
 from tests.support.stores import budget
 from tnd.storage.cells import sorted_cells
-from tnd.storage.cells.long_table import LongReader
+from tnd.storage.cells.long_reader import LongReader
 
 CLEAN = """day,site,depth,temp
 2024-02-01,s10,0.5,1234.5
@@ -165,6 +165,7 @@ def test_commands_and_pipelines(tmp_path, cli, refused):
 
 
 def test_labels_that_look_alike_are_kept_apart_and_named(tmp_path, caplog):
+    caplog.set_level("WARNING")
     (tmp_path / "t.csv").write_text("site,step,v\nnorth,1,5\nNorth,2,6\nsouth,1,7\n")
     assert tnd.open_tensor(tmp_path / "t.csv", "v").shape == (3, 2)
     assert "has both 'North' and 'north'" in caplog.text
@@ -186,7 +187,7 @@ def test_a_small_budget_means_small_parts(tmp_path, suffix):
     getattr(rows, f"to_{suffix}")(tmp_path / f"x.{suffix}", index=False)
     with (
         budget("32MiB"),
-        patch.object(LongReader, "_parse", autospec=True, side_effect=LongReader._parse) as parse,
+        patch.object(LongReader, "parse", autospec=True, side_effect=LongReader.parse) as parse,
     ):
         np.testing.assert_array_equal(tnd.open_tensor(tmp_path / f"x.{suffix}", "v"), values)
     assert parse.call_count > 8

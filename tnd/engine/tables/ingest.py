@@ -122,9 +122,7 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
                     overwrite=True,
                 )
             write = partial(_write_run, encoder, keep, staging)
-            list(
-                map_parts(write, _runs(table, found.lengths, size), "writing codes", table.index is not None)
-            )
+            list(map_parts(write, _runs(table, found.lengths, size), "writing codes", table.in_memory))
 
         saved.write(
             staging,

@@ -17,13 +17,13 @@ from tnd.engine.blas import single_threaded_blas
 from tnd.engine.dask_settings import large_graphs
 from tnd.storage.tables.base import Table
 
-Result = TypeVar("Result")
+PartResult = TypeVar("PartResult")
 
 _PART_MEMORY = 192 * 2**20
 _WAVE_A_THREAD = 8
 
 
-def _call(function: Callable[[Any, int], Result], part: Any, position: int) -> Result:
+def _call(function: Callable[[Any, int], PartResult], part: Any, position: int) -> PartResult:
     with single_threaded_blas:
         return function(part, position)
 
@@ -44,12 +44,12 @@ def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> lis
 
 
 def map_parts(
-    function: Callable[[Any, int], Result],
+    function: Callable[[Any, int], PartResult],
     parts: Sequence[Any],
     label: str,
     local: bool = False,
     large_results: bool = False,
-) -> Iterator[Result]:
+) -> Iterator[PartResult]:
     """`function(part, position)` for each part, in order. `local` keeps the work off any cluster.
 
     The parts of a dask collection go at once, since they may share work, unless they have `large_results`.
@@ -87,6 +87,6 @@ def map_parts(
             pool.shutdown(cancel_futures=True)
 
 
-def map_table(function: Callable[[Any, int], Result], table: Table, label: str) -> Iterator[Result]:
+def map_table(function: Callable[[Any, int], PartResult], table: Table, label: str) -> Iterator[PartResult]:
     """A table in memory is not worth sending to a cluster."""
-    return map_parts(function, table.parts, label, local=table.index is not None)
+    return map_parts(function, table.parts, label, local=table.in_memory)

@@ -1,7 +1,9 @@
 """The stored cells of a sparse tensor, sorted on disk so that any box can be read."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -11,84 +13,111 @@ from tnd.storage.files.scratch import Scratch
 
 #: The most cells that are merged at a time. As many travel with a task rather than through a file.
 MERGED_CELLS = 2**20
+#: How many sampled keys stand for the cells of one merge.
 _SAMPLES_A_MERGE = 256
 
-Cells = tuple[np.ndarray, np.ndarray]
+#: Each cell's key, which is its position in C order, and its value.
+KeyedValues = tuple[np.ndarray, np.ndarray]
 
 
-def _sorted(keys: np.ndarray, values: np.ndarray, stable: bool = False) -> Cells:
+def _sorted(batches: Iterable[KeyedValues], stable: bool = False) -> KeyedValues:
+    keys, values = map(np.concatenate, zip(*batches, strict=True))
     if np.all(keys[:-1] < keys[1:]):
         return keys, values
     order = np.argsort(keys, stable=stable)
     return keys[order], values[order]
 
 
+def _sorted_runs(batches: Iterable[KeyedValues], least_cells: int) -> Iterator[KeyedValues]:
+    """Neighbouring batches sorted together, since each run costs a read in every merge."""
+    group = []
+    cells = 0
+    for batch in batches:
+        group.append(batch)
+        if (cells := cells + len(batch[0])) >= least_cells:
+            yield _sorted(group)
+            group.clear()
+            cells = 0
+    if group:
+        yield _sorted(group)
+
+
+def _append(files: list[Path], cells: KeyedValues) -> None:
+    for file, array in zip(files, cells, strict=True):
+        with file.open("ab") as stream:
+            array.tofile(stream)
+
+
 class SortedCells(Readable):
-    """`batches` give each cell's position in C order and its value. `repeated` makes the error for one."""
+    """Sorts `batches` by an external merge sort that holds about `at_once` cells.
+
+    Other cells read as `fill`. `repeated` makes the error for a key that occurs twice.
+    """
 
     def __init__(
         self,
         shape: Shape,
         dtype: np.dtype,
         fill: float,
-        batches: Iterable[Cells],
+        batches: Iterable[KeyedValues],
         repeated: Callable[[int], Exception],
         paths: tuple[str, ...],
         at_once: int,
     ) -> None:
-        self.shape, self.dtype, self.fill, self._paths, self.path = shape, dtype, fill, paths, paths[0]
+        self.shape = shape
+        self.dtype = dtype
+        self.fill = fill
         self.units = (contiguous_unit(shape, dtype),)
-        self._held: Cells | None = None
+        self.path = paths[0]
+        self._paths = paths
+        self._in_memory: KeyedValues | None = None
         self._scratch = Scratch(self.path)
-        at_once = min(at_once, MERGED_CELLS)
-        self._count = self._merge(batches, repeated, at_once)
-        if self._count <= at_once:
+        merged_cells = min(at_once, MERGED_CELLS)
+        self.count = self._merge(_sorted_runs(batches, merged_cells // 2), repeated, merged_cells)
+        if self.count <= merged_cells:
             keys, values = self.mapped()
-            self._held = np.array(keys), np.array(values)
+            self._in_memory = np.array(keys), np.array(values)
             del self._scratch
 
     @property
     def paths(self) -> tuple[str, ...]:
         return self._paths
 
-    def mapped(self, name: str = "all") -> Cells:
-        # Mapped anew each time: pages of a lasting map would count as this process's memory.
-        return self._held or (
-            np.memmap(self._scratch / f"{name}.keys", np.int64, "r"),
-            np.memmap(self._scratch / f"{name}.values", self.dtype, "r"),
+    def mapped(self) -> KeyedValues:
+        """All the cells. They are mapped anew, since a lasting map would count as this process's memory."""
+        return self._in_memory or (
+            np.memmap(self._scratch / "keys", np.int64, "r"),
+            np.memmap(self._scratch / "values", self.dtype, "r"),
         )
 
-    def _of_runs(self, low: int, high: int) -> Cells:
-        keys, values = self.mapped("runs")
-        return np.array(keys[low:high]), np.array(values[low:high])
-
-    def _append(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
-        for suffix, array in (("keys", keys), ("values", values.astype(self.dtype, copy=False))):
-            with (self._scratch / f"{name}.{suffix}").open("ab") as file:
-                array.tofile(file)
-
-    def _merge(self, batches: Iterable[Cells], repeated: Callable[[int], Exception], at_once: int) -> int:
-        """Sort each batch into a run, then merge all runs for one range of positions at a time."""
-        ends, samples = [0], []
-        for batch in batches:
-            keys, values = _sorted(*batch)
-            self._append("runs", keys, values)
+    def _merge(self, runs: Iterable[KeyedValues], repeated: Callable[[int], Exception], at_once: int) -> int:
+        """Store the runs, then merge them all for one range of keys at a time. Gives the number of cells."""
+        files = [self._scratch / "run-keys", self._scratch / "run-values"]
+        ends = [0]
+        samples = []
+        for keys, values in runs:
+            _append(files, (keys, values.astype(self.dtype, copy=False)))
             ends.append(ends[-1] + len(keys))
             samples.append(keys[:: max(1, at_once // _SAMPLES_A_MERGE)].copy())
-        limits = np.append(
-            np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_MERGE]), np.iinfo("i8").max
-        )
-        cuts = np.array(
-            [low + self.mapped("runs")[0][low:high].searchsorted(limits) for low, high in pairwise(ends)]
-        )
-        for lows, highs in pairwise(cuts.T):
-            keys, values = map(np.concatenate, zip(*map(self._of_runs, lows, highs), strict=True))
-            keys, values = _sorted(keys, values, stable=True)  # which is quick on sorted runs
+        limits = [*np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_MERGE]), math.prod(self.shape)]
+        cuts = [
+            low + np.memmap(files[0], np.int64, "r")[low:high].searchsorted(limits)
+            for low, high in pairwise(ends)
+        ]
+
+        def piece(low: int, high: int) -> KeyedValues:
+            return (
+                np.fromfile(files[0], np.int64, high - low, offset=low * 8),
+                np.fromfile(files[1], self.dtype, high - low, offset=low * self.dtype.itemsize),
+            )
+
+        for lows, highs in pairwise(np.transpose(cuts)):
+            keys, values = _sorted(map(piece, lows, highs), stable=True)  # which is quick on sorted runs
             for key in keys[1:][keys[1:] == keys[:-1]][:1]:
                 raise repeated(int(key))
-            self._append("all", keys, values)
-        for suffix in ("keys", "values"):
-            (self._scratch / f"runs.{suffix}").unlink()
+            _append([self._scratch / "keys", self._scratch / "values"], (keys, values))
+        for file in files:
+            file.unlink()
         return ends[-1]
 
     def read(self, box: Box) -> np.ndarray:
@@ -111,4 +140,4 @@ class SortedCells(Readable):
         return out.reshape(sizes)
 
     def storage(self) -> dict[str, int]:
-        return {"rows": self._count, "absent_cells": int(np.prod(self.shape)) - self._count}
+        return {"rows": self.count, "absent_cells": math.prod(self.shape) - self.count}

@@ -74,6 +74,10 @@ class Table:
         return self.format == "csv"
 
     @property
+    def in_memory(self) -> bool:
+        return self.index is not None
+
+    @property
     def header_assumed(self) -> bool:
         return self.is_text and self.dialect.get("header") is None
 

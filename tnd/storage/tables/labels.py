@@ -41,9 +41,13 @@ def keys(labels: Iterable[str]) -> frozenset[str | None]:
     return frozenset({None, *map(key, labels)})
 
 
-def loosely(label: str) -> str:
+def folded(label: str) -> str:
     """The same for labels that differ only in case, width or a full stop."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
+def is_text(cells: pa.Array) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
 
 
 def as_text(values: pa.Array, column: str) -> pa.Array:
@@ -163,7 +167,7 @@ class Categories:
         Either may be meant (the genotypes AA and Aa; 1, 2, "more"), so they are kept and reported.
         """
         listed = self.labels[: len(self) - self.pooled]
-        loose = set(map(loosely, listed))
+        loose = set(map(folded, listed))
         words = [total for label, total in zip(listed, self.totals, strict=False) if not _is_digits(label)]
         return self.type == "string" and (len(loose) < len(listed) or (words == [1] and len(listed) > 2))
 

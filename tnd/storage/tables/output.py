@@ -15,6 +15,7 @@ from tnd.storage.files.urls import Url
 from tnd.storage.output import saved
 from tnd.storage.tables.dialect import FORMULA
 from tnd.storage.tables.encoder import plain
+from tnd.storage.tables.labels import is_text
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MARK = {saved.MARKER.encode(): b"rows"}
@@ -60,7 +61,7 @@ def _metadata(file: Location) -> dict[bytes, bytes]:
 def _as_plain_text(cells: pa.Array) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     cells = plain(cells)
-    if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+    if not is_text(cells):
         return cells
     runs = pc.match_substring_regex(cells, f"(?s)^{FORMULA}.")
     if not pc.any(runs).as_py():

@@ -63,7 +63,7 @@ def readings(texts: pa.Array, marks: list[str]) -> dict[str, np.ndarray]:
     return {mark: values for mark in marks if (values := numbers(texts, mark)) is not None}
 
 
-def doubtful(texts: pa.Array, found: dict[str, np.ndarray], points_may_group: bool) -> str | None:
+def first_ambiguous(texts: pa.Array, found: dict[str, np.ndarray], points_may_group: bool) -> str | None:
     """A text that two readings disagree on. 1.234 is one only in a file that may have decimal commas."""
     if len(found) < 2:
         return None
@@ -73,7 +73,7 @@ def doubtful(texts: pa.Array, found: dict[str, np.ndarray], points_may_group: bo
     return differing[0].as_py() if len(differing) else None
 
 
-def unclear_number(text: str, where: str) -> InputError:
+def ambiguous_number(text: str, where: str) -> InputError:
     return InputError(
         f"{where} has {text!r}, which may have decimals or thousands; give decimal as '.' or ','"
     )
@@ -84,14 +84,14 @@ def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, whe
     is_code = pc.match_substring_regex(texts, r"^0\d|\d[eE]\d|^[-+]?\d{16,}$|^[-+]?[a-zA-Z]")
     if pc.any(is_code).as_py() or not (found := readings(texts, marks)):
         return None
-    if text := doubtful(texts, found, points_may_group):
-        raise unclear_number(text, where)
+    if text := first_ambiguous(texts, found, points_may_group):
+        raise ambiguous_number(text, where)
     values = next(iter(found.values()))
     is_whole = np.all(values == np.rint(values)) and np.abs(values).max() < 2**53
     return values.astype(np.int64) if is_whole else values
 
 
-def require_no_gap(texts: pa.Array, named: tuple[str, ...], where: str) -> None:
+def refuse_missing_numbers(texts: pa.Array, named: tuple[str, ...], where: str) -> None:
     """Among numbers, NA or #DIV/0! is a lost label and not a name."""
     lost = pc.or_(without_missing(texts, named).is_null(), pc.match_substring_regex(texts, "^#[A-Z/0]+[!?]$"))
     rest = texts.filter(pc.invert(lost))

@@ -13,6 +13,7 @@ from tnd.storage.tables.base import Part
 from tnd.storage.tables.dialect import HEAD_BYTES, Dialect, decode, tidy
 
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _PART_BYTES = 2**24
 _LARGEST_UNSPLIT = 2**28
 
@@ -24,16 +25,21 @@ class TextPart(Part):
     stop: int
     first_line: int
     is_last: bool = True
+    #: Columns of measurements, which hardly repeat: looking for equal cells would double the time.
+    measured: Sequence[str] = ()
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
         cells = {}
         filled = np.zeros(1, bool)
         for name, column in zip(self.dialect.columns, self._parse().columns, strict=True):
             column = column.combine_chunks()
-            labels = tidy(column.dictionary)
-            cells[name] = pa.DictionaryArray.from_arrays(column.indices, labels, safe=False)
+            if name in self.measured:
+                codes, labels = np.arange(len(column), dtype=np.int32), tidy(column)
+            else:
+                codes, labels = column.indices.to_numpy(), tidy(column.dictionary)
+            cells[name] = pa.DictionaryArray.from_arrays(codes, labels, safe=False)
             if not filled.all():
-                filled = filled | labels.is_valid().to_numpy(zero_copy_only=False)[column.indices.to_numpy()]
+                filled = filled | labels.is_valid().to_numpy(zero_copy_only=False)[codes]
         if self.is_last and not self.dialect.rows_given and filled.any():
             last = int(np.flatnonzero(filled)[-1]) if not filled.all() else -1
             self._refuse_totals(cells[self.dialect.columns[0]], last)
@@ -66,6 +72,7 @@ class TextPart(Part):
             blank.append(row.text)
             return "skip"
 
+        types = {name: pa.string() if name in self.measured else _CODED_TEXT for name in dialect.columns}
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(body),
@@ -75,7 +82,7 @@ class TextPart(Part):
                 pyarrow.csv.ParseOptions(
                     delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
                 ),
-                pyarrow.csv.ConvertOptions(column_types=self._column_types()),
+                pyarrow.csv.ConvertOptions(column_types=types),
             )
         except pa.ArrowInvalid:
             if not uneven:
@@ -89,9 +96,6 @@ class TextPart(Part):
         if blank[-1:] != [dialect.delimiter * len(dialect.columns)]:
             raise InputError(f"{dialect.path} has a quote that is never closed, after line {self.first_line}")
         return table
-
-    def _column_types(self) -> dict[str, pa.DataType]:
-        return dict.fromkeys(self.dialect.columns, pa.dictionary(pa.int32(), pa.string()))
 
 
 def _as_lines(row: str) -> str:

@@ -1,0 +1,236 @@
+"""Reads a long table, which has a column of labels for each dim and one or more columns of values.
+
+Each part is parsed by itself, on any thread or worker. The parts' `Contents` are combined into the table's,
+which give the coordinates. Only then can the labels of a parsed part be turned into positions.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tnd.errors import InputError
+from tnd.options.tables import OpenDataOptions
+from tnd.storage.cells.long_columns import choose_columns, find_column
+from tnd.storage.files.patterns import natural
+from tnd.storage.tables import spelling
+from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.encoder import plain
+from tnd.storage.tables.labels import folded, is_text
+from tnd.storage.tables.text import TextPart
+
+log = logging.getLogger("tnd")
+
+
+class Contents(NamedTuple):
+    """What some rows hold."""
+
+    rows: int
+    #: For each dim, the labels as the table spells them.
+    labels: list[pa.Array]
+    #: The decimal marks with which all the values can be read.
+    marks: list[str]
+    #: A value that depends on the mark, such as 1,234.
+    ambiguous: str | None
+    dtype: np.dtype
+
+
+class ParsedPart(NamedTuple):
+    """For each dim, the rows' labels; and for each decimal mark that fits, the columns of values."""
+
+    labels: list[pa.DictionaryArray]
+    values: dict[str, list[np.ndarray]]
+    contents: Contents
+
+
+def _index(labels: pa.Array) -> pd.Index:
+    """Text becomes objects, since pandas would convert its own type of text at each lookup."""
+    return pd.Index(labels.to_numpy(zero_copy_only=False), object if is_text(labels) else None)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelLookup:
+    """The distinct labels of a column as it spells them, and the position of each along its dim."""
+
+    spelled: pa.Array
+    positions: np.ndarray
+
+    @cached_property
+    def index(self) -> pd.Index:
+        return _index(self.spelled)
+
+    def locate(self, column: pa.DictionaryArray) -> np.ndarray:
+        """Each row's position along the dim."""
+        labels = column.dictionary.cast(self.spelled.type)
+        if len(self.spelled) <= 8 * len(labels):  # Arrow is quicker, but hashes all labels anew each time
+            found = pc.index_in(labels, self.spelled).fill_null(-1).to_numpy()
+        else:
+            found = self.index.get_indexer(_index(labels))
+        if found.min(initial=0) < 0:
+            raise InputError("the table changed while it was being read")
+        return self.positions[found].take(column.indices.to_numpy())
+
+
+def _dictionary_encoded(column: pa.Array) -> pa.DictionaryArray:
+    """The column with a dictionary of just the labels that occur, a null among them."""
+    if pa.types.is_dictionary(column.type):
+        encoded = column.indices.dictionary_encode("encode")
+        labels = column.dictionary.take(encoded.dictionary)
+    else:
+        encoded = column.dictionary_encode("encode")
+        labels = encoded.dictionary
+    if labels.type in (pa.float32(), pa.float64()):
+        labels = pc.add(labels, pa.scalar(0.0, labels.type))  # to Arrow, -0.0 is another label
+    return pa.DictionaryArray.from_arrays(encoded.indices, labels, safe=False)
+
+
+def _distinct(arrays: list[pa.Array], dim: str) -> pa.Array:
+    try:
+        return pc.unique(pa.concat_arrays([labels.cast(arrays[0].type) for labels in arrays]))
+    except pa.ArrowException:
+        kinds = sorted({str(labels.type) for labels in arrays})
+        raise InputError(f"column {dim!r} holds {kinds[0]} in one part and {kinds[-1]} in another") from None
+
+
+class LongReader:
+    """Reads the parts of `tables`, but holds none, so it is cheap to send to a worker.
+
+    `channels` are the columns of values, where there are several.
+    """
+
+    def __init__(self, tables: list[Table], options: OpenDataOptions, channels: Sequence[str] = ()) -> None:
+        self.name = tables[0].name
+        self.dims, self.variables = choose_columns(tables[0], options, channels)
+        self._is_text = tables[0].is_text
+        self._missing = options.missing
+        self._date_format = options.date_format
+        self._marks: list[str] = [options.decimal] if options.decimal else [".", ","]
+        dialects = [part.dialect for table in tables if table.is_text for part in table.parts]
+        self._points_may_group = any(dialect.delimiter == ";" for dialect in dialects)
+
+    def where(self, column: str) -> str:
+        return f"column {column!r} of {self.name}"
+
+    def columns(self, table: Table) -> list[str]:
+        """The dims and then the variables, as this table spells them."""
+        return [find_column(table, name) for name in (*self.dims, *self.variables)]
+
+    def parse(self, table: Table, part: Part) -> ParsedPart:
+        """The rows of one part. One without a label, or whose value is no number, is an error."""
+        names = self.columns(table)
+        order = len(self.dims)
+        if isinstance(part, TextPart):
+            part = replace(part, measured=names[order:])
+        columns = dict(zip(names, part.read(names), strict=True))
+
+        def row(at: int) -> str:
+            cells = ", ".join(f"{name}={column[at].as_py()}" for name, column in columns.items())
+            return f"the row ({cells}) of {table.name}"
+
+        labels = []
+        for name in names[:order]:
+            if pa.types.is_nested(columns[name].type):
+                raise InputError(f"{self.where(name)} holds {columns[name].type}, which are no labels")
+            labels.append(column := _dictionary_encoded(columns[name]))
+            if (is_empty := column.dictionary.is_null(nan_is_null=True)).true_count:
+                at = pc.index(is_empty.take(column.indices), True).as_py()
+                raise InputError(f"{row(at)} has no {name}; fill it in or remove the row")
+        readings = []
+        ambiguous = None
+        for name in names[order:]:
+            if not is_text(cells := plain(columns[name])):
+                readings.append(dict.fromkeys(self._marks, self._masked(self._numbers(cells, name))))
+                continue
+            texts = spelling.without_missing(cells, table.missing)
+            if not (found := spelling.readings(texts, self._marks)):
+                at = max(spelling.first_misfit(texts, mark) for mark in self._marks)
+                raise InputError(
+                    f"{row(at)} has a {name} that is no number like those above it; mend it, or name "
+                    "it in missing if it marks a missing cell"
+                )
+            readings.append({mark: self._masked(numbers) for mark, numbers in found.items()})
+            ambiguous = ambiguous or spelling.first_ambiguous(texts, readings[-1], self._points_may_group)
+        marks = [mark for mark in self._marks if all(mark in found for found in readings)]
+        values = {mark: [found[mark] for found in readings] for mark in marks}
+        dtype = np.result_type(*(numbers for found in readings for numbers in found.values()))
+        contents = Contents(len(labels[0]), [each.dictionary for each in labels], marks, ambiguous, dtype)
+        return ParsedPart(labels, values, contents)
+
+    def _numbers(self, cells: pa.Array, name: str) -> np.ndarray:
+        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        if cells.type not in (pa.bool_(), pa.null()) and not any(is_kind(cells.type) for is_kind in kinds):
+            raise InputError(f"{self.where(name)} holds {cells.type} values, not numbers")
+        floats = cells if cells.type == pa.float32() else cells.cast(pa.float64(), safe=False)
+        return floats.to_numpy(zero_copy_only=False)
+
+    def _masked(self, numbers: np.ndarray) -> np.ndarray:
+        """With NaN for the numbers that `missing` names, however they are spelled."""
+        missing = pd.to_numeric(list(self._missing), errors="coerce").astype(numbers.dtype)
+        return np.where(np.isin(numbers, missing), np.nan, numbers) if len(missing) else numbers
+
+    def combine(self, parts: Iterable[Contents]) -> Contents:
+        """The contents of the whole table, with each label once. Its first mark is the one to read with."""
+        where = self.where(", ".join(self.variables))
+        rows = 0
+        marks = self._marks
+        ambiguous = None
+        dtype = np.dtype(np.float32)
+        seen: list[list[pa.Array]] = [[] for _ in self.dims]
+        for part in (part for part in parts if part.rows):
+            if not (marks := [mark for mark in marks if mark in part.marks]):
+                raise InputError(f"{where} has both decimal points and decimal commas")
+            rows += part.rows
+            ambiguous = ambiguous or part.ambiguous
+            dtype = np.promote_types(dtype, part.dtype)
+            for dim, arrays, labels in zip(self.dims, seen, part.labels, strict=True):
+                arrays.append(labels)
+                if sum(map(len, arrays)) > 4 * len(arrays[0]):  # seldom enough to take linear time
+                    arrays[:] = [_distinct(arrays, dim)]
+        if not rows:
+            raise InputError(f"{self.name} has no rows")
+        if ambiguous and len(marks) > 1:
+            raise spelling.ambiguous_number(ambiguous, where)
+        return Contents(rows, list(map(_distinct, seen, self.dims)), marks, None, dtype)
+
+    def coordinates(self, contents: Contents) -> tuple[dict[str, np.ndarray], list[LabelLookup]]:
+        """For each dim, its sorted labels, and the lookup of positions among them."""
+        coordinates = {}
+        lookups = []
+        for dim, seen in zip(self.dims, contents.labels, strict=True):
+            coordinates[dim], positions = self._coordinate(seen, contents.marks, self.where(dim))
+            lookups.append(LabelLookup(seen, positions.astype(np.uint32)))
+        return coordinates, lookups
+
+    def _coordinate(
+        self, seen: pa.Array, value_marks: list[str], where: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted labels, as dates or numbers where all are, and the position of each of `seen`."""
+        if not is_text(seen):
+            if pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
+                seen = seen.cast(pa.timestamp("ns" if getattr(seen.type, "unit", "") == "ns" else "us"))
+            elif pa.types.is_decimal(seen.type):
+                seen = seen.cast(pa.float64())
+            return np.unique(seen.to_numpy(zero_copy_only=False), return_inverse=True)
+        texts = spelling.tidy_labels(seen)
+        labels = spelling.date_labels(texts, self._date_format, where)
+        if labels is None and self._is_text:
+            spelling.refuse_missing_numbers(seen, self._missing, where)
+            # One file has one decimal mark, so values that settle it do so for the labels too.
+            for marks in (value_marks, self._marks):
+                if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
+                    break
+        if labels is not None:
+            return np.unique(labels, return_inverse=True)
+        ordered = pd.Index(sorted(set(texts), key=natural), object)
+        spelled: dict[str, str] = {}
+        for label in ordered:  # either may be meant, as with the genotypes AA and Aa
+            if (other := spelled.setdefault(folded(label), label)) != label:
+                log.warning("%s has both %r and %r, which count as two labels", where, other, label)
+                break
+        return ordered.to_numpy(), ordered.get_indexer(texts)
