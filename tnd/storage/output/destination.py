@@ -49,7 +49,9 @@ def require_writable(path: Location) -> None:
             root = root.parent
         if not path.is_listable or root == path:
             raise InputError(f"cannot write {path}: give a place inside a bucket or a writable folder")
-        if path.filesystem()[0].async_impl and not root.exists():
+        filesystem, bucket = root.filesystem()
+        # The first look retries and names refused access, but older s3fs misses an empty bucket there.
+        if filesystem.async_impl and not (root.exists() or filesystem.exists(bucket)):
             raise InputError(f"cannot write {path}: {root} does not exist")
         return
     parent = next((folder for folder in path.parents if folder.exists()), path)
