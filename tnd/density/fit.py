@@ -124,7 +124,7 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         "rows": round(stage.weight),
         "held_out_rows": round(stage.held_out_weight),
         "empty_columns": list(counted.empty) or None,
-        "check_labels_of": [column.column for column in categories if column.is_doubtful] or None,
+        "check_labels_of": [column.column for column in categories if column.may_have_typos] or None,
         "steps": state.step,
         "epochs": state.step / stage.batching.steps,
         "warnings": _warnings(state, options),

@@ -38,11 +38,12 @@ def joined(first: Sketch, second: Sketch) -> Sketch:
     return [_smallest(np.concatenate(pair)) for pair in zip(first, second, strict=True)] if first else second
 
 
-def _count(hashes: np.ndarray) -> float:
+def _distinct_count(hashes: np.ndarray) -> float:
+    """The k-minimum-values estimate: k over the k-th smallest hash, as a share of all hashes."""
     return len(hashes) if len(hashes) < _KEPT else _KEPT * 2**64 / float(hashes[-1])
 
 
-def _doubt(data: Observations, reason: str) -> InputError:
+def _not_all_dims(data: Observations, reason: str) -> InputError:
     columns = ", ".join(
         f"{data.labels.dims[mode]} ({data.labels.shape[mode]:,} labels)" for mode in data.modes
     )
@@ -53,13 +54,14 @@ def _doubt(data: Observations, reason: str) -> InputError:
 
 
 def require_dims(data: Observations, sketch: Sketch) -> None:
-    *without, cells = map(_count, sketch)
+    """Raise if a column looks like a measurement, or tells apart too few cells."""
+    *without, cells = map(_distinct_count, sketch)
     names = [data.labels.dims[mode] for mode in data.modes]
     if cells < _LEAST_FILL * math.prod(data.labels.shape[mode] for mode in data.modes):
         for name, mode in zip(names, data.modes, strict=True):
             if (index := data.labels.index(mode)).dtype.kind == "f" and (index % 1 > 0).any():
-                raise _doubt(data, f"{name!r} holds fractions")
-    if idle := [
+                raise _not_all_dims(data, f"{name!r} holds fractions")
+    if redundant := [
         repr(name) for name, left in zip(names, without, strict=True) if left > (1 - _LEAST_LOSS) * cells
     ]:
-        raise _doubt(data, f"the rows are told apart about as well without {' or '.join(idle)}")
+        raise _not_all_dims(data, f"the rows are told apart about as well without {' or '.join(redundant)}")

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.engine.tables.passes import PartResult, map_parts
+from tnd.engine.tables.passes import Mapped, map_parts
 from tnd.engine.tensors.cache import working_dtype
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import BadCellError
@@ -18,7 +18,7 @@ from tnd.kernels.boxes import Modes, others
 from tnd.labels.lookup import locate
 from tnd.labels.tensor import Labels, take_labels
 from tnd.options.base import Dims
-from tnd.options.tables import OpenDataOptions, TableOptions
+from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
 from tnd.storage.cells.observed import (
@@ -34,7 +34,7 @@ from tnd.storage.cells.observed import (
 )
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.frames import is_frame
-from tnd.storage.tables.opening import open_table
+from tnd.storage.tables.opening import open_tables
 from tnd.storage.tensor_files import files_of, format_of
 from tnd.storage.tensors import open_tensor
 
@@ -67,8 +67,8 @@ class Observations:
     def modes(self) -> Modes:
         return others(len(self.labels.dims), [self.channel])  # type: ignore[list-item]
 
-    def map(self, function: Callable[[Cells], PartResult], label: str) -> Iterator[PartResult]:
-        """One pass. An infinite value is an error."""
+    def map(self, function: Callable[[Cells], Mapped], label: str) -> Iterator[Mapped]:
+        """The function's result for each part, in one pass. An infinite value is an error."""
         try:
             work = partial(_on_finite, function, self.read, self.channel)
             yield from map_parts(work, self.parts, label, self.in_memory, large_results=True)
@@ -109,19 +109,18 @@ def _array(source: Any) -> Any:
 def _opened(source: Any, options: OpenDataOptions) -> Any:
     """The source as a tensor, or as a list of tables."""
     chosen = options.model_dump(include=set(OpenDataOptions.model_fields), exclude_defaults=True)
-    dialect = {name: value for name, value in chosen.items() if name in TableOptions.model_fields}
-    places = source if isinstance(source, list | tuple) else [source]
+    paths = source if isinstance(source, list | tuple) else [source]
     if is_table(source):
         if options.absent == "zero":
             raise InputError("absent applies only where input is a path")
-        return [open_table(with_index_columns(source), **dialect)]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
+        return open_tables([with_index_columns(source)], options)
+    if not paths or not all(isinstance(place, str | os.PathLike) for place in paths):
         if chosen:
             raise InputError(f"{min(chosen)} applies only where input is a path or a table")
         return _array(source)
     files = files_of(source)
     if format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim:
-        return [open_table(str(file), **dialect) for file in files]
+        return open_tables(files, options)
     return open_tensor(source, **chosen)
 
 
@@ -180,7 +179,7 @@ def _part_contents(reader: LongReader, part: tuple[Table, Part], _: int) -> Cont
 
 
 def _contents(tables: list[Table], reader: LongReader) -> Contents:
-    """One pass, which finds the labels."""
+    """What the tables hold, from one pass over them."""
     find = partial(_part_contents, reader)
     return reader.combine(
         map_parts(find, table_parts(tables), "finding labels", tables[0].in_memory, large_results=True)

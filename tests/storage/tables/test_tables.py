@@ -104,7 +104,7 @@ def test_a_last_row_called_total_can_be_data(tmp_path):
     assert cells(opened(tmp_path, "a,b\ntotal,1\ntotal,2\n"))["a"] == ["total", "total"]
 
 
-def test_doubtful_labels_are_kept_and_reported(tmp_path):
+def test_possible_typos_are_kept_and_reported(tmp_path):
     table = opened(tmp_path, "case,unit,fine\nAA,kg,x\nAa,1,y\nAA,2,x\naa,1,z\n")
     model = tnd.fit_density(table, model="hmm", rank=1)
     assert model.summary()["check_labels_of"] == ["case", "unit"]

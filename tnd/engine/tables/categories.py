@@ -16,9 +16,9 @@ from tnd.storage.tables.encoder import row_counts
 from tnd.storage.tables.labels import Categories, factorize, key, keys, type_name
 
 _MOST_CATEGORIES = 1000
-_MOST_BEFORE_POOLING = 60_000
-_MOST_FRACTIONS = 64
-_MOST_NAMED = 20
+_MOST_BEFORE_POOLING = 60_000  # codes have 16 bits
+_MOST_FRACTIONS = 64  # a column with more decimal numbers is a measurement
+_MOST_NAMED = 20  # columns in one message
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class TableCategories:
 
 class _Tally(NamedTuple):
     rows: int
-    #: None for a column with far too many.
+    #: For each column, the rows of each label; None where the labels are far too many.
     labels: list[Counter[str] | None]
     types: list[str]
 
 
-def _refuse(faults: dict[str, str | None]) -> None:
-    if found := [f"column {column!r} {fault}" for column, fault in faults.items() if fault]:
+def _refuse(reasons: dict[str, str | None]) -> None:
+    if found := [f"column {column!r} {reason}" for column, reason in reasons.items() if reason]:
         more = [f"and so on for {len(found) - _MOST_NAMED:,} more"] if len(found) > _MOST_NAMED else []
         raise InputError(
             f"{'; '.join([*found[:_MOST_NAMED], *more])}. Leave such a column out with exclude (or name the "
@@ -56,7 +56,7 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
     columns = part.read([*filter(None, [counts]), *names])
     weights = row_counts(next(columns), counts) if counts else None
     tallies: list[Counter[str] | None] = []
-    types, rows = [], 0
+    types = []
     for name, cells in zip(names, columns, strict=True):
         positions, labels = factorize(cells, name)
         totals = np.bincount(positions, weights, len(labels))
@@ -68,12 +68,10 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
                 tally[label or ""] += total
         tallies.append(tally)
         types.append(type_name(cells.type))
-        rows = len(cells)
-    return _Tally(rows, tallies, types)
+    return _Tally(len(cells), tallies, types)
 
 
-def _fault(column: Categories, most: int | None, min_count: float) -> str | None:
-    """Why it cannot be taken for a column of categories."""
+def _why_not_categorical(column: Categories, most: int | None, min_count: float) -> str | None:
     seen, rows = len(column), sum(column.totals)
     if most is None and rows >= 20 and seen > 0.9 * rows and min(column.totals) >= 1:
         return "has another value in nearly every row, like an id or a measurement"
@@ -126,7 +124,12 @@ def _count(
             if tally is None or _is_far_over(len(totals[name]), most):
                 over[name] = f"has more than {most:,} different values"
         if over:  # reading on is pointless, so the others are judged by what has been read
-            _refuse({name: over.get(name) or _fault(found(name), allowed, min_count) for name in names})
+            _refuse(
+                {
+                    name: over.get(name) or _why_not_categorical(found(name), allowed, min_count)
+                    for name in names
+                }
+            )
     if table.header_assumed and all(key(name) in keys(total) for name, total in totals.items()):
         raise InputError(
             f"the first row of {table.name} looks like data, or its header is repeated further down. "
@@ -164,6 +167,6 @@ def find_categories(
         raise InputError(f"{table.name} has no rows with anything in them")
     if empty and options.columns is not None:
         raise InputError(f"column {empty[0]!r} is empty in every row; leave it out")
-    _refuse({column.column: _fault(column, most, min_count) for column in found})
+    _refuse({column.column: _why_not_categorical(column, most, min_count) for column in found})
     categories = tuple(column.pooling(min_count) for column in found if len(column))
     return TableCategories(categories, counts, tuple(lengths), empty, int(not ingested))

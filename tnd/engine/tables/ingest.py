@@ -1,5 +1,6 @@
 """Writes a table as integer codes in zarr."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,8 +40,11 @@ class _Run:
 
 
 def _write_run(encoder: Encoder, keep: Sequence[str], path: Location, run: _Run, position: int) -> None:
+    """Encode the run's parts in turn, and write each chunk as soon as its rows are there."""
     arrays = dict(zarr.open_group(zarr_store(path), mode="r+").arrays())
-    size, written, read = arrays["codes"].chunks[1], run.start, run.first_row
+    size = arrays["codes"].chunks[1]
+    written = run.start
+    read = run.first_row
     waiting: dict[str, list[np.ndarray]] = {}
     for part in run.parts:
         encoded = encoder(part, keep)
@@ -55,9 +59,8 @@ def _write_run(encoder: Encoder, keep: Sequence[str], path: Location, run: _Run,
         ready = run.stop if read >= run.stop else max(written, read - read % size)
         for name, pieces in waiting.items() if ready > written else ():
             values = np.concatenate(pieces, axis=-1)
-            arrays[name].with_config({"write_empty_chunks": True})[..., written:ready] = values[
-                ..., : ready - written
-            ]
+            array = arrays[name].with_config({"write_empty_chunks": True})
+            array[..., written:ready] = values[..., : ready - written]
             pieces[:] = [values[..., ready - written :]]
         written = ready
     if written != run.stop:
@@ -68,11 +71,8 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
     starts = np.cumsum([0, *lengths])
     rows = int(starts[-1])
     # A part on the border of two runs is read twice, so runs are long where parts need not be held at once.
-    step = size * (
-        1
-        if table.rows is None and not table.is_text
-        else -(-rows // (size * 4 * current_resources().threads))
-    )
+    is_lazy = table.rows is None and not table.is_text
+    step = size if is_lazy else size * math.ceil(rows / (size * 4 * current_resources().threads))
     runs = []
     for start in range(0, rows, step):
         stop = min(start + step, rows)
@@ -84,6 +84,7 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
 
 
 def ingest_table(table: Table, destination: Destination, options: IngestOptions) -> Table:
+    """Store the table in two passes: one finds the categories, and one writes the codes."""
     found = find_categories(table, options, aside=options.keep, uncounted=True)
     modelled = [column.column for column in found.categories]
     keep = [name for name in dict.fromkeys(options.keep) if name not in (*modelled, found.counts)]
@@ -111,25 +112,18 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
 
         def fill(group: zarr.Group) -> None:
             if keep:
-                names = ("kept_column", "row")
                 group.create_array(
                     "kept",
                     shape=(len(keep), rows),
                     dtype=str,
                     chunks=(1, size),
                     compressors=saved.COMPRESSORS,
-                    dimension_names=names,
+                    dimension_names=("kept_column", "row"),
                     overwrite=True,
                 )
             write = partial(_write_run, encoder, keep, staging)
             list(map_parts(write, _runs(table, found.lengths, size), "writing codes", table.in_memory))
 
-        saved.write(
-            staging,
-            xr.Dataset(variables, {"column": modelled, **({"kept_column": keep} if keep else {})}),
-            "table",
-            record,
-            chunks,
-            fill,
-        )
+        coords = {"column": modelled, **({"kept_column": keep} if keep else {})}
+        saved.write(staging, xr.Dataset(variables, coords), "table", record, chunks, fill)
     return open_table(destination.path)

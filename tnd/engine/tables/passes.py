@@ -17,24 +17,22 @@ from tnd.engine.blas import single_threaded_blas
 from tnd.engine.dask_settings import large_graphs
 from tnd.storage.tables.base import Table
 
-PartResult = TypeVar("PartResult")
+Mapped = TypeVar("Mapped")
 
-_PART_MEMORY = 192 * 2**20
-_WAVE_A_THREAD = 8
+_PART_MEMORY = 192 * 2**20  # what a thread needs to work on one part
+_WAVE_A_THREAD = 8  # parts that are submitted at once
 
 
-def _call(function: Callable[[Any, int], PartResult], part: Any, position: int) -> PartResult:
+def _call(function: Callable[[Any, int], Mapped], part: Any, position: int) -> Mapped:
     with single_threaded_blas:
         return function(part, position)
 
 
 def _opaque(value: Any) -> Delayed:
     """`value` as one task, which dask neither searches nor hashes."""
-    return (
-        value
-        if isinstance(value, Delayed)
-        else dask.delayed(value, f"tnd-{uuid.uuid4().hex}", traverse=False)
-    )
+    if isinstance(value, Delayed):
+        return value
+    return dask.delayed(value, f"tnd-{uuid.uuid4().hex}", traverse=False)
 
 
 def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> list[Delayed]:
@@ -44,12 +42,12 @@ def part_tasks(function: Callable[[Any, int], Any], parts: Sequence[Any]) -> lis
 
 
 def map_parts(
-    function: Callable[[Any, int], PartResult],
+    function: Callable[[Any, int], Mapped],
     parts: Sequence[Any],
     label: str,
     local: bool = False,
     large_results: bool = False,
-) -> Iterator[PartResult]:
+) -> Iterator[Mapped]:
     """`function(part, position)` for each part, in order. `local` keeps the work off any cluster.
 
     The parts of a dask collection go at once, since they may share work, unless they have `large_results`.
@@ -61,13 +59,12 @@ def map_parts(
     wave = len(parts) if is_lazy and not large_results else _WAVE_A_THREAD * resources.threads
     if resources.client is not None:
         # Results wait on the workers for their turn, so only two waves are under way.
-        tasks, futures = deque(part_tasks(function, parts)), deque[Any]()
-        while tasks or futures:
-            if tasks and len(futures) <= wave:
+        waves = deque(map(list, partition_all(wave, part_tasks(function, parts))))
+        futures: deque[Any] = deque()
+        while waves or futures:
+            if waves and len(futures) <= wave:
                 with large_graphs():
-                    futures += resources.client.compute(
-                        [tasks.popleft() for _ in range(min(wave, len(tasks)))]
-                    )
+                    futures += resources.client.compute(waves.popleft())
             yield futures.popleft().result()
             report.advance(1)
         return
@@ -87,6 +84,6 @@ def map_parts(
             pool.shutdown(cancel_futures=True)
 
 
-def map_table(function: Callable[[Any, int], PartResult], table: Table, label: str) -> Iterator[PartResult]:
-    """A table in memory is not worth sending to a cluster."""
+def map_table(function: Callable[[Any, int], Mapped], table: Table, label: str) -> Iterator[Mapped]:
+    """`map_parts` over a table. One that is in memory is not worth sending to a cluster."""
     return map_parts(function, table.parts, label, local=table.in_memory)

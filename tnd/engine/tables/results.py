@@ -1,7 +1,7 @@
 """Results with a row for each row of a table: as frames, eager or lazy, and written by the workers."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -21,7 +21,7 @@ from tnd.storage.tables.encoder import plain
 from tnd.storage.tables.labels import number_type, type_name, type_named
 from tnd.storage.tables.opening import open_table
 
-_WIDER = ("int64", "double", "string")
+_NARROW_TO_WIDE = ("int64", "double", "string")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _outline_part(names: Sequence[str], is_text: bool, part: Part, position: int
 
 
 def outline_table(table: Table, keep: Sequence[str]) -> TableOutline:
-    """Costs a pass only where the format does not tell: for text files and dask frames."""
+    """The table's outline, which takes a pass where the format does not tell: for text and dask frames."""
     keep = list(dict.fromkeys(keep))
     table.require(keep)
     measure = partial(_outline_part, keep or table.columns[:1], table.is_text)
@@ -57,7 +57,8 @@ def outline_table(table: Table, keep: Sequence[str]) -> TableOutline:
         return TableOutline([part.rows for part in table.parts], dict(zip(keep, types, strict=True)), False)
     lengths, found = zip(*map_table(measure, table, "counting rows"), strict=True)
     types = [
-        max(kinds, key=_WIDER.index) if table.is_text else kinds[0] for kinds in zip(*found, strict=True)
+        max(kinds, key=_NARROW_TO_WIDE.index) if table.is_text else kinds[0]
+        for kinds in zip(*found, strict=True)
     ]
     return TableOutline(lengths, dict(zip(keep, types, strict=False)), table.is_text)
 
@@ -91,7 +92,7 @@ def _write_part(result: "RowResult", folder: Location, suffix: str, part: Any, p
 
 
 def _least(rows: pa.Table, numbers: np.ndarray, name: str, count: int) -> tuple[pa.Table, np.ndarray]:
-    """Among equals, the earlier row comes first."""
+    """The `count` rows that are least in a column, and their numbers. Of equals, the earlier is first."""
     values = rows[name].to_numpy()
     near = np.flatnonzero(values <= np.partition(values, count)[count]) if count < len(values) else None
     chosen = np.argsort(values, stable=True) if near is None else near[np.argsort(values[near], stable=True)]
@@ -139,13 +140,16 @@ class RowResult:
     def _portable(self) -> Self:
         return replace(self, parts=(), index=None)
 
+    def _map(self, function: Callable[[Any, int], Any], label: str) -> Iterator[Any]:
+        return map_parts(function, self.parts, label, local=self.index is not None)
+
     def least(self, name: str, count: int) -> Self:
         """The `count` rows with the least values in a column, in order. It computes, and keeps only those."""
         select = partial(_least_of_part, self._portable, name, count)
-        rows, numbers, figures = None, np.zeros(0, np.int64), Counter[str]()
-        for more, more_numbers, more_figures in map_parts(
-            select, self.parts, "scoring", self.index is not None
-        ):
+        rows = None
+        numbers = np.zeros(0, np.int64)
+        figures: Counter[str] = Counter()
+        for more, more_numbers, more_figures in self._map(select, "scoring"):
             joined = more if rows is None else pa.concat_tables([rows, more], promote_options="permissive")
             rows, numbers = _least(joined, np.concatenate([numbers, more_numbers]), name, count)
             figures.update(more_figures)
@@ -159,7 +163,7 @@ class RowResult:
         )
 
     def _computed(self) -> pa.Table:
-        parts = [rows for rows, _ in map_parts(self.compute, self.parts, "computing rows", local=True)]
+        parts = [rows for rows, _ in self._map(self.compute, "computing rows")]
         return pa.concat_tables(parts, promote_options="permissive")
 
     def frame(self) -> Any:
@@ -188,14 +192,11 @@ class RowResult:
         with destination.staged_store() as folder:
             folder.mkdir()
             write = partial(_write_part, self._portable, folder, suffix)
-            for part_figures in map_parts(write, self.parts, "writing rows", local=self.index is not None):
+            for part_figures in self._map(write, "writing rows"):
                 figures.update(part_figures)
             output.gather(folder, len(self.parts), suffix)
         output.leave_receipt(destination.path)
-        dialect = (
-            {}
-            if suffix == ".parquet"
-            else {"delimiter": output.DELIMITERS[suffix], "skip_rows": 0, "header": True}
-        )
+        delimiter = output.DELIMITERS.get(suffix)
+        dialect = {"delimiter": delimiter, "skip_rows": 0, "header": True} if delimiter else {}
         notes = {"rows": self.starts[-1], **self.conclude(figures), **self.notes}
         return replace(open_table(destination.path, **dialect), notes=notes)

@@ -148,7 +148,7 @@ class LongReader:
                 readings.append(dict.fromkeys(self._marks, self._masked(self._numbers(cells, name))))
                 continue
             texts = spelling.without_missing(cells, table.missing)
-            if not (found := spelling.readings(texts, self._marks)):
+            if not (found := spelling.numbers_by_mark(texts, self._marks)):
                 at = max(spelling.first_misfit(texts, mark) for mark in self._marks)
                 raise InputError(
                     f"{row(at)} has a {name} that is no number like those above it; mend it, or name "

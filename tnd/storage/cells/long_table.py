@@ -12,7 +12,7 @@ import xarray as xr
 
 from tnd.budget import thread_resources
 from tnd.errors import InputError
-from tnd.options.tables import OpenDataOptions, TableOptions
+from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.labelled import labelled, shown_label
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
 from tnd.storage.cells.sorted_cells import KeyedValues, SortedCells
@@ -20,10 +20,11 @@ from tnd.storage.files.locations import Location
 from tnd.storage.files.patterns import natural
 from tnd.storage.files.scratch import Scratch
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.opening import open_in_parts
+from tnd.storage.tables.opening import open_tables
 
 #: With less memory the sorted runs get too many, and with more, larger parts are no quicker.
 _MEMORY_RANGE = (32 * 2**20, 256 * 2**20)
+#: The tensor is read as a dense one, and no pass over more cells would end.
 _MOST_CELLS = 2**40
 #: Sparser than this, a column that the user did not name as a dim is unlikely to be one.
 _CELLS_A_ROW = 20
@@ -82,8 +83,7 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     text_bytes = memory // 64 // max(threads, 2)
     sorted_rows = memory // 256
 
-    dialect = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
-    tables = [open_in_parts(file, TableOptions.parse(dialect), text_bytes) for file in files]
+    tables = open_tables(files, options, text_bytes)
     reader = LongReader(tables, options)
     scratch = Scratch(reader.name)
     contents = reader.combine(_spill_all(reader, tables, scratch, threads, part_rows=text_bytes // 16))

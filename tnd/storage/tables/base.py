@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tnd.errors import InputError, unknown_name
 
+#: The largest part, so that each thread can hold one.
 _PART_CELLS = 2**24
 _PART_ROWS = 2**20
 
@@ -19,7 +20,9 @@ def rows_per_part(columns: int, cell_bytes: int = 1) -> int:
 
 
 class Part(ABC):
-    #: Where it is known without reading.
+    """Some consecutive rows of a table."""
+
+    #: The number of rows, where it is known without reading.
     rows: int | None = None
 
     @abstractmethod
@@ -46,7 +49,7 @@ class Table:
     dialect: dict[str, Any] = field(default_factory=dict)
     #: The index of a table that is in memory; results for such a table are eager.
     index: Any = None
-    #: An ingested table knows its categories, its column of counts, and so which columns only ride along.
+    #: An ingested table knows its categories, its column of counts, and so which columns are only kept.
     categories: tuple[Any, ...] = ()
     counts: str | None = None
     #: Figures about how it was made, for its summary.

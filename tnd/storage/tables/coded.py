@@ -32,7 +32,7 @@ class CodedStore:
     path: Location
     categories: tuple[Categories, ...]
     counts: str | None
-    #: The type of each column that rides along as text.
+    #: The type of each column that is kept as text.
     kept: dict[str, str]
 
     def read(self, variable: str, rows: slice) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A compressed text file can only be read from its start, so it is unpacked once for all readers."""
+"""Unpacks a compressed text file once for all readers, since it can only be read from its start."""
 
 import bz2
 import gzip
@@ -39,7 +39,7 @@ def text_file(path: Location, unpacked: Scratch | None) -> Location:
 
 
 def unpack(path: Location) -> Scratch | None:
-    """None for a file that is not compressed."""
+    """A folder that holds the file's text, or None for a file that is not compressed."""
     if (opener := _OPENERS.get(path.suffix.lower())) is None:
         return None
     scratch = Scratch(path)

@@ -82,7 +82,8 @@ def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], thr
     inner = [str(dim) for dim in array.dims if dim not in data_dims and dim not in array.coords]
     across = inner[0] if len(inner) == 1 < array.ndim else None
     array = array.transpose(..., across) if across else array
-    rows, positions, written = [str(dim) for dim in array.dims if dim != across], count(), 0
+    rows = [str(dim) for dim in array.dims if dim != across]
+    positions = count()
 
     def write(run: xr.DataArray, start: int, box: Box, position: int) -> None:
         corner = {dim: side.start for dim, side in zip(rows, box, strict=False)}
@@ -92,8 +93,8 @@ def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], thr
     with ThreadPoolExecutor(threads) as pool:
         for start, run in _loaded(array, threads):
             boxes = split(whole(run.shape), slab(run.shape, _PART_CELLS, [len(rows)] if across else []))
-            written += len(list(pool.map(partial(write, run, start), boxes, positions)))
-    gather(file, written, ".csv")
+            list(pool.map(partial(write, run, start), boxes, positions))
+    gather(file, next(positions), ".csv")
 
 
 def write_folder(

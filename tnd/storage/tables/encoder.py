@@ -14,6 +14,7 @@ from tnd.storage.tables.labels import Categories, keys
 
 
 def plain(cells: pa.Array) -> pa.Array:
+    """The cells without dictionary encoding."""
     return cells.dictionary.take(cells.indices) if pa.types.is_dictionary(cells.type) else cells
 
 
@@ -41,6 +42,8 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
+    """Codes the columns of `categories`, and reads the column `counts`, in any part of a table."""
+
     categories: Sequence[Categories]
     missing: tuple[str, ...] = ()
     counts: str | None = None
@@ -48,7 +51,9 @@ class Encoder:
     def __call__(self, part: Part, extra: Sequence[str] = ()) -> Encoded:
         names = [column.column for column in self.categories]
         cells = part.read([*names, *filter(None, [self.counts]), *extra])
-        absent, codes, unknown = keys(self.missing), np.empty(0), {}
+        absent = keys(self.missing)
+        codes = np.empty(0)
+        unknown = {}
         for line, column in enumerate(self.categories):
             labels = next(cells)
             if line == 0:

@@ -19,10 +19,12 @@ POOL = "(other)"
 # Leading zeros, as in postal codes, mark text. So does an exponent without a sign, as in the code 2E1.
 _NUMBER_PATTERN = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+][0-9]{1,3})?"
 _NUMBER = re.compile(_NUMBER_PATTERN)
-_IDLE_TIME = re.compile(r"(\d{4}-\d\d-\d\d)(?: 00:00:00(?:\.0+)?|( \d\d:\d\d:\d\d)\.0+)")
+_TIME_WITH_ZEROS = re.compile(r"(\d{4}-\d\d-\d\d)(?: 00:00:00(?:\.0+)?|( \d\d:\d\d:\d\d)\.0+)")
+_DIGITS = re.compile(r"[-+]?[0-9][0-9.,]*")
 _ZONED = re.compile(r"timestamp\[(\w+), tz=(.+)\]")
 _EXACT = Context(prec=2000)
-_NARROW_RANGE = 2048
+#: Integers below this serve as their own positions, which spares hashing them.
+_SMALL_INTEGERS = 2048
 
 
 def key(label: str | None) -> str | None:
@@ -30,7 +32,7 @@ def key(label: str | None) -> str | None:
     label = (label or "").strip()
     if _NUMBER.fullmatch(label):
         return format(_EXACT.plus(Decimal(label)).normalize(_EXACT), "f")
-    if moment := _IDLE_TIME.fullmatch(label):
+    if moment := _TIME_WITH_ZEROS.fullmatch(label):
         return moment[1] + (moment[2] or "")
     return (
         label.lower() if label.lower() in ("true", "false") else unicodedata.normalize("NFC", label) or None
@@ -42,7 +44,7 @@ def keys(labels: Iterable[str]) -> frozenset[str | None]:
 
 
 def folded(label: str) -> str:
-    """The same for labels that differ only in case, width or a full stop."""
+    """A key that is the same for labels that differ only in case, width or a full stop."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
@@ -69,12 +71,9 @@ def factorize(cells: pa.Array, column: str) -> tuple[np.ndarray, pa.Array]:
     if pa.types.is_integer(cells.type) and len(cells) and not cells.null_count:
         values = cells.to_numpy()
         low, high = int(values.min()), int(values.max())
-        if (
-            0 <= low <= high < min(_NARROW_RANGE, len(values))
-        ):  # such values serve as positions, with no hashing
-            return values.astype(np.min_scalar_type(high), copy=False), as_text(
-                pa.array(range(high + 1)), column
-            )
+        if 0 <= low <= high < min(_SMALL_INTEGERS, len(values)):
+            labels = as_text(pa.array(range(high + 1)), column)
+            return values.astype(np.min_scalar_type(high), copy=False), labels
     if not pa.types.is_dictionary(cells.type):
         try:
             cells = cells.dictionary_encode()
@@ -117,10 +116,6 @@ def from_text(texts: pa.Array, name: str) -> pa.Array:
     return texts.cast(type_named(name.removeprefix("category of ")))
 
 
-def _is_digits(label: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?[0-9][0-9.,]*", label))
-
-
 def _sort_order(label_key: str) -> tuple[bool, Decimal | str]:
     return (False, Decimal(label_key)) if _NUMBER.fullmatch(label_key) else (True, label_key)
 
@@ -141,7 +136,7 @@ class Categories:
     def from_tally(
         cls, column: str, tally: Mapping[str, float], type: str | None, missing: Iterable[str]
     ) -> Self:
-        """Without a `type`, as for a text file, labels that are all numbers become numbers."""
+        """From each spelling's count of rows. Without a `type`, labels that are all numbers become such."""
         spelling: dict[str, str] = {}
         totals: dict[str, float] = {}
         absent = keys(missing)
@@ -161,15 +156,17 @@ class Categories:
         return len(self.labels)
 
     @property
-    def is_doubtful(self) -> bool:
+    def may_have_typos(self) -> bool:
         """Whether labels differ only in case, width or a full stop, or a lone word stands among numbers.
 
         Either may be meant (the genotypes AA and Aa; 1, 2, "more"), so they are kept and reported.
         """
         listed = self.labels[: len(self) - self.pooled]
-        loose = set(map(folded, listed))
-        words = [total for label, total in zip(listed, self.totals, strict=False) if not _is_digits(label)]
-        return self.type == "string" and (len(loose) < len(listed) or (words == [1] and len(listed) > 2))
+        has_twins = len(set(map(folded, listed))) < len(listed)
+        words = [
+            total for label, total in zip(listed, self.totals, strict=False) if not _DIGITS.fullmatch(label)
+        ]
+        return self.type == "string" and (has_twins or (words == [1] and len(listed) > 2))
 
     def keeping(self, chosen: Iterable[bool]) -> Self:
         kept = [at for at, keep in enumerate(chosen) if keep]
@@ -178,6 +175,7 @@ class Categories:
         )
 
     def pooling(self, min_count: float) -> Self:
+        """With the labels of fewer than `min_count` rows merged into one."""
         if min(self.totals) >= min_count:
             return self
         pairs = zip(self.labels, self.totals, strict=True)

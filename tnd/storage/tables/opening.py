@@ -1,11 +1,12 @@
 """Opens a table in any supported format."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tnd.errors import InputError
-from tnd.options.tables import TableOptions
+from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.urls import Url, cached_lookups
 from tnd.storage.formats.numpy_files import open_npy
@@ -26,10 +27,18 @@ def open_table(source: Any, **options: Any) -> Table:
     A pandas or dask frame and a 2-D array work too. Options: `missing` names labels that stand for a
     missing cell; `delimiter`, `skip_rows` and `header` overrule what is sniffed; `encoding` is UTF-8.
     """
-    return open_in_parts(source, TableOptions.parse(options))
+    return _open(source, TableOptions.parse(options))
 
 
-def open_in_parts(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
+def open_tables(
+    sources: Sequence[Any], options: OpenDataOptions, text_bytes: int | None = None
+) -> list[Table]:
+    """A table for each source, with those of the options that are for tables."""
+    chosen = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
+    return [_open(source, TableOptions.parse(chosen), text_bytes) for source in sources]
+
+
+def _open(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
     """`text_bytes` bounds the parts of a text file."""
     if isinstance(source, str | os.PathLike | Url):
         table = _open_path(latest_complete(locate(source)), parsed, text_bytes)
@@ -57,8 +66,7 @@ def _open_path(path: Location, options: TableOptions, text_bytes: int | None) ->
 
             if any(text_suffix(file) in DELIMITED for file in set(files) - set(parquet)):
                 raise InputError(f"{path} holds both Parquet and CSV files; keep one kind in the folder")
-            columns, parts = open_parquet(parquet, path if path.is_dir() else None)
-            return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))
+            return open_parquet(path, parquet)
         if path.is_dir():
             files = [file for file in files if text_suffix(file) in DELIMITED]
             names = set(map(str, files))

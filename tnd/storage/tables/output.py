@@ -29,7 +29,7 @@ def check_suffix(path: Location) -> str:
 
 
 def _receipt(path: Location) -> Location:
-    """CSV has no place for a marker, so one lies beside it."""
+    """The file beside a CSV that marks it as tnd's, since the format has no metadata."""
     return path.with_name(f".{path.name}.tnd")
 
 
@@ -71,11 +71,11 @@ def _as_plain_text(cells: pa.Array) -> pa.Array:
 
 
 def write_part(rows: pa.Table, folder: Location, position: int, suffix: str) -> None:
-    place = folder / f"part-{position:06d}{suffix}"
-    file: Any = pa.BufferOutputStream() if isinstance(place, Url) else place
+    path = folder / f"part-{position:06d}{suffix}"
+    file: Any = pa.BufferOutputStream() if isinstance(path, Url) else path
     _write_rows(rows, file, position, suffix)
-    if isinstance(place, Url):
-        write_whole(place, file.getvalue())
+    if isinstance(path, Url):
+        write_whole(path, file.getvalue())
 
 
 def _write_rows(rows: pa.Table, file: Any, position: int, suffix: str) -> None:

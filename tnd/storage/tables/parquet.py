@@ -6,16 +6,34 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
+from pyarrow import fs
 from toolz import partition_all
 
 from tnd.errors import InputError
 from tnd.storage.files.locations import Location
 from tnd.storage.files.urls import Url
-from tnd.storage.tables.base import Part, rows_per_part
-from tnd.storage.tables.url_arrow import url_filesystem
+from tnd.storage.tables.base import Part, Table, rows_per_part
 
-_COLUMNS_A_READ, _BATCH_ROWS = 8, 2**17
+#: Few columns and rows are decoded at a time, so that a wide table fits in memory.
+_COLUMNS_A_READ = 8
+_BATCH_ROWS = 2**17
 _BUFFER_BYTES = 2**18
+
+
+class _UrlHandler(fs.FSSpecHandler):
+    """Lets Arrow read whole URLs. It holds no file system, so no credential travels with a part."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def get_type_name(self) -> str:
+        return "tnd"
+
+    def get_file_info(self, paths: list[str]) -> list[fs.FileInfo]:
+        return [fs.FileInfo(path, fs.FileType.File, size=Url(path).stat().st_size) for path in paths]
+
+    def open_input_file(self, path: str) -> pa.PythonFile:
+        return pa.PythonFile(Url(path).open("rb"), mode="r")
 
 
 @dataclass(frozen=True)
@@ -34,12 +52,12 @@ class ParquetPart(Part):
             yield from [table[name].combine_chunks() for name in some]
 
     def pieces(self, columns: Sequence[str], rows: int) -> Iterator[Part]:
-        return map(_Batch, self._batches(columns, rows))
+        return map(_DecodedPart, self._batches(columns, rows))
 
     def _batches(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        schema, passed = self._schema_of(columns), 0
+        passed = 0
         try:
-            for batch in self._stored(schema, rows):
+            for batch in self._decoded(self._schema_of(columns), rows):
                 low, high = max(0, self.skip - passed), self.skip + self.rows - passed
                 if high <= 0:
                     break
@@ -52,8 +70,8 @@ class ParquetPart(Part):
     def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema(map(self.schema.field, dict.fromkeys(columns)))
 
-    def _stored(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
-        """Unlike the fragment's own scanner, this decodes no further than it is asked to."""
+    def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
+        """The row groups in batches. Unlike the fragment's scanner, this does not decode ahead."""
         keys = ds.get_partition_keys(self.fragment.partition_expression)
         names = [name for name in schema.names if name in self.fragment.physical_schema.names]
         is_remote = self.fragment.filesystem.type_name != "local"  # there, each read costs a request
@@ -69,7 +87,7 @@ class ParquetPart(Part):
 
 
 @dataclass(frozen=True)
-class _Batch(Part):
+class _DecodedPart(Part):
     batch: pa.RecordBatch
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
@@ -77,6 +95,7 @@ class _Batch(Part):
 
 
 def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[ParquetPart]:
+    """The file in parts: small row groups are joined, and very large ones are split."""
     most = rows_per_part(len(schema))
     run: list[int] = []
     rows = 0
@@ -93,12 +112,11 @@ def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[Parque
         yield ParquetPart(fragment, schema, tuple(run), 0, rows)
 
 
-def open_parquet(
-    files: Sequence[Location], folder: Location | None
-) -> tuple[tuple[str, ...], list[ParquetPart]]:
+def open_parquet(path: Location, files: Sequence[Location]) -> Table:
+    """The table in `files`, which are `path` itself or lie under it."""
     try:
-        keyed = {"partitioning": "hive", "partition_base_dir": str(folder)} if folder else {}
-        filesystem = url_filesystem() if isinstance(files[0], Url) else None
+        keyed = {"partitioning": "hive", "partition_base_dir": str(path)} if path.is_dir() else {}
+        filesystem = fs.PyFileSystem(_UrlHandler()) if isinstance(files[0], Url) else None
         dataset = ds.dataset([str(file) for file in files], format="parquet", filesystem=filesystem, **keyed)
         fragments = list(dataset.get_fragments())
         for fragment in fragments:
@@ -108,7 +126,6 @@ def open_parquet(
         schema = pa.unify_schemas(schemas, promote_options="permissive").remove_metadata()
         parts = [part for fragment in fragments for part in _cut(fragment, schema)]
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"cannot read {folder or files[0]} as Parquet: {error}") from error
-    return tuple(
-        name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__")
-    ), parts
+        raise InputError(f"cannot read {path} as Parquet: {error}") from error
+    columns = tuple(name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__"))
+    return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))

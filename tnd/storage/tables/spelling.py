@@ -58,13 +58,13 @@ def numbers(texts: pa.Array, mark: str) -> np.ndarray | None:
     return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def readings(texts: pa.Array, marks: list[str]) -> dict[str, np.ndarray]:
+def numbers_by_mark(texts: pa.Array, marks: list[str]) -> dict[str, np.ndarray]:
     """The numbers for each decimal mark that fits all the texts."""
     return {mark: values for mark in marks if (values := numbers(texts, mark)) is not None}
 
 
 def first_ambiguous(texts: pa.Array, found: dict[str, np.ndarray], points_may_group: bool) -> str | None:
-    """A text that two readings disagree on. 1.234 is one only in a file that may have decimal commas."""
+    """The first text whose value depends on the mark. 1.234 does so only if `points_may_group`."""
     if len(found) < 2:
         return None
     differing = texts.filter(np.abs(found["."] - found[","]) > 0)
@@ -80,9 +80,9 @@ def ambiguous_number(text: str, where: str) -> InputError:
 
 
 def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, where: str) -> np.ndarray | None:
-    """None unless all are numbers. Codes stay text: 007, 2E1, and those too long for a float."""
+    """The labels as numbers, or None unless all are. 007, 2E1 and those too long for a float are codes."""
     is_code = pc.match_substring_regex(texts, r"^0\d|\d[eE]\d|^[-+]?\d{16,}$|^[-+]?[a-zA-Z]")
-    if pc.any(is_code).as_py() or not (found := readings(texts, marks)):
+    if pc.any(is_code).as_py() or not (found := numbers_by_mark(texts, marks)):
         return None
     if text := first_ambiguous(texts, found, points_may_group):
         raise ambiguous_number(text, where)
@@ -92,20 +92,20 @@ def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, whe
 
 
 def refuse_missing_numbers(texts: pa.Array, named: tuple[str, ...], where: str) -> None:
-    """Among numbers, NA or #DIV/0! is a lost label and not a name."""
+    """Raise if NA, #DIV/0! or the like stands among numbers, where it is a lost label and not a name."""
     lost = pc.or_(without_missing(texts, named).is_null(), pc.match_substring_regex(texts, "^#[A-Z/0]+[!?]$"))
     rest = texts.filter(pc.invert(lost))
-    if 0 < len(rest) < len(texts) and readings(rest, list(_GROUPING)):
+    if 0 < len(rest) < len(texts) and numbers_by_mark(rest, list(_GROUPING)):
         raise InputError(
             f"{where} has {texts.filter(lost)[0].as_py()!r} among numbers; mend or remove those rows"
         )
 
 
-def _times(texts: list[str], spelling: str) -> pd.DatetimeIndex:
-    return pd.to_datetime(texts, format=spelling, errors="coerce", utc=True).tz_convert(None)
+def _times(texts: list[str], date_format: str) -> pd.DatetimeIndex:
+    return pd.to_datetime(texts, format=date_format, errors="coerce", utc=True).tz_convert(None)
 
 
-def _spellings(texts: list[str]) -> list[str]:
+def _guessed_formats(texts: list[str]) -> list[str]:
     if re.match(r"\d{4}[-/.]", texts[0]):
         guesses = ["ISO8601", guess_datetime_format(texts[0])]
     else:
@@ -116,20 +116,20 @@ def _spellings(texts: list[str]) -> list[str]:
     return [guess for guess in dict.fromkeys(guesses) if guess]
 
 
-def date_labels(texts: list[str], spelling: str | None, where: str) -> np.ndarray | None:
-    """None unless they are dates. Times with a zone become UTC."""
-    if spelling == "text":
+def date_labels(texts: list[str], date_format: str | None, where: str) -> np.ndarray | None:
+    """The labels as dates, or None unless they are dates. Times with a zone become UTC."""
+    if date_format == "text":
         return None
-    if spelling is not None:
+    if date_format is not None:
         try:
-            if (parsed := _times(texts, spelling)).notna().all():
+            if (parsed := _times(texts, date_format)).notna().all():
                 return parsed.to_numpy("M8[us]")
         except ValueError as error:
-            raise InputError(f"date_format cannot be {spelling!r}: {error}") from None
+            raise InputError(f"date_format cannot be {date_format!r}: {error}") from None
     dated = [text for text in texts[:1000] if _DATE.fullmatch(text)]
     if 2 * len(dated) <= len(texts[:1000]):
         return None
-    tried = {each: _times(texts, each) for each in _spellings(dated)}
+    tried = {each: _times(texts, each) for each in _guessed_formats(dated)}
     fitting = {each: parsed for each, parsed in tried.items() if parsed.notna().all()}
     if not fitting:
         best = min((parsed.isna() for parsed in tried.values()), key=np.sum, default=[True])

@@ -15,11 +15,14 @@ from tnd.storage.tables.dialect import HEAD_BYTES, Dialect, decode, tidy
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _PART_BYTES = 2**24
+#: The most bytes that are parsed at once, where a file cannot be cut at line feeds.
 _LARGEST_UNSPLIT = 2**28
 
 
 @dataclass(frozen=True)
 class TextPart(Part):
+    """The lines between two byte offsets. Blank rows are dropped, and cells are tidied."""
+
     dialect: Dialect
     start: int
     stop: int
@@ -109,7 +112,9 @@ def split(dialect: Dialect, most_bytes: int | None = None) -> list[TextPart]:
         if size > _LARGEST_UNSPLIT:
             raise InputError(f"{dialect.path} is too large to read as {dialect.encoding}; save it as UTF-8")
         return [TextPart(dialect, 0, size, 1)]
-    parts, start, line = [], 0, 1
+    parts = []
+    start = 0
+    line = 1
     with dialect.file.open("rb") as file:
         while size - start > part_bytes:
             block = file.read(part_bytes) + file.readline(_LARGEST_UNSPLIT)
