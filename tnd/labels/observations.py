@@ -246,7 +246,6 @@ def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Obse
                 f"{reader.where(dim)} has another value in every row, like an id; "
                 "name the columns that are dims in dim_names"
             )
-    coords: dict[str, Any]
     coords, lookups = reader.coordinates(contents)
     if is_wide := len(reader.variables) > 1:
         channel = (Labels(tuple(coords), ()).free_name("channel"),)
@@ -286,9 +285,9 @@ def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, c
     coords, lookups = reader.coordinates(contents)
     for mode, (dim, lookup) in enumerate(zip(dims, lookups, strict=True)):
         index = labels.index(mode)
-        if index.inferred_type == "string" == lookup.index.inferred_type:  # 12 may be a name here too
-            positions = locate(index, lookup.index, dim)
+        if index.inferred_type == "string" == lookup.spelled.inferred_type:  # 12 may be a name here too
+            positions = locate(index, lookup.spelled, dim)
         else:
             positions = locate(index, coords[dim], dim)[lookup.positions]
-        lookups[mode] = LabelLookup(lookup.spelled, positions.astype(np.uint32))
+        lookups[mode] = lookup._replace(positions=positions.astype(np.uint32))
     return _of_table(tables, reader, contents, lookups, labels, channel)

@@ -26,7 +26,7 @@ CLEAN = """day,site,depth,temp
 NAN = np.nan
 EXPECTED = xr.DataArray(
     [[[NAN, NAN], [1234.5, NAN]], [[-0.25, NAN], [NAN, 3]]],
-    {"day": pd.to_datetime(["2024-02-01", "2024-02-13"]), "site": ["s2", "s10"], "depth": [0.5, 10]},
+    {"day": np.array(["2024-02-01", "2024-02-13"], "M8[us]"), "site": ["s2", "s10"], "depth": [0.5, 10]},
     name="temp",
 )
 

@@ -6,9 +6,8 @@ which give the coordinates. Only then can the labels of a parsed part be turned 
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -54,24 +53,16 @@ def _index(labels: pa.Array) -> pd.Index:
     return pd.Index(labels.to_numpy(zero_copy_only=False), object if is_text(labels) else None)
 
 
-@dataclass(frozen=True, eq=False)
-class LabelLookup:
+class LabelLookup(NamedTuple):
     """The distinct labels of a column as it spells them, and the position of each along its dim."""
 
-    spelled: pa.Array
+    spelled: pd.Index
+    type: pa.DataType
     positions: np.ndarray
-
-    @cached_property
-    def index(self) -> pd.Index:
-        return _index(self.spelled)
 
     def locate(self, column: pa.DictionaryArray) -> np.ndarray:
         """Each row's position along the dim."""
-        labels = column.dictionary.cast(self.spelled.type)
-        if len(self.spelled) <= 8 * len(labels):  # Arrow is quicker, but hashes all labels anew each time
-            found = pc.index_in(labels, self.spelled).fill_null(-1).to_numpy()
-        else:
-            found = self.index.get_indexer(_index(labels))
+        found = self.spelled.get_indexer(_index(column.dictionary.cast(self.type)))
         if found.min(initial=0) < 0:
             raise InputError("the table changed while it was being read")
         return self.positions[found].take(column.indices.to_numpy())
@@ -198,13 +189,13 @@ class LongReader:
             raise spelling.ambiguous_number(ambiguous, where)
         return Contents(rows, list(map(_distinct, seen, self.dims)), marks, None, dtype)
 
-    def coordinates(self, contents: Contents) -> tuple[dict[str, np.ndarray], list[LabelLookup]]:
+    def coordinates(self, contents: Contents) -> tuple[dict[str, Any], list[LabelLookup]]:
         """For each dim, its sorted labels, and the lookup of positions among them."""
         coordinates = {}
         lookups = []
         for dim, seen in zip(self.dims, contents.labels, strict=True):
             coordinates[dim], positions = self._coordinate(seen, contents.marks, self.where(dim))
-            lookups.append(LabelLookup(seen, positions.astype(np.uint32)))
+            lookups.append(LabelLookup(_index(seen), seen.type, positions.astype(np.uint32)))
         return coordinates, lookups
 
     def _coordinate(
@@ -233,4 +224,4 @@ class LongReader:
             if (other := spelled.setdefault(folded(label), label)) != label:
                 log.warning("%s has both %r and %r, which count as two labels", where, other, label)
                 break
-        return ordered.to_numpy(), ordered.get_indexer(texts)
+        return ordered.to_numpy(), ordered.get_indexer(pd.Index(texts, object))
