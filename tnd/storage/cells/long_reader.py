@@ -78,6 +78,8 @@ def _dictionary_encoded(column: pa.Array) -> pa.DictionaryArray:
         labels = encoded.dictionary
     if labels.type in (pa.float32(), pa.float64()):
         labels = pc.add(labels, pa.scalar(0.0, labels.type))  # to Arrow, -0.0 is another label
+    elif pa.types.is_string_view(labels.type):
+        labels = labels.cast(pa.string())
     return pa.DictionaryArray.from_arrays(encoded.indices, labels, safe=False)
 
 
