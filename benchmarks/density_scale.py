@@ -19,8 +19,8 @@ import dask
 
 import tnd
 from benchmarks.density_data import lazy_rows
-from tnd.api.call import Call
-from tnd.api.density import SCORE
+from tnd.api.catalog import SCORE
+from tnd.api.operation import Call
 from tnd.cluster.connect import connect
 from tnd.cluster.resources import active_client
 from tnd.engine.progress import Progress, reporting_to

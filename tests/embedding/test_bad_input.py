@@ -7,8 +7,8 @@ import pytest
 
 import tnd
 from tests.support.embedding import QUICK, field, incomplete, long_form
-from tnd.api.call import Call
-from tnd.api.tensors import TRANSFORM, TRUNCATE
+from tnd.api.catalog import TRANSFORM, TRUNCATE
+from tnd.api.operation import Call
 
 TABLE = long_form(field())
 

@@ -4,8 +4,8 @@ import pytest
 import xarray as xr
 
 import tnd
-from tnd.api.call import Call
-from tnd.api.tensors import SELECT
+from tnd.api.catalog import SELECT
+from tnd.api.operation import Call
 
 COORDS = {
     "time": pd.date_range("2019-12-30", periods=5),

@@ -48,11 +48,6 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     return read_model(path, partial(_model_type, path))
 
 
-def with_init_loaded(options: Any) -> Any:
-    """The options of a fit, with a model in place of its path in `init`."""
-    return options.model_copy(update={"init": load_model(options.init)}) if is_path(options.init) else options
-
-
 def open_data(path: Any, **options: Any) -> Any:
     """A table or a tensor. An option that only tensors take makes a table the long form of one."""
     if not is_path(path) or options.keys() & OpenOptions.model_fields or arrays_in(locate(path)):

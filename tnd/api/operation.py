@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.base import Options, described
-from tnd.options.tables import OpenDataOptions
+
+if TYPE_CHECKING:
+    from tnd.storage.output.destination import Destination
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,10 @@ class InputKind:
     options: type[Options] = Options
     #: Whether the opener also takes a list of paths.
     many: bool = False
+    #: `(value) -> value`, which refuses one of another type.
+    check: str | None = None
 
 
-TENSOR = InputKind("tensor", "tnd.storage.tensors:open_tensor", OpenDataOptions, many=True)
 MODEL = InputKind("model", "tnd.api.loading:load_model")
 
 
@@ -47,17 +50,12 @@ class Output:
     suffix: str
     #: `(value, destination, options) -> value`; it returns what later steps should use.
     writer: str
-    #: Whether the command needs `-o`.
-    required: bool = True
     #: `(path, kind) -> bool`: whether overwriting may replace what is at the path.
     replaceable: str = "tnd.storage.output.destination:is_own_output"
+    #: Whether the command needs `-o`.
+    required: bool = True
     #: A step's suffix for each value of the option `format`, where it is not `suffix`.
     formats: Mapping[str | None, str] = field(default_factory=dict, hash=False)
-
-
-MODEL_OUTPUT = Output("model", ".zarr", "tnd.api.results:write_model")
-TENSOR_OUTPUT = Output("tensor", ".zarr", "tnd.api.results:write_tensor")
-MEASURES_OUTPUT = Output("summary", ".json", "tnd.api.results:write_summary", required=False)
 
 
 @dataclass(frozen=True)
@@ -66,14 +64,16 @@ class Operation:
     help: str
     #: By name, in the order in which `compute` takes them.
     inputs: Mapping[str, InputKind]
-    options: type[Options]
+    options: type[Options] = Options
     #: `(*inputs, options) -> value`
-    compute: str
+    compute: str = "tnd.api.results:unchanged"
     output: Output | None = None
     #: `(*inputs, options) -> value with a summary`, made without reading the data.
     plan: str | None = None
     #: Whether it computes enough to need a cluster.
     heavy: bool = True
+    #: Whether `compute` and `plan` get a model in place of its path in the option `init`.
+    loads_init: bool = False
     #: The operation that takes its place where the model is one of a tensor, and not a density model.
     on_tensor_models: "Operation | None" = None
 
@@ -100,20 +100,6 @@ class Operation:
             for options in self.option_sets
         }
 
-    def open(self, given: Mapping[str, Any], parsed: Mapping[type[Options], Options]) -> list[Any]:
-        """The inputs as values; paths among them are opened."""
-        values = []
-        for name, kind in self.inputs.items():
-            opening = parsed[kind.options]
-            chosen = {option: getattr(opening, option) for option in opening.model_fields_set}
-            if is_path(given[name]) or (kind.many and is_path_list(given[name])):
-                values.append(resolve_name(kind.opener)(given[name], **chosen))
-            elif chosen and kind.options is not self.options:
-                raise InputError(f"{min(chosen)} applies only where {name} is a path")
-            else:
-                values.append(given[name])
-        return values
-
     def function(self, name: str, doc: str) -> Callable[..., Any]:
         """The Python function: it takes the inputs, then the options, and returns the result unsaved."""
         parameter = inspect.Parameter
@@ -137,8 +123,7 @@ class Operation:
             if missing := [key for key in self.inputs if key not in values]:
                 raise TypeError(f"{name}() needs the argument {missing[0]!r}")
             given = {key: values.pop(key) for key in self.inputs}
-            parsed = self.parse(values)
-            return resolve_name(self.compute)(*self.open(given, parsed), parsed[self.options])
+            return Call(self, values).run(given)
 
         listed = "\n".join(f"    {key}: {described(info)}" for key, info in fields.items())
         call.__doc__ = f"{inspect.cleandoc(doc)}\n\nOptions:\n{listed}"
@@ -146,3 +131,72 @@ class Operation:
         call.__module__ = "tnd"
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call
+
+
+class Call:
+    """An operation with its options checked. `given` maps each input's name to a path or a value."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        values: Mapping[str, Any],
+        output: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.operation = operation
+        self.output = output
+        self.overwrite = overwrite
+        self._parsed = operation.parse(values)
+        self.options: Any = self._parsed[operation.options]
+
+    def open(self, given: Mapping[str, Any]) -> list[Any]:
+        """The inputs as values; paths among them are opened."""
+        values = []
+        for name, kind in self.operation.inputs.items():
+            opening = self._parsed[kind.options]
+            chosen = {option: getattr(opening, option) for option in opening.model_fields_set}
+            value = given[name]
+            if is_path(value) or (kind.many and is_path_list(value)):
+                value = resolve_name(kind.opener)(value, **chosen)
+            elif chosen and opening is not self.options:
+                raise InputError(f"{min(chosen)} applies only where {name} is a path")
+            values.append(resolve_name(kind.check)(value) if kind.check else value)
+        return values
+
+    def destination(self, given: Mapping[str, Any]) -> "Destination | None":
+        """The checked place for the result, if it is to be stored."""
+        stored = self.operation.output
+        if stored is None or self.output is None:
+            return None
+        from tnd.storage.arrays.opened import paths_behind
+        from tnd.storage.output.destination import Destination
+
+        inputs: list[str] = []
+        for value in given.values():
+            paths = [value] if is_path(value) else value
+            inputs += map(os.fspath, paths) if is_path_list(paths) else paths_behind(value)
+        replaceable = resolve_name(stored.replaceable)
+        destination = Destination(self.output, stored.kind, self.overwrite, tuple(inputs), replaceable)
+        destination.check()
+        return destination
+
+    def _apply(self, function: str, inputs: list[Any]) -> Any:
+        options = self.options
+        if self.operation.loads_init and is_path(options.init):
+            options = options.model_copy(update={"init": resolve_name(MODEL.opener)(options.init)})
+        return resolve_name(function)(*inputs, options)
+
+    def plan(self, inputs: list[Any]) -> Any:
+        return self._apply(self.operation.plan, inputs) if self.operation.plan else None
+
+    def compute(self, inputs: list[Any], destination: "Destination | None" = None) -> Any:
+        return self.store(self._apply(self.operation.compute, inputs), destination)
+
+    def store(self, value: Any, destination: "Destination | None") -> Any:
+        if destination is None or self.operation.output is None:
+            return value
+        return resolve_name(self.operation.output.writer)(value, destination, self.options)
+
+    def run(self, given: Mapping[str, Any]) -> Any:
+        destination = self.destination(given)
+        return self.compute(self.open(given), destination)

@@ -11,9 +11,8 @@ from tnd.models.base import Model
 from tnd.models.decompositions.base import Decomposition, Truncatable
 from tnd.models.tensor.base import TensorModel
 from tnd.options.base import Options
+from tnd.options.data import ReconstructOptions, SelectOptions
 from tnd.options.decomposition import TransformOptions, TruncateOptions
-from tnd.options.presenting import ReconstructOptions
-from tnd.options.selection import SelectOptions
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.formats import netcdf_output
@@ -66,6 +65,10 @@ def write_reconstruction(model: Model, destination: Destination, options: Recons
         return write_tensor(x, guarded, options)
     netcdf_writing.write_tensor(x, guarded, options.chunks)
     return open_tensor(destination.path)
+
+
+def write_rows(rows: Any, destination: Destination, options: Options) -> Any:
+    return rows.write(destination)
 
 
 def write_factors(model: Model, destination: Destination, options: Options) -> dict[str, Any]:

@@ -8,10 +8,9 @@ from typing import Any
 import click
 
 from tnd.api.catalog import OPERATIONS
-from tnd.api.operation import Operation
+from tnd.api.operation import Call, Operation
 from tnd.cli import output as printing
 from tnd.cli.flags import flags, given
-from tnd.cli.new import new
 from tnd.cli.pipelines import COMMANDS
 from tnd.errors import unknown_name
 from tnd.options.cluster import ClusterOptions
@@ -27,36 +26,32 @@ def _perform(operation: Operation, /, **typed: Any) -> None:
     if operation.on_tensor_models:
         from tnd.api.loading import holds_tensor_model
 
-        operation = operation.on_tensor_models if holds_tensor_model(*typed["model"]) else operation
-    operation.parse(values)  # a mistake in an option is reported before the slow imports
+        operation = operation.on_tensor_models if holds_tensor_model(typed["model"]) else operation
+    # A mistake in an option is reported before the slow imports.
+    call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
     cluster = ClusterOptions.parse(given(ClusterOptions)) if operation.heavy else None
     dry_run = typed.get("dry_run", False)
     if operation.output and operation.output.required and not typed["output"] and not dry_run:
         raise click.UsageError("say where the result goes with -o")
 
-    from tnd.api.call import Call
     from tnd.api.results import summarize
     from tnd.api.shared_storage import check_shared_storage
     from tnd.cluster.connect import connect
     from tnd.storage.files.locations import locate
 
-    call = Call(operation, values, typed.get("output"), typed.get("overwrite", False))
-    paths = {name: typed[name][0] if len(typed[name]) == 1 else typed[name] for name in operation.inputs}
+    listed = {name: typed[name] if kind.many else [typed[name]] for name, kind in operation.inputs.items()}
+    paths = {name: each[0] if len(each) == 1 else each for name, each in listed.items()}
     with ExitStack() as stack:
         stack.enter_context(printing.progress(typed.get("quiet", True)))
         destination = call.destination(paths)
         inputs = call.open(paths)
-        shared = [locate(path) for name in operation.inputs for path in typed[name]]
+        shared = [locate(path) for each in listed.values() for path in each]
         if destination and not dry_run:
             shared.append(stack.enter_context(destination.leased()).parent)
         if cluster:
             check_shared_storage(stack.enter_context(connect(cluster)), shared)
         summary = summarize(call.plan(inputs) if dry_run else call.compute(inputs, destination))
     printing.show(summary, typed["as_json"])
-
-
-def _as_tuple(context: click.Context, parameter: click.Parameter, path: str) -> tuple[str]:
-    return (path,)
 
 
 def _sections(operation: Operation) -> dict[str, list[click.Option]]:
@@ -83,9 +78,7 @@ class OperationCommand(click.Command):
     def __init__(self, operation: Operation) -> None:
         self.sections: Mapping[str, list[click.Option]] = _sections(operation)
         arguments = [
-            click.Argument([name], nargs=-1, required=True)
-            if kind.many
-            else click.Argument([name], callback=_as_tuple)
+            click.Argument([name], nargs=-1 if kind.many else 1, required=True)
             for name, kind in operation.inputs.items()
         ]
         options = [flag for section in self.sections.values() for flag in section]
@@ -122,7 +115,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[new, *COMMANDS],
+    commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="tnd")

@@ -1,5 +1,6 @@
 """Fits a density model to a table."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -82,7 +83,9 @@ def _warnings(state: TrainingState, options: DensityOptions) -> list[str] | None
     has_settled = before - state.best_loss < _STILL_FALLING * abs(before)
     if options.epochs or state.stop_reason == "converged" or has_settled:
         return None
-    return [f"the loss was still falling after {state.step:,} steps; give more epochs"]
+    warning = f"the loss was still falling after {state.step:,} steps; give more epochs"
+    logging.getLogger("tnd").warning(warning)
+    return [warning]
 
 
 def fit_density(source: Any, options: DensityOptions) -> DensityModel:

@@ -112,6 +112,10 @@ class TensorFit:
         self.plan = Plan.make(self.source, "l-bfgs", [gradient_spec(self.form)], passes)
 
 
+def plan_pmf(x: Any, options: PmfOptions) -> Plan:
+    return TensorFit(x, options).plan
+
+
 def _labels(categories: Sequence[Categories]) -> list[tuple[str, tuple[str, ...]]]:
     return [(column.column, column.labels) for column in categories]
 

@@ -7,6 +7,7 @@ With p the tensor scaled to sum to 1, and T, Z and the parameters as in `cores`,
 Only the middle term needs the data. For a large tensor, a pass adds it and its gradient up block by block.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -140,6 +141,7 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     details: dict[str, Any] = {"iterations": len(history)}
     if unfinished and "max_iter" not in options.model_fields_set:
         details["warnings"] = [f"KL was still falling after {options.max_iter} iterations; raise max_iter"]
+        logging.getLogger("tnd").warning(details["warnings"][0])
     info = FitInfo(
         method="l-bfgs",
         loss=max(0.0, float(best.fun)),

@@ -1,9 +1,10 @@
-"""Options for opening, making, writing and measuring tensors."""
+"""Options for opening, making, selecting from, writing and measuring tensors."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from tnd.errors import unknown_name
 from tnd.options.base import Count, Dims, Options, Seed, as_sequence
 
 Chunks = Annotated[
@@ -65,3 +66,34 @@ class GenerateOptions(WriteOptions):
 
 class EvaluateOptions(Options):
     along: Dims | None = Field(None, description="Also give the errors at each position along these dims.")
+
+
+def _labels_or_ranges(where: dict[str, Any]) -> dict[str, Any]:
+    for dim, wanted in where.items():
+        if isinstance(wanted, dict):
+            for key in wanted.keys() - {"from", "to"}:
+                raise unknown_name("key", key, ["from", "to"])
+            labels = list(wanted.values())
+        else:
+            labels = wanted if isinstance(wanted, list) else [wanted]
+        if not labels or not all(isinstance(label, str | int | float) for label in labels):
+            raise ValueError(f"give {dim} a label, a list of labels, or a range")
+    return where
+
+
+Where = Annotated[dict[str, Any], Field(min_length=1), AfterValidator(_labels_or_ranges)]
+
+
+class SelectOptions(Options):
+    where: Where = Field(
+        description="For each dim: a label, a list of labels, or a range A..B with both ends."
+    )
+
+
+class ReconstructOptions(WriteOptions):
+    where: Where | None = Field(
+        None, description="Write only this part: for each dim, a label or a range A..B with both ends."
+    )
+    format: Literal["zarr", "netcdf"] | None = Field(
+        None, description="Default: NetCDF where the output ends in .nc, .nc4 or .cdf, and otherwise zarr."
+    )

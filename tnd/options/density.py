@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from tnd.options.base import Count, Options, Seed
 from tnd.options.tables import ColumnOptions, Counts, Keep
-from tnd.options.training import TrainingOptions
+from tnd.options.training import LoopOptions
 
 GradientModel = Literal["positive", "born", "complex-born", "lps", "complex-lps"]
 DrawSeed = Annotated[
@@ -31,8 +31,11 @@ class ChainOptions(Options):
         return self
 
 
-class DensityOptions(TrainingOptions, ColumnOptions, ChainOptions):
+class DensityOptions(LoopOptions, ColumnOptions, ChainOptions):
     model: Literal[GradientModel, "hmm"] = Field("complex-born", description="The kind of chain.")
+    optimizer: Literal["adam", "sgd"] = Field(
+        "adam", description="Adam on a schedule, or SGD at a fixed rate."
+    )
     column_order: Literal["auto", "given"] = Field(
         "auto", description="Put columns that depend on each other side by side, or keep the given order."
     )

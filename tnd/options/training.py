@@ -36,9 +36,3 @@ class LoopOptions(Options):
         if not 0 <= share < 1:
             raise ValueError("give a share from 0 up to but not including 1")
         return share or None
-
-
-class TrainingOptions(LoopOptions):
-    optimizer: Literal["adam", "sgd"] = Field(
-        "adam", description="Adam on a schedule, or SGD at a fixed rate."
-    )

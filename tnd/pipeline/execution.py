@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
-from tnd.api.call import Call
+from tnd.api.operation import Call
 from tnd.api.results import summarize
 from tnd.api.shared_storage import check_shared_storage
 from tnd.cluster.connect import connect
@@ -56,15 +55,12 @@ class Execution:
 
     def _destination(self, task: Task) -> Destination | None:
         output = str(task.output) if task.output else None
-        return Call(task.operation, task.values, output, self._ledger.may_replace(task)).destination(
-            self._sources
-        )
+        call = Call(task.operation, task.values, output, self._ledger.may_replace(task))
+        return call.destination(self._sources)
 
     def _can_open(self, task: Task) -> bool:
-        earlier = [source for source in task.references.values() if isinstance(source, Task)]
-        return all(
-            not self._ledger.reason_to_run(each) if each.output else self._can_open(each) for each in earlier
-        )
+        reason_to_run = self._ledger.reason_to_run
+        return all(not reason_to_run(each) if each.output else self._can_open(each) for each in task.follows)
 
     def _plans(self, tasks: list[Task]) -> dict[Task, dict[str, Any]]:
         """The plans of the tasks whose inputs exist. This finds a misspelt dim without reading the data."""
@@ -104,7 +100,7 @@ class Execution:
 
     def run(self) -> Results:
         output = self._pipeline.output
-        with leases.hold(output / STATE / "claims", output) as claim, ExitStack() as stack:
+        with leases.hold(output / STATE / "claims", output) as lease, ExitStack() as stack:
             for task in self._pipeline.tasks:
                 self._ledger.clear_leftovers(task)
             pending = self._pending()
@@ -112,7 +108,7 @@ class Execution:
                 if self._pipeline.cluster.profile():
                     self._plans_without_workers(pending)  # before a wait for workers
                 self._client = stack.enter_context(connect(self._pipeline.cluster))
-                check_shared_storage(self._client, [*self._pipeline.sources, claim.parent])
+                check_shared_storage(self._client, [*self._pipeline.sources, lease.parent])
             self._plans(pending)
             for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
                 self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
@@ -173,23 +169,18 @@ class Execution:
                 self._finish(task, call, self._values.of(task))
                 return
             inputs = self._values.inputs(task)
-            with self._checkpoints(task, inputs):
-                value = call.compute(inputs, None)
+            arrays = [value.data.name for value in inputs if getattr(value, "chunks", None)]
+            journal = checkpoint.Journal(self._ledger.checkpoints(task), arrays)
+            with checkpoint.keeping(journal):
+                value = call.compute(inputs)
+            if journal.replayed:
+                log.info("%s: went on from %d checkpoints", task.name, journal.replayed)
             self._finish(task, call, value, started)
-
-    @contextmanager
-    def _checkpoints(self, task: Task, inputs: list[Any]) -> Iterator[None]:
-        arrays = [value.data.name for value in inputs if getattr(value, "chunks", None)]
-        journal = checkpoint.Journal(self._ledger.checkpoints(task), arrays)
-        with checkpoint.keeping(journal):
-            yield
-        if journal.replayed:
-            log.info("%s: went on from %d checkpoints", task.name, journal.replayed)
 
     def _finish(self, task: Task, call: Call, value: Any, started: float | None = None) -> None:
         summary = summarize(call.store(value, self._destination(task)))
         if task.values.get("seed") is None and "seed" in call.options.model_fields_set:
-            summary = {**summary, "seed": call.options.seed}  # type: ignore[attr-defined]
+            summary = {**summary, "seed": call.options.seed}
         self._ledger.finish(task, summary)
         self._results.ran.append(task.name)
         if task.output:

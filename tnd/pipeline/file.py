@@ -80,7 +80,7 @@ def read_pipeline(path: Path, text: bytes, settings: Settings, cluster: Mapping[
     tasks: dict[str, list[Task]] = {}
     for name in _in_order(steps):
         with in_step(name):
-            tasks[name] = expand(steps[name], steps.keys(), tasks, path.parent, output)
+            tasks[name] = expand(steps[name], tasks, path.parent, output)
         if sum(map(len, tasks.values())) > MOST_TASKS:
             raise InputError(f"the sweeps of {path} come to more than {MOST_TASKS:,} results")
     return Pipeline(path, _cluster(document, cluster, path.parent), output, tasks)

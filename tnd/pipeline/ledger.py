@@ -116,13 +116,12 @@ class Ledger:
 
     def _report_fields(self, task: Task) -> dict[str, Any]:
         """What a report needs to know of the pipeline; `tnd.storage.output.runs` reads it."""
-        earlier = [source for source in task.references.values() if isinstance(source, Task)]
         headings = columns(self._pipeline.steps[task.step]) if task.choices else {}
         return {
             "do": task.operation.name,
             "position": self._pipeline.tasks.index(task),
             "suffix": task.output and task.output.suffix,
-            "follows": {source.name: self._record(source)["done"]["result"] for source in earlier},
+            "follows": {source.name: self._record(source)["done"]["result"] for source in task.follows},
             "choices": to_json({headings[key]: value for key, value in task.choices.items()}),
         }
 

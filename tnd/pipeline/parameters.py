@@ -6,6 +6,7 @@ from typing import Any
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.yaml_file import LARGEST_FILE, parse_yaml
+from tnd.pipeline.tasks import in_step
 
 #: By name, or as the texts `name=value` of the command line.
 Settings = Mapping[str, Any] | Sequence[str]
@@ -55,10 +56,8 @@ def apply_settings(
         filler.params[name] = settings[name] if name in settings else filler.fill(default)
     steps = {}
     for name, fields in document.pop("steps").items():
-        try:
+        with in_step(name):
             steps[name] = filler.fill(fields)
-        except InputError as error:
-            raise InputError(f"step {name!r}: {error}") from error
     return {**filler.fill(document), "steps": steps}
 
 

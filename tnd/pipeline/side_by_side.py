@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tnd.api.call import Call
+from tnd.api.operation import Call
 from tnd.budget import Resources, task_memory
 from tnd.engine.blas import single_threaded_blas
 from tnd.pipeline.tasks import Task
@@ -35,7 +35,7 @@ def _compute_alone(call: Call, inputs: list[Any], memory: int) -> Any:
     token = task_memory.set(memory)
     try:
         with single_threaded_blas:
-            return call.compute(inputs, None)
+            return call.compute(inputs)
     finally:
         task_memory.reset(token)
 

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tnd.api.density import DENSITY, PMF
+from tnd.api.catalog import DENSITY, PMF
 from tnd.api.loading import holds_tensor_model
 from tnd.api.operation import Operation, is_path_list
 from tnd.errors import InputError, TndError
@@ -69,6 +69,10 @@ class Task:
     output: Location | None = None
 
     @property
+    def follows(self) -> "list[Task]":
+        return [source for source in self.references.values() if isinstance(source, Task)]
+
+    @property
     def kinds(self) -> set[str]:
         """What its result may be. A task that stores nothing passes its input on."""
         stored = self.operation.output
@@ -101,13 +105,8 @@ def _takes_tensor_model(step: PipelineStep, earlier: Mapping[str, list[Task]], f
     return holds_tensor_model(locate(model, folder))
 
 
-def expand(
-    step: PipelineStep,
-    names: Collection[str],
-    earlier: Mapping[str, list[Task]],
-    folder: Path,
-    output: Location,
-) -> list[Task]:
+def expand(step: PipelineStep, earlier: dict[str, list[Task]], folder: Path, output: Location) -> list[Task]:
+    """The step's tasks. `earlier` has those of all the steps that it needs."""
     _require_small(math.prod(map(len, step.sweep.values())))
     if step.operation.on_tensor_models and _takes_tensor_model(step, earlier, folder):
         step = replace(step, operation=step.operation.on_tensor_models)
@@ -120,7 +119,7 @@ def expand(
         step.operation.parse({**values, **{key: named[key] for key in named.keys() - step.operation.inputs}})
         found = [Task(step.name, step.operation, {}, values, {(step.name, k): v for k, v in swept.items()})]
         for key, value in named.items():
-            if _is_step(key, value, names):
+            if _is_step(key, value, earlier):
                 _require_kind(step.operation, key, earlier[value][0])
                 found = _joined(found, key, earlier[value])
             elif isinstance(value, str | os.PathLike) and value:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-from tnd.api.call import Call
 from tnd.api.catalog import OPERATIONS
+from tnd.api.operation import Call
 from tnd.pipeline.tasks import Task
 from tnd.storage.files.locations import Location
 
@@ -50,7 +50,7 @@ class Values:
         """A finished task's result, or None if it is only figures."""
         if task.operation.output is None:
             if task not in self._unstored:
-                self._unstored[task] = self.call(task).compute(self.inputs(task), None)
+                self._unstored[task] = self.call(task).compute(self.inputs(task))
             return self._unstored[task]
         kinds = (kind for operation in OPERATIONS.values() for kind in operation.inputs.values())
         opener = next((kind.opener for kind in kinds if kind.name == task.operation.output.kind), None)

@@ -21,7 +21,7 @@ from tnd.storage.arrays.zarr_array import ZarrArray
 MEASURE = """
 import json, pathlib, re, sys
 import dask, numpy as np, tnd
-from tnd.api.call import Call
+from tnd.api.operation import Call
 from tnd.api.catalog import OPERATIONS
 
 def status(name):

@@ -21,7 +21,8 @@ from tnd.models.embedding.network import EmbeddingNetwork
 from tnd.options.embedding import LabelOptions, PredictOptions
 from tnd.storage.cells.long_columns import find_column
 from tnd.storage.cells.observed import Cells
-from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.base import Part
+from tnd.storage.tables.opening import open_table
 
 _MOST_POSITIONS = 10**8
 
@@ -93,8 +94,9 @@ def _predict_part(
     return pa.table(found.typed([*cells.values()]) | predicted), Counter(unobserved_rows=unobserved)
 
 
-def predicting(model: EmbeddingNetwork, table: Table, options: PredictOptions) -> RowResult:
+def predicting(model: EmbeddingNetwork, source: Any, options: PredictOptions) -> RowResult:
     """The columns of labels and those in `keep`, then `predicted`, or `predicted_CHANNEL` for each."""
+    table = open_table(source)
     modes = [mode for mode, dim in enumerate(model.dims) if mode in model.modes or dim in table.columns]
     columns = {mode: find_column(table, model.dims[mode]) for mode in modes}
     names = ["predicted"]
