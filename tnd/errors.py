@@ -2,7 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+_EXTRAS = {"netCDF4": "netcdf", "h5py": "hdf5", "hdf5plugin": "hdf5", "tifffile": "tiff"}
 
 
 class TndError(Exception):
@@ -25,12 +30,31 @@ class JobTimeoutError(TndError, TimeoutError):
     """A job has not ended in the time that was given to wait for it."""
 
 
+@contextmanager
+def as_input_error(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report a library's errors of these kinds as `problem`, followed by their own words."""
+    try:
+        yield
+    except TndError:
+        raise
+    except kinds as error:
+        raise InputError(f"{problem}: {error}") from error
+
+
 def install_command(extra: str) -> str:
     """It names the extra's libraries, since `tnd[extra]` would send an installer to a package index."""
     from importlib.metadata import requires
 
     wanted = [line for line in requires("tnd") or () if re.search(f"extra == ['\"]{extra}['\"]", line)]
     return f"pip install {' '.join(re.split('[<>=!~; ]', line)[0] for line in wanted)}"
+
+
+def library(module: str, path: object) -> Any:
+    """Import the optional library that the file at `path` needs, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{path} needs {module}: {install_command(_EXTRAS[module])}") from None
 
 
 def unknown_name(kind: str, name: object, known: Iterable[object]) -> InputError:

@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray as xr
 
-from tnd.engine.tensors import netcdf_writing, writing
+from tnd.engine.tensors import writing
 from tnd.labels.selection import by_labels
 from tnd.models.base import Model
 from tnd.models.decompositions.base import Decomposition, Truncatable
@@ -50,7 +50,7 @@ def write_model(model: Model, destination: Destination, options: Options) -> Mod
 
 
 def write_tensor(x: Any, destination: Destination, options: Options) -> xr.DataArray:
-    writing.write_tensor(as_labelled(x), destination, getattr(options, "chunks", None))
+    writing.write_zarr(as_labelled(x), destination, getattr(options, "chunks", None))
     return open_tensor(destination.path)
 
 
@@ -63,7 +63,7 @@ def write_reconstruction(model: Model, destination: Destination, options: Recons
     by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
     if (options.format or by_suffix) == "zarr":
         return write_tensor(x, guarded, options)
-    netcdf_writing.write_tensor(x, guarded, options.chunks)
+    writing.write_netcdf(x, guarded, options.chunks)
     return open_tensor(destination.path)
 
 

@@ -86,7 +86,7 @@ class Journal(Checkpoints):
         started = time.perf_counter()
         sums = compute()
         self._room = _room(array.values.nbytes)
-        self._keep(name, sums, time.perf_counter() - started)
+        self._keep(name, sums, time.perf_counter() - started, replaced=())
         return sums
 
     def condensed(self, array: OpenArray, asked: Any, compute: Callable[[], Sums]) -> Sums:
@@ -107,9 +107,7 @@ class Journal(Checkpoints):
     def _name(self, number: int, array: OpenArray, *asked: Any) -> str:
         return f"pass-{number}-{dask.base.tokenize(self._arrays.index(array.name), asked)}"
 
-    def _keep(
-        self, name: Callable[[], str], arrays: Sums, seconds: float, replaced: Sequence[str] = ()
-    ) -> None:
+    def _keep(self, name: Callable[[], str], arrays: Sums, seconds: float, replaced: Sequence[str]) -> None:
         """Save the arrays if that pays and there is room, in place of the files `replaced`."""
         nbytes = _nbytes(arrays)
         if not (replaced or self.is_due(seconds, nbytes)):
@@ -165,17 +163,12 @@ def _nbytes(arrays: Sums) -> int:
 
 def _room(data_bytes: float) -> float:
     configured = dask.config.get("tnd.checkpoint-space", None)
-    if configured is not None:
-        return parse_bytes(configured)
-    return max(_LEAST_ROOM, _SHARE_OF_DATA * data_bytes)
+    return max(_LEAST_ROOM, _SHARE_OF_DATA * data_bytes) if configured is None else parse_bytes(configured)
 
 
 _NONE = Checkpoints()
 _current: ContextVar[Checkpoints] = ContextVar("checkpoints", default=_NONE)
-
-
-def current() -> Checkpoints:
-    return _current.get()
+current = _current.get
 
 
 @contextmanager

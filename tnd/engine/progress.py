@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 
 from dask.utils import format_bytes
@@ -63,10 +63,7 @@ class ConsoleProgress(Progress):
 
 _SILENT = Progress()
 _current: ContextVar[Progress] = ContextVar("progress", default=_SILENT)
-
-
-def current() -> Progress:
-    return _current.get()
+current = _current.get
 
 
 @contextmanager
@@ -81,9 +78,5 @@ def reporting_to(progress: Progress) -> Iterator[None]:
 @contextmanager
 def show_progress() -> Iterator[None]:
     """Inside this block, work that takes over a second shows its progress on standard error."""
-    console = ConsoleProgress()
-    try:
-        with reporting_to(console):
-            yield
-    finally:
-        console.close()
+    with closing(ConsoleProgress()) as console, reporting_to(console):
+        yield

@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 from dask.array.utils import meta_from_array
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.storage.arrays.file_arrays import VariableArray
 from tnd.storage.arrays.labelled import check_values, default_dims
 from tnd.storage.arrays.readable import lazy_array
@@ -25,10 +25,9 @@ def _values(x: Any) -> np.ndarray | da.Array:
         if np.isnan(x.shape).any():
             raise InputError("the dask array has unknown chunk sizes; call compute_chunk_sizes() first")
         return x
-    try:
+    problem = f"cannot use a {type(x).__name__} as a dense tensor"
+    with as_input_error(problem, TypeError, ValueError, RuntimeError):
         return np.asarray(x)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot use a {type(x).__name__} as a dense tensor: {error}") from error
 
 
 def _is_loaded(variable: xr.Variable) -> bool:

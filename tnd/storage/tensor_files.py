@@ -54,9 +54,8 @@ def _is_remote_store(location: Location) -> bool:
 
 def _holds_files(location: Location) -> bool:
     """Whether it is a folder that can be listed, and no zarr store."""
-    return (
-        location.is_dir() and (isinstance(location, Path) or location.is_listable) and not is_zarr(location)
-    )  # type: ignore[arg-type]
+    is_listable = isinstance(location, Path) or location.is_listable
+    return is_listable and location.is_dir() and not is_zarr(location)
 
 
 def arrays_in(folder: Location) -> list[Location]:

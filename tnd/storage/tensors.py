@@ -88,8 +88,7 @@ def _open_by_format(file: Location, options: OpenDataOptions) -> xr.DataArray:
     if kind == "TIFF":
         # Positions count from each file's own start, so they cannot label the dim that joins files.
         restarting = {"t", "z", "y", "x"} & {options.concat_dim}
-        x = open_tiff(file, variable)
-        return x.drop_vars(restarting, errors="ignore") if restarting else x
+        return open_tiff(file, variable).drop_vars(restarting, errors="ignore")
     if kind == ".npz":
         return open_npz(file, variable, options.dim_names)
     if kind in (".npy", "image"):
@@ -106,7 +105,6 @@ def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.Data
     # Names go by position, so a known name in another place would mislabel the data.
     renamed = {old: new for old, new in zip(x.dims, dims, strict=True) if old != new}
     if moved := [new for new in renamed.values() if new in (*x.dims, *x.coords)]:
-        raise InputError(
-            f"{file} has the dims {x.dims}; dim_names renames them, and cannot move {moved[0]!r}"
-        )
+        advice = f"dim_names renames them, and cannot move {moved[0]!r}"
+        raise InputError(f"{file} has the dims {x.dims}; {advice}")
     return x.rename(renamed)

@@ -32,10 +32,8 @@ _PROGRESS_MARKS = 64
 def execute(data: Data, work: Pass, schedule: Schedule) -> Sums:
     if isinstance(data, da.Array) or schedule.resources.client is not None:
         return _execute_graph(data, work, schedule)
-
-    with _on_threads(
-        schedule, partial(_reader, data), partial(run_blocks, work, tile=schedule.tile)
-    ) as results:
+    run = partial(run_blocks, work, tile=schedule.tile)
+    with _on_threads(schedule, partial(_reader, data), run) as results:
         return accumulate(work.spec.totals, schedule.region, results)
 
 
@@ -214,9 +212,8 @@ def _gather(client: Any, graph: Graph, keys: list[Any]) -> list[Sums]:
             report.advance(marks[future.key])
         return client.gather(futures[: len(keys)])
     except KilledWorker as error:
-        raise ClusterError(
-            "workers keep dying on this pass; give them more memory, or see their logs"
-        ) from error
+        advice = "give them more memory, or see their logs"
+        raise ClusterError(f"workers keep dying on this pass; {advice}") from error
     finally:
         for future in futures:
             future.release()

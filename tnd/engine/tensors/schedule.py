@@ -3,7 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -100,10 +100,8 @@ class Schedule:
         for mode, cuts in enumerate(self._cuts(box)):
             if len(cuts) > 2 and (interim is None or mode in interim.modes):
                 low, middle, high = cuts[0], cuts[len(cuts) // 2], cuts[-1]
-                pair = tuple(
-                    (*box[:mode], side, *box[mode + 1 :])
-                    for side in (slice(low, middle), slice(middle, high))
-                )
+                sides = slice(low, middle), slice(middle, high)
+                pair = tuple((*box[:mode], side, *box[mode + 1 :]) for side in sides)
                 traffic = sum(self.total_bytes(half) + self.sent_bytes(half) for half in pair)
                 cost = (1 + traffic) * max(middle - low, high - middle) / (high - low)
                 best = min(best, (cost, pair), key=lambda candidate: candidate[0])
@@ -141,9 +139,8 @@ class Schedule:
         if self.spec.interim:
             pieces += 2 * self.spec.interim.nbytes(self.block, self.dtype)
         shared = (self.run_total_bytes + layout.cached_bytes) // self.resources.workers
-        sent = min(
-            sum(map(self.sent_bytes, self.all_runs)) // self.resources.workers, self.sent_bytes(self.region)
-        )
+        sent = sum(map(self.sent_bytes, self.all_runs)) // self.resources.workers
+        sent = min(sent, self.sent_bytes(self.region))
         return min(self.threads_each, len(self.all_runs)) * (reading + computing + pieces) + shared + sent
 
     @property
@@ -181,10 +178,8 @@ def _block_shape(layout: Layout, spec: PassSpec, limit: float, threads: int) -> 
     if layout.kind == "memory":
         can_cover = _SHORTEST_RUN * cells(layout.shape, spec.preferred) <= limit
         return slab(layout.shape, limit, {*spec.spanning, *(spec.preferred if can_cover else ())})
-    spanned = [
-        layout.shape[mode] if mode in spec.spanning else size
-        for mode, size in enumerate(layout.unit(2 * limit))
-    ]
+    unit = layout.unit(2 * limit)
+    spanned = [layout.shape[mode] if mode in spec.spanning else size for mode, size in enumerate(unit)]
     return grow(spanned, layout.shape, limit)
 
 
@@ -197,52 +192,35 @@ def schedule_pass(
     block: Shape | None = None,
 ) -> Schedule:
     """The fastest schedule that fits, or else the smallest. A given `block` reaches the kernel uncut."""
+    region = region or whole(layout.shape)
+    itemsize = dtype.itemsize if layout.kind == "memory" else layout.itemsize
+    runs = _RUNS_PER_THREAD * resources.threads
+
+    def within(limit: int) -> Schedule:
+        shape = block or _block_shape(layout, spec, limit / itemsize, resources.threads)
+        room = limit * _TILE_COPIES // (_TILE_COPIES + spec.scratch)
+        tile = block or slab(shape, max(1, room // dtype.itemsize), spec.spanning)
+        widest = Schedule(layout, spec, dtype, resources, shape, tile, runs, resources.threads_each, region)
+        return _narrowed(widest)
+
     limit = min(block_bytes(resources), _CACHED_BYTES if layout.kind == "memory" else BLOCK_BYTES)
-    within = partial(_schedule_within, layout, spec, dtype, resources, region, block)
     schedule = within(limit)
     # At a high rank a block's results outweigh it, and adding them up takes longer than computing them.
     while block is None and layout.kind != "graph" and schedule.result_ratio > 1:
         larger = within(limit := 2 * limit)
-        if (
-            not larger.fits
-            or larger.threads_each < schedule.threads_each
-            or larger.result_ratio > 0.9 * schedule.result_ratio
-        ):
+        is_affordable = larger.fits and larger.threads_each >= schedule.threads_each
+        if not is_affordable or larger.result_ratio > 0.9 * schedule.result_ratio:
             break
         schedule = larger
     return schedule
 
 
-def _schedule_within(
-    layout: Layout,
-    spec: PassSpec,
-    dtype: np.dtype,
-    resources: Resources,
-    region: Box | None,
-    block: Shape | None,
-    limit: int,
-) -> Schedule:
-    tile, itemsize = block, dtype.itemsize if layout.kind == "memory" else layout.itemsize
-    block = block or _block_shape(layout, spec, limit / itemsize, resources.threads)
-    room = limit * _TILE_COPIES // (_TILE_COPIES + spec.scratch)
-    tile = tile or slab(block, max(1, room // dtype.itemsize), spec.spanning)
-    runs = _RUNS_PER_THREAD * resources.threads
-    schedule = Schedule(
-        layout,
-        spec,
-        dtype,
-        resources,
-        block,
-        tile,
-        runs,
-        resources.threads_each,
-        region or whole(layout.shape),
-    )
+def _narrowed(schedule: Schedule) -> Schedule:
+    """With fewer runs, and then fewer threads, until it fits."""
+    resources = schedule.resources
     # More runs even out the load, but each repeats some of the totals.
-    while schedule.run_count > resources.threads and (
-        not schedule.fits
-        or schedule.run_total_bytes > schedule.total_bytes(schedule.region) + layout.nbytes / 16
-    ):
+    most = schedule.total_bytes(schedule.region) + schedule.layout.nbytes / 16
+    while schedule.run_count > resources.threads and (not schedule.fits or schedule.run_total_bytes > most):
         schedule = replace(schedule, run_count=schedule.run_count // 2)
     while resources.client is None and schedule.threads_each > 1 and not schedule.fits:
         threads = schedule.threads_each // 2

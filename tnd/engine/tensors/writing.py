@@ -1,16 +1,17 @@
-"""Writes a tensor to zarr in bounded memory, with each task writing whole chunks."""
+"""Writes a tensor to zarr or NetCDF in bounded memory."""
 
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
 
-from tnd.budget import Resources, thread_resources
+from tnd.budget import Resources, memory_budget, thread_resources
 from tnd.cluster.resources import current_resources
 from tnd.engine import progress
 from tnd.engine.passes import Pass, PassSpec, Sums, position
@@ -18,31 +19,50 @@ from tnd.engine.tensors import execution
 from tnd.engine.tensors.cache import layout_of
 from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
-from tnd.kernels.boxes import Box, Shape, grow
+from tnd.kernels.boxes import Box, Shape, grow, slab
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
+from tnd.storage.formats import netcdf_output
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
 from tnd.storage.output.unfinished import is_resumable, unfinished
 
 _CHUNK_BYTES = 16 * 2**20
+_COPIES = 8  # of a slab of NetCDF, while it is computed and written
 _LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
+
+Chunks = Sequence[int] | Mapping[str, int] | None
 
 log = logging.getLogger("tnd")
 
 
-def write_tensor(
-    x: xr.DataArray, destination: Destination, chunks: Sequence[int] | Mapping[str, int] | None = None
-) -> None:
+def write_netcdf(x: xr.DataArray, destination: Destination, chunks: Chunks = None) -> None:
+    """One process writes, since the format allows no more."""
+    data = OpenArray.of(x).data
+    limit = min(_CHUNK_BYTES, memory_budget() // _COPIES) / x.dtype.itemsize
+    chunk = None if chunks is None else chunk_shape(layout_of(data), x.dims, chunks)
+    step = grow(chunk, x.shape, limit) if chunk else slab(x.shape, limit)
+
+    def read(box: Box) -> np.ndarray:
+        values = np.asarray(data[box])
+        progress.current().advance(values.nbytes)
+        return values
+
+    progress.current().begin("writing", x.nbytes)
+    netcdf_output.write_netcdf(x, _variable_name(x), destination, step, read, chunk)
+
+
+def write_zarr(x: xr.DataArray, destination: Destination, chunks: Chunks = None) -> None:
+    """Each task writes whole chunks."""
     data = OpenArray.of(x).data
     layout = layout_of(data)
     resources = thread_resources() if isinstance(data, np.ndarray) else current_resources()
-    chunk = chunk_shape(layout, [str(dim) for dim in x.dims], chunks)
+    chunk = chunk_shape(layout, x.dims, chunks)
     schedule = _schedule(layout, chunk, data.dtype, resources)
     require_room(schedule)
-    variable = variable_name(x)
+    name = _variable_name(x)
 
     def write(array: Location, written: np.ndarray | None = None) -> None:
         progress.current().begin("writing", layout.nbytes)
@@ -51,11 +71,9 @@ def write_tensor(
         execution.execute(source, work, schedule)
 
     def store(fill: Callable[[Location], None]) -> None:
+        record, dataset = {"variable": name, "name": x.name}, x.to_dataset(name=name)
         with destination.staged_store() as staging:
-            record, dataset = {"variable": variable, "name": x.name}, x.to_dataset(name=variable)
-            saved.write(
-                staging, dataset, "tensor", record, {variable: chunk}, lambda _: fill(staging / variable)
-            )
+            saved.write(staging, dataset, "tensor", record, {name: chunk}, lambda _: fill(staging / name))
 
     if not (x.ndim and is_resumable(data)):
         store(write)
@@ -86,21 +104,21 @@ class _Remaining(Readable):
         return self._source.read(box)
 
 
-def variable_name(x: xr.DataArray) -> str:
+def _variable_name(x: xr.DataArray) -> str:
     variable = x.name if isinstance(x.name, str) and x.name.isidentifier() else "values"
     while variable in x.coords or variable in x.dims:
         variable += "_"
     return variable
 
 
-def chunk_shape(layout: Layout, dims: list[str], chunks: Sequence[int] | Mapping[str, int] | None) -> Shape:
+def chunk_shape(layout: Layout, dims: Sequence[Any], chunks: Chunks) -> Shape:
     """By default, the source's own chunks merged up to a good size, so that each is read once."""
     limit = _CHUNK_BYTES // layout.itemsize
     unit = list(layout.unit(2 * limit)) if layout.units else [1] * len(dims)
     while math.prod(unit) > 2 * limit:
         longest = unit.index(max(unit))
         unit[longest] = math.ceil(unit[longest] / 2)
-    sizes = dict(zip(dims, grow(unit, layout.shape, limit, evenly=True), strict=True))
+    sizes = dict(zip(map(str, dims), grow(unit, layout.shape, limit, evenly=True), strict=True))
     if isinstance(chunks, Mapping):
         for dim in chunks.keys() - sizes.keys():
             raise unknown_name("dim", dim, dims)

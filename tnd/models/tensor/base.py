@@ -205,12 +205,12 @@ class TensorModel(Model):
         chunks: Sequence[int] | Mapping[str, int] | None = None,
     ) -> None:
         """Write the reconstruction as NetCDF-4, in bounded memory."""
-        from tnd.engine.tensors.netcdf_writing import write_tensor
+        from tnd.engine.tensors.writing import write_netcdf
         from tnd.storage.formats.netcdf_output import is_own_tensor
 
         options = WriteOptions.parse({"chunks": chunks})
         destination = self.sparing_inputs(Destination(path, "tensor", overwrite, replaceable=is_own_tensor))
-        write_tensor(self.reconstruct(), destination, options.chunks)
+        write_netcdf(self.reconstruct(), destination, options.chunks)
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
         arrays = [self._labelled(number) for number in range(len(self.parts))]

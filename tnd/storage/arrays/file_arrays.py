@@ -9,17 +9,11 @@ from typing import IO, NamedTuple
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import as_input_error
 from tnd.kernels.boxes import Box, Shape, extent, split, whole, within
+from tnd.storage.arrays import readable
 from tnd.storage.arrays.chunks.fetching import REQUEST_BYTES, ByteRange, fetch
-from tnd.storage.arrays.readable import (
-    RUN_BYTES,
-    FillingReadable,
-    Readable,
-    contiguous_unit,
-    copy_into,
-    native,
-)
+from tnd.storage.arrays.readable import FillingReadable, Readable, contiguous_unit, copy_into, native
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.url_store import UrlStore
 from tnd.storage.files.urls import Url
@@ -57,21 +51,20 @@ class RawArray(FillingReadable):
         shape, fortran, dtype = self._header
         if fortran:
             box, out, shape = box[::-1], out.T, shape[::-1]
-        try:
+        problem = f"cannot read {self.path}, which may have changed meanwhile"
+        with as_input_error(problem, OSError, ValueError, EOFError):
             if isinstance(file, Path):
                 # Mapped anew for each read: pages of a lasting map would count as the worker's memory.
                 copy_into(out, np.asarray(np.memmap(file, dtype, "r", self._start, shape))[box])
             else:
                 self._request(file, box, out, shape)
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {self.path}, which may have changed meanwhile: {error}") from error
 
     def _request(self, url: Url, box: Box, out: np.ndarray, shape: Shape) -> None:
         """Read from a server, in runs that span the last modes, where those are short or wanted whole."""
         dtype = self._header.dtype
         sizes = [math.prod(shape[mode + 1 :]) * dtype.itemsize for mode in range(self.ndim)]
-        mode = next(mode for mode, size in enumerate(sizes) if size <= RUN_BYTES)
-        step = (*[1] * mode, 4 * RUN_BYTES // sizes[mode], *shape[mode + 1 :])
+        mode = next(mode for mode, size in enumerate(sizes) if size <= readable.RUN_BYTES)
+        step = (*[1] * mode, 4 * readable.RUN_BYTES // sizes[mode], *shape[mode + 1 :])
         parts = list(split(box, step))
         ranges = []
         for part in parts:
@@ -108,12 +101,10 @@ class VariableArray(Readable):
     def __init__(self, variable: xr.Variable, path: str | None) -> None:
         self.variable, self.path = variable, path
         self.shape, self.dtype = variable.shape, native(variable.dtype)
-
-    @property
-    def units(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
-        if chunks := self.variable.encoding.get("preferred_chunks"):
-            return (tuple(int(np.max(chunks.get(dim, 1))) for dim in self.variable.dims),)
-        return (contiguous_unit(self.shape, self.dtype),)
+        if chunks := variable.encoding.get("preferred_chunks"):
+            self.units = (tuple(int(np.max(chunks.get(dim, 1))) for dim in variable.dims),)
+        else:
+            self.units = (contiguous_unit(self.shape, self.dtype),)
 
     def read(self, box: Box) -> np.ndarray:
         return np.asarray(self.variable[box].values, self.dtype)

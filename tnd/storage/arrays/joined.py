@@ -29,6 +29,7 @@ class JoinedArray(FillingReadable):
     def __init__(self, parts: Sequence[Readable], mode: int, stacked: bool) -> None:
         self._parts, self._mode, self._stacked = parts, mode, stacked
         self.path = parts[0].path
+        self.paths = tuple(path for part in parts for path in part.paths)
         lead = (1,) * stacked
         shapes = [lead + part.shape for part in parts]
         self._starts = [0, *accumulate(shape[mode] for shape in shapes)]
@@ -37,10 +38,6 @@ class JoinedArray(FillingReadable):
         units = [lead + unit for unit in max(parts, key=lambda part: np.prod(part.units[-1])).units]
         # Blocks that span the other dims open the fewest files.
         self.units = (_replaced(self.shape, mode, min(units[0][mode], self.shape[mode])), *units)
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return tuple(path for part in self._parts for path in part.paths)
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
         side, starts = box[self._mode], self._starts
@@ -56,10 +53,8 @@ class JoinedArray(FillingReadable):
                 target[...] = part.read(inner[self._stacked :])
 
     def storage(self) -> dict[str, Any]:
-        return {"files": len(self._parts), "absent_chunks": self.absent_chunks() or None}
-
-    def absent_chunks(self) -> int:
-        return sum(part.absent_chunks() for part in self._parts)
+        absent = sum(part.absent_chunks() for part in self._parts)
+        return {"files": len(self._parts), "absent_chunks": absent or None}
 
 
 def _replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
@@ -152,9 +147,8 @@ def _require_same_grid(first: FileTensor, other: FileTensor, dim: Hashable) -> N
     a, b = first.x, other.x
 
     def differ(what: str, found: object, expected: object) -> InputError:
-        return InputError(
-            f"the grids differ: {what} is {found} in {other.file}, but {expected} in {first.file}"
-        )
+        values = f"{found} in {other.file}, but {expected} in {first.file}"
+        return InputError(f"the grids differ: {what} is {values}")
 
     for name in a.dims:
         if name != dim and a.sizes[name] != b.sizes[name]:
@@ -178,10 +172,7 @@ def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
     if dim not in pieces[0].x.coords:
         return pieces
     labels = [x.coords.variables[dim].values.ravel() for _, x in pieces]
-    kinds = [
-        getattr(each[0], "calendar", "number" if each.dtype.kind in "iuf" else each.dtype.kind)
-        for each in labels
-    ]
+    kinds = [getattr(a[0], "calendar", "number" if a.dtype.kind in "iuf" else a.dtype.kind) for a in labels]
     seen: dict[Any, str] = {}
     advice = "; leave one out, or join along another dim with concat_dim"
     for (file, _), each, kind in zip(pieces, labels, kinds, strict=True):
@@ -215,9 +206,7 @@ def _coordinates(pieces: list[FileTensor], dim: Hashable) -> dict[Hashable, xr.V
         if len(found) < len(pieces):
             continue
         if not coordinate.ndim and (name == dim or not all(_same(coordinate, each) for each in found)):
-            found = [
-                each.set_dims({dim: p.x.sizes.get(dim, 1)}) for each, p in zip(found, pieces, strict=True)
-            ]
+            found = [v.set_dims({dim: p.x.sizes.get(dim, 1)}) for v, p in zip(found, pieces, strict=True)]
         joined[name] = xr.Variable.concat(found, dim) if dim in found[0].dims else found[0]
     if dim not in first.dims and dim not in joined:
         names = [PurePath(file).name for file, _ in pieces]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.errors import InputError, unknown_name
+from tnd.errors import InputError, as_input_error, unknown_name
 from tnd.storage.arrays.readable import Readable, lazy_array
 
 
@@ -74,10 +74,8 @@ def labelled(
     check_values(values.shape, values.dtype, dims, name or str(values.path))
     coords = _coordinates(raw, dict(zip(dims, values.shape, strict=True)), name) if raw is not None else None
     attrs = {key: value for key, value in (attrs or {}).items() if key != "coordinates"}
-    try:
+    with as_input_error(f"{name} and its coordinates do not fit together", ValueError):
         x = xr.DataArray(lazy_array(values), coords, dims, attrs=attrs)
-    except ValueError as error:
-        raise InputError(f"{name} and its coordinates do not fit together: {error}") from error
     x.name = name
     return x
 
@@ -89,11 +87,10 @@ def _coordinates(raw: xr.Dataset, sizes: dict[Hashable, int], name: str | None) 
         for key, variable in raw.variables.items()
         if key in named and key != name and (set(variable.dims) <= set(sizes) or variable.dtype == "S1")
     }
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", xr.SerializationWarning)  # such as a NaN fill on integers
-            decoded = xr.decode_cf(xr.Dataset(chosen))
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"cannot decode the coordinates of {name}: {error}") from error
+    with (
+        as_input_error(f"cannot decode the coordinates of {name}", ValueError, OverflowError),
+        warnings.catch_warnings(action="ignore", category=xr.SerializationWarning),
+    ):
+        decoded = xr.decode_cf(xr.Dataset(chosen))  # it warns of such things as a NaN fill on integers
     fitting = {key: item for key, item in decoded.variables.items() if set(item.dims) <= set(sizes)}
     return xr.Dataset(coords=fitting).load().drop_encoding().coords

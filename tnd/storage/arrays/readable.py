@@ -3,6 +3,7 @@
 import math
 import uuid
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import dask
@@ -39,9 +40,9 @@ class Readable(ABC):
     #: Set where the values depend on nothing but files, so that an ingest of them can resume.
     provenance: Provenance | None = None
 
-    @property
+    @cached_property
     def paths(self) -> tuple[str, ...]:
-        """All files and stores that are read."""
+        """All files and stores that are read. An array that reads several assigns this."""
         return (self.path,) if self.path else ()
 
     @property
@@ -60,7 +61,7 @@ class Readable(ABC):
 
     def absent_chunks(self) -> int:
         """How many chunks are not stored, and so read as the fill value."""
-        return 0
+        return self.storage().get("absent_chunks") or 0
 
     def __getitem__(self, key: Any) -> np.ndarray:
         # dask folds a later selection into this call; read only the box around it.

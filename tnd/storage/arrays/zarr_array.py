@@ -23,9 +23,7 @@ from tnd.storage.arrays.readable import contiguous_unit, native
 
 #: Codecs of format 3 that numcodecs decodes without their settings, and those that are its own.
 _STANDARD = {"zstd", "gzip", "blosc", "crc32c"}
-_NUMCODECS = {
-    f"numcodecs.{name}" for name in ("blosc", "bz2", "gzip", "lz4", "lzma", "shuffle", "zlib", "zstd")
-}
+_NUMCODECS = {f"numcodecs.{n}" for n in ("blosc", "bz2", "gzip", "lz4", "lzma", "shuffle", "zlib", "zstd")}
 #: The offset of an absent chunk in the index of a shard.
 _ABSENT = 2**64 - 1
 #: Codecs make no chunk larger than this many times its values, plus these bytes.
@@ -87,9 +85,12 @@ class ZarrArray(ChunkedArray):
         if self.array.shards:
             self._sharding = codecs[0]["configuration"]
             codecs = self._sharding["codecs"]
-            self._index_coding = self._find_index_coding()
-            if self._index_coding is None:
+            # A shard's index holds the offset and size of each chunk, and usually a checksum.
+            shape = (*chunk_grid(self.units[0], self.chunks), 2)
+            index = _coding(shape, np.dtype(np.uint64), self._sharding["index_codecs"])
+            if index is None or index.codecs not in ([], [{"id": "crc32c"}]):
                 return None
+            self._index_coding = index
         return _coding(self.chunks, self.dtype, codecs)
 
     def storage(self) -> dict[str, Any]:
@@ -109,14 +110,11 @@ class ZarrArray(ChunkedArray):
 
     def read_by_library(self, box: Box) -> np.ndarray:
         if self._index_coding:
-            self._require_whole_shards(box)
+            # zarr takes a chunk past the end of its shard for absent, so read each shard's last wanted byte.
+            ranges = sorted(filter(None, self.ranges(chunks_in(box, self.chunks))))
+            ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in ranges}
+            deque(fetch(self.store, list(ends.values())), 0)
         return np.asarray(self.array[box])
-
-    def _require_whole_shards(self, box: Box) -> None:
-        """zarr takes a chunk that lies past the end of its shard, and an empty shard, for absent."""
-        ranges = sorted(filter(None, self.ranges(chunks_in(box, self.chunks))))
-        ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in ranges}
-        deque(fetch(self.store, list(ends.values())), 0)
 
     def fill_value(self, index: Shape) -> Any:
         if self.complete:
@@ -137,13 +135,6 @@ class ZarrArray(ChunkedArray):
                 for number, (start, size) in zip(numbers, entries, strict=False):
                     ranges[number] = None if start == _ABSENT else ByteRange(key, start, size)
         return ranges
-
-    def _find_index_coding(self) -> Coding | None:
-        """A shard's index holds the offset and size of each chunk, and usually a checksum."""
-        shape = (*chunk_grid(self.units[0], self.chunks), 2)
-        coding = _coding(shape, np.dtype(np.uint64), self._sharding["index_codecs"])
-        is_usual = coding and coding.codecs in ([], [{"id": "crc32c"}])
-        return coding if is_usual else None
 
     def _range_of_index(self, key: str) -> ByteRange:
         coding = self._index_coding

@@ -38,15 +38,11 @@ def resolved(location: Location) -> Location:
 
 def overlap(first: Location, second: Location) -> bool:
     """Whether the two are the same, or one lies in the other. The second may be a pattern."""
-    if is_pattern(second):
-        return would_match(second, first) or any(_nested(first, found) for found in matches(second))
-    return _nested(first, second)
+    return would_match(second, first) or any(_nested(first, found) for found in matches(second))
 
 
 def _nested(first: Location, second: Location) -> bool:
-    one, other = (
-        f"{resolved(location)}".rstrip(os.sep).replace(os.sep, "/") + "/" for location in (first, second)
-    )
+    one, other = (f"{resolved(each)}".rstrip(os.sep).replace(os.sep, "/") + "/" for each in (first, second))
     return one.startswith(other) or other.startswith(one)
 
 

@@ -17,23 +17,17 @@ def zarr_store(location: Path | Url | Store) -> Path | Store:
     return UrlStore(location) if isinstance(location, Url) else location
 
 
-def _tuning(filesystem: Any) -> dict[str, Any]:
-    """Options for s3fs. Left alone, it asks for each chunk's size first, and opens only ten connections."""
-    if "s3" not in filesystem.protocol:
-        return {}
-    return {
-        "max_concurrency": 1,
-        "config_kwargs": {"max_pool_connections": CONNECTIONS, **filesystem.config_kwargs},
-    }
-
-
 class UrlStore(FsspecStore):
     """It retries through transient errors, and is pickled as its URL: each worker finds its credentials."""
 
     def __init__(self, url: Url, read_only: bool = False) -> None:
         filesystem, path = url.filesystem()
-        if filesystem.async_impl:
-            filesystem = url.filesystem(asynchronous=True, **_tuning(filesystem))[0]
+        if "s3" in filesystem.protocol:
+            # Left alone, s3fs asks for each chunk's size first, and opens only ten connections.
+            pool = {"max_pool_connections": CONNECTIONS, **filesystem.config_kwargs}
+            filesystem, _ = url.filesystem(asynchronous=True, max_concurrency=1, config_kwargs=pool)
+        elif filesystem.async_impl:
+            filesystem, _ = url.filesystem(asynchronous=True)
         else:
             filesystem = AsyncFileSystemWrapper(filesystem, asynchronous=True)
         super().__init__(filesystem, read_only, path)

@@ -28,7 +28,6 @@ _MAX_QUEUED = 1024
 _BUFFER_BYTES = 256 * 2**10
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
 
-
 _lookups: ContextVar[dict[Any, Any] | None] = ContextVar("lookups", default=None)
 
 

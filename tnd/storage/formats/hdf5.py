@@ -2,21 +2,19 @@
 
 import math
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, library
 from tnd.kernels.boxes import Box, extent
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.labelled import default_dims, labelled, only_array
 from tnd.storage.arrays.readable import Readable, contiguous_unit, native
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import marks_missing, unpack
-from tnd.storage.formats.extras import library
 from tnd.storage.formats.hdf5_file import direct_reader, filters_of, opened, unwritten_chunks
 
 _FIRST_PLUGIN = 256  # filters with lower numbers are HDF5's own
@@ -36,18 +34,15 @@ class Hdf5Array(Readable):
         self._file, self._name, self.path = path, name, str(path)
         self.shape, self.dtype, self._chunks = dataset.shape, native(dataset.dtype), dataset.chunks
         self.units = (self._chunks or contiguous_unit(self.shape, self.dtype),)
-        self._linked = _linked_files(dataset) if isinstance(path, Path) else []
+        linked = _linked_files(dataset) if isinstance(path, Path) else []
+        self.paths = tuple(dict.fromkeys([str(path), *linked]))
         self._needs_plugin = any(code >= _FIRST_PLUGIN and code != _LZF for code in filters_of(dataset))
         if self._needs_plugin:
             library("hdf5plugin", path)
 
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([str(self._file), *self._linked]))
-
     def read(self, box: Box) -> np.ndarray:
         if self._needs_plugin:
-            import_module("hdf5plugin")
+            library("hdf5plugin", self.path)
         out = np.empty(extent(box), self.dtype)
         # Without room for one chunk, HDF5 reads an uncompressed one row by row.
         with opened(self._file, math.prod(self.units[0]) * self.dtype.itemsize) as file:
@@ -55,13 +50,10 @@ class Hdf5Array(Readable):
         return out
 
     def storage(self) -> dict[str, Any]:
-        return {"chunks": self._chunks, "absent_chunks": self.absent_chunks()} if self._chunks else {}
-
-    def absent_chunks(self) -> int:
         if not self._chunks:
-            return 0
+            return {}
         with opened(self._file) as file:
-            return unwritten_chunks(file[self._name])
+            return {"chunks": self._chunks, "absent_chunks": unwritten_chunks(file[self._name])}
 
 
 def _linked_files(dataset: Any) -> list[str]:

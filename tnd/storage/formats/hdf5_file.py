@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from zarr.storage import LocalStore
 
-from tnd.errors import InputError
+from tnd.errors import as_input_error, library
 from tnd.kernels.boxes import Box, Shape
 from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid
 from tnd.storage.arrays.chunks.decoding import Coding
@@ -19,7 +19,6 @@ from tnd.storage.arrays.file_arrays import NpyHeader, RawArray
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import UrlStore
-from tnd.storage.formats.extras import library
 
 _DEFLATE, _SHUFFLE = 1, 2
 
@@ -27,12 +26,9 @@ _DEFLATE, _SHUFFLE = 1, 2
 @contextmanager
 def opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
     h5py = library("h5py", path)
-    try:
-        with ExitStack() as stack:
-            source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
-            yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
-    except (OSError, RuntimeError, KeyError) as error:
-        raise InputError(f"cannot read {path} as HDF5: {error}") from error
+    with as_input_error(f"cannot read {path} as HDF5", OSError, RuntimeError, KeyError), ExitStack() as stack:
+        source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
+        yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
 
 
 def filters_of(dataset: Any) -> list[int]:
@@ -125,6 +121,3 @@ class Hdf5Chunks(ChunkedArray):
 
     def storage(self) -> dict[str, Any]:
         return self._by_library.storage()
-
-    def absent_chunks(self) -> int:
-        return self._by_library.absent_chunks()

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.kernels.boxes import Box
 from tnd.storage.arrays.labelled import labelled, require_no_variable
 from tnd.storage.arrays.readable import Readable
@@ -24,15 +24,12 @@ class _Pixels(Readable):
 def _decode(path: Location) -> np.ndarray:
     from PIL import Image, ImageOps
 
-    try:
-        with path.open("rb") as file, Image.open(file) as stored:
-            if getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's own previews
-                raise InputError(f"{path} is an animation; save one frame of it")
-            image = ImageOps.exif_transpose(stored)
-    except InputError:
-        raise
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read {path} as an image: {error}") from error
+    errors = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+    with as_input_error(f"cannot read {path} as an image", *errors), path.open("rb") as file:
+        stored = Image.open(file)
+        if getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's own previews
+            raise InputError(f"{path} is an animation; save one frame of it")
+        image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):
         return np.asarray(image, np.float32) / 65535
     is_grey = image.mode in ("1", "L", "LA")

@@ -1,6 +1,7 @@
 """NetCDF files."""
 
 import math
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import xarray as xr
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
-from tnd.errors import InputError, install_command
+from tnd.errors import InputError, as_input_error, install_command, library
 from tnd.kernels.boxes import Box
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.file_arrays import VariableArray
@@ -17,7 +18,6 @@ from tnd.storage.arrays.labelled import labelled, only_variable
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import unpack
-from tnd.storage.formats.extras import library
 from tnd.storage.formats.hdf5_file import direct_reader, is_partly_written, opened
 
 _UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
@@ -34,16 +34,16 @@ class NetcdfArray(Readable):
     def read(self, box: Box) -> np.ndarray:
         import netCDF4
 
-        try:
-            # The C library is not thread-safe, so this must be the lock that xarray takes too.
-            with NETCDF4_PYTHON_LOCK, netCDF4.Dataset(self.path) as file:  # type: ignore[arg-type]
-                variable = file[self._name]
-                variable.set_auto_maskandscale(False)
-                if isinstance(variable.chunking(), list):
-                    variable.set_var_chunk_cache(size=math.prod(self.units[0]) * self.dtype.itemsize)
-                return np.asarray(variable[box], self.dtype)
-        except (OSError, RuntimeError, IndexError) as error:
-            raise InputError(f"cannot read {self._name} from {self.path}: {error}") from error
+        with (
+            as_input_error(f"cannot read {self._name} from {self.path}", OSError, RuntimeError, IndexError),
+            NETCDF4_PYTHON_LOCK,  # the C library is not thread-safe, and xarray takes this lock too
+            netCDF4.Dataset(self.path) as file,  # type: ignore[arg-type]
+        ):
+            variable = file[self._name]
+            variable.set_auto_maskandscale(False)
+            if isinstance(variable.chunking(), list):
+                variable.set_var_chunk_cache(size=math.prod(self.units[0]) * self.dtype.itemsize)
+            return np.asarray(variable[box], self.dtype)
 
 
 def source_and_engine(path: Location) -> tuple[Any, str]:
@@ -62,11 +62,9 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
     default_fills = library("netCDF4", path).default_fillvals
     group, _, name = (variable or "").rpartition("/")
     source, engine = source_and_engine(path)
-    try:
+    with as_input_error(f"cannot read {path} as NetCDF", OSError, ValueError):
         raw = xr.open_dataset(source, engine=engine, group=group or None, **_UNDECODED)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path} as NetCDF: {error}") from error
-    try:
+    with raw if isinstance(path, Path) else nullcontext():  # at a URL, the values are read through it
         name = only_variable(raw, name or None, path)
         stored = raw.variables[name]
         attrs = dict(stored.attrs)
@@ -87,9 +85,6 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
             # Cells that were never written hold the library's default, which no attribute announces.
             attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
         return labelled(unpack(values, attrs, reading), stored.dims, name, attrs, raw)
-    finally:
-        if isinstance(path, Path):
-            raw.close()
 
 
 def _require_whole(path: Path, raw: xr.Dataset) -> None:

@@ -8,21 +8,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error, library
 from tnd.kernels.boxes import Box, Shape, split, whole
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf import valid_range
-from tnd.storage.formats.extras import library
 from tnd.storage.formats.netcdf import source_and_engine
 from tnd.storage.output import encoding, saved
 from tnd.storage.output.destination import Destination, is_own_output
 
 SUFFIXES = (".nc", ".nc4", ".cdf")
 
-# They describe the input's values, often in packed units, and readers would mask cells by them.
-_OF_THE_INPUT = {*valid_range.ATTRIBUTES, "actual_range"}
-# They name variables that are not written.
-_REFERENCES = {"ancillary_variables", "cell_measures", "formula_terms"}
+# Ranges describe the input's values, often in packed units, and readers would mask cells by them.
+# The others name variables that are not written.
+_DROPPED = {*valid_range.ATTRIBUTES, "actual_range", "ancillary_variables", "cell_measures", "formula_terms"}
 
 
 def is_own_tensor(path: Location, kind: str) -> bool:
@@ -48,11 +46,7 @@ def _attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
             return value
         return json.dumps(encoding.to_json(value))
 
-    return {
-        key: held(value)
-        for key, value in attrs.items()
-        if key not in _OF_THE_INPUT | _REFERENCES and not key.startswith("_")
-    }
+    return {key: held(value) for key, value in attrs.items() if not (key in _DROPPED or key.startswith("_"))}
 
 
 def _plain(x: xr.DataArray, name: str) -> xr.Dataset:
@@ -84,19 +78,18 @@ def write_netcdf(
     labels = plain.drop_vars(name)
     others = [str(key) for key in plain.coords if key not in plain.dims]
     marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
-    with destination.staged() as staging:
-        try:
-            unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
-            labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)
-            with netcdf.Dataset(staging, "a") as file:
-                for dim in (dim for dim in x.dims if dim not in file.dimensions):
-                    file.createDimension(dim, x.sizes[dim])
-                file.set_fill_off()  # every cell is written, so filling first would write the file twice
-                values = file.createVariable(name, x.dtype, x.dims, chunksizes=chunk, fill_value=np.nan)
-                values.setncatts(plain[name].attrs | ({"coordinates": " ".join(others)} if others else {}))
-                values.set_auto_maskandscale(False)
-                for box in split(whole(x.shape), step):
-                    values[box] = read(box)
-                file.setncattr(saved.MARKER, json.dumps(marker))
-        except (RuntimeError, AttributeError) as error:  # how netCDF4 reports a bad name or a full disk
-            raise InputError(f"cannot write {destination.location} as NetCDF: {error}") from error
+    problem = f"cannot write {destination.location} as NetCDF"
+    # These errors are how netCDF4 reports a bad name or a full disk.
+    with destination.staged() as staging, as_input_error(problem, RuntimeError, AttributeError):
+        unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
+        labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)
+        with netcdf.Dataset(staging, "a") as file:
+            for dim in (dim for dim in x.dims if dim not in file.dimensions):
+                file.createDimension(dim, x.sizes[dim])
+            file.set_fill_off()  # every cell is written, so filling first would write the file twice
+            values = file.createVariable(name, x.dtype, x.dims, chunksizes=chunk, fill_value=np.nan)
+            values.setncatts(plain[name].attrs | ({"coordinates": " ".join(others)} if others else {}))
+            values.set_auto_maskandscale(False)
+            for box in split(whole(x.shape), step):
+                values[box] = read(box)
+            file.setncattr(saved.MARKER, json.dumps(marker))

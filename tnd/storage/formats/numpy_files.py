@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import as_input_error
 from tnd.kernels.boxes import Box
 from tnd.storage.arrays.file_arrays import NpyArray, NpyHeader, read_npy_header
 from tnd.storage.arrays.labelled import check_values, default_dims, labelled, only_array, require_no_variable
@@ -26,13 +26,9 @@ _LARGEST_WHOLE = 16 * 2**20
 
 @contextmanager
 def _opened(path: Location) -> Iterator[zipfile.ZipFile]:
-    try:
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
-        raise InputError(f"cannot read {path} as .npz: {error}") from error
+    errors = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError)
+    with as_input_error(f"cannot read {path} as .npz", *errors), path.open("rb") as file:
+        yield zipfile.ZipFile(file)
 
 
 def _load(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -75,10 +71,8 @@ def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHead
 
 def open_npy(path: Location, variable: str | None) -> xr.DataArray:
     require_no_variable(variable, path)
-    try:
+    with as_input_error(f"cannot read {path} as an array of numbers", OSError, ValueError, EOFError):
         stored = NpyArray(path)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read {path} as an array of numbers: {error}") from error
     return labelled(stored, default_dims(stored.ndim))
 
 

@@ -17,14 +17,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError, install_command
+from tnd.errors import InputError, install_command, library
 from tnd.kernels.boxes import Box, Shape, extent, split, within
 from tnd.storage.arrays.chunks.array import chunk_grid
 from tnd.storage.arrays.labelled import labelled, only_array
 from tnd.storage.arrays.readable import Readable, contiguous_unit, native
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import unpack
-from tnd.storage.formats.extras import library
 
 _AXES = {"S": "sample", "I": "page", "Q": "page"}
 
@@ -80,6 +79,7 @@ class TiffArray(Readable):
 
     def __init__(self, path: Location, shape: Shape, planes: list[_Plane], keyframe: Any) -> None:
         self.path, self.shape, self._planes = str(path), shape, planes
+        self.paths = tuple(dict.fromkeys([str(path), *map(str, dict.fromkeys(p.file for p in planes))]))
         self._stored = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
         self.dtype, self._plane = native(self._stored), tuple(keyframe.shaped)
         tiled = (keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth)
@@ -92,19 +92,14 @@ class TiffArray(Readable):
         self._outer = [mode for mode in long if mode not in self._modes.values()]
         fitting = [shape[mode] for mode in self._modes.values()] == [self._plane[a] for a in reversed(inner)]
         if not fitting or math.prod(shape) != len(planes) * math.prod(self._plane):
-            raise InputError(
-                f"{path} has {len(planes)} planes of {keyframe.shape}, which do not make {shape}"
-            )
+            found = f"{len(planes)} planes of {keyframe.shape}"
+            raise InputError(f"{path} has {found}, which do not make {shape}")
         smallest = contiguous_unit(self._plane, self.dtype) if planes[0].keyframe is None else self._segment
         self.units = (self._in_modes(self._plane), self._in_modes(tuple(map(min, smallest, self._plane))))
 
     def _in_modes(self, sizes: Shape) -> Shape:
         by_mode = {mode: sizes[axis] for axis, mode in self._modes.items()}
         return tuple(by_mode.get(mode, 1) for mode in range(self.ndim))
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([str(self.path), *map(str, dict.fromkeys(p.file for p in self._planes))]))
 
     def read(self, box: Box) -> np.ndarray:
         part = tuple(box[self._modes[axis]] if axis in self._modes else slice(0, 1) for axis in range(5))
@@ -180,9 +175,8 @@ def _planes(path: Location, tiff: Any, series: Any) -> Iterator[_Plane]:
             yield _Plane(file, None, int(offsets[0]))
         else:
             is_alike = page.parent is keyframe.parent and page.hash == keyframe.hash
-            yield _Plane(
-                file, (keyframe if is_alike else page.keyframe).offset, offsets, counts, page.jpegtables
-            )
+            described = keyframe if is_alike else page.keyframe
+            yield _Plane(file, described.offset, offsets, counts, page.jpegtables)
 
 
 def _dims(axes: str) -> list[str]:

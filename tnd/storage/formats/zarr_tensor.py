@@ -1,6 +1,7 @@
 """Finds a tensor and its labels in a zarr store, whether xarray, plain zarr or a microscope wrote it."""
 
 from base64 import b64decode
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import xarray as xr
 import zarr
 from zarr.abc.store import Store
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.kernels.boxes import whole
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.labelled import default_dims, labelled, only_variable, require_no_variable
@@ -17,7 +18,7 @@ from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.files.urls import Url
 from tnd.storage.formats.cf.packing import marks_missing, unpack
-from tnd.storage.formats.ome_zarr import OmeImage, only_image
+from tnd.storage.formats.ome_zarr import open_ome_image
 from tnd.storage.output import saved
 
 
@@ -33,14 +34,14 @@ def open_zarr_tensor(location: Location | Store, variable: str | None, reading: 
 
 
 def _open(location: Location | Store, variable: str | None, reading: RangeReading) -> xr.DataArray:
-    node = _open_node(location)
-    if (
-        isinstance(node, zarr.Array)
-        and isinstance(location, Location)
-        and variable in (None, location.name)
-        and (around := _group_at(location.parent)) is not None
-    ):
-        node, location, variable = around, location.parent, location.name
+    node: zarr.Array | zarr.Group
+    try:
+        node = zarr.open_array(zarr_store(location), mode="r")
+    except (FileNotFoundError, ValueError):
+        node = _open_group(location)
+    if isinstance(node, zarr.Array) and isinstance(location, Location) and variable in (None, location.name):
+        with suppress(FileNotFoundError):  # a group around the array may hold its coordinates
+            node, location, variable = _open_group(location.parent), location.parent, location.name
     path = str(location) if isinstance(location, Location) else None
     if isinstance(node, zarr.Array):
         require_no_variable(variable, location)
@@ -48,7 +49,7 @@ def _open(location: Location | Store, variable: str | None, reading: RangeReadin
     if saved.MARKER in node.attrs:
         return _open_own(node, location, path, variable)
     wanted = (variable or "").strip("/")
-    if (image := _open_image(node, wanted, location, path)) is not None:
+    if (image := open_ome_image(node, wanted, location, path)) is not None:
         return image
     parent, _, name = wanted.rpartition("/")
     group = node.get(parent) if parent else node
@@ -69,20 +70,6 @@ def _open_group(location: Location | Store) -> zarr.Group:
     return zarr.open_group(store, mode="r", use_consolidated=not listable)
 
 
-def _group_at(location: Location) -> zarr.Group | None:
-    try:
-        return _open_group(location)
-    except FileNotFoundError:
-        return None
-
-
-def _open_node(location: Location | Store) -> zarr.Array | zarr.Group:
-    try:
-        return zarr.open_array(zarr_store(location), mode="r")
-    except (FileNotFoundError, ValueError):
-        return _open_group(location)
-
-
 def _open_own(
     group: zarr.Group, location: Location | Store, path: str | None, variable: str | None
 ) -> xr.DataArray:
@@ -93,28 +80,6 @@ def _open_own(
     x = labelled(values, stored.dims, name, stored.attrs).assign_coords(stored.coords)
     x.name = record.get("name", name)
     return x
-
-
-def _open_image(root: zarr.Group, wanted: str, location: object, path: str | None) -> xr.DataArray | None:
-    """The OME-Zarr image at `wanted` in full resolution, or the level of one that it names."""
-    names = wanted.split("/") if wanted else []
-    for depth in range(len(names), -1, -1):
-        group = root.get("/".join(names[:depth])) if depth else root
-        try:
-            if not isinstance(group, zarr.Group):
-                continue
-            group = group if wanted else only_image(group)
-            if image := OmeImage.of(group):
-                level = "/".join(names[depth:]) or image.levels[0]
-                if level in image.levels:
-                    array = zarr.open_array(group.store_path / level, mode="r")
-                    dims, raw = image.labels(level, array.shape)
-                    return labelled(ZarrArray(array, path), dims, "image", raw=raw)
-        except (LookupError, TypeError, ValueError, AttributeError, OSError) as error:
-            raise InputError(
-                f"the OME-Zarr metadata of {location} does not fit its arrays: {error!r}"
-            ) from error
-    return None
 
 
 def _open_in_group(
@@ -128,17 +93,14 @@ def _open_in_group(
         key: xr.Variable(_dims(array), np.broadcast_to(np.int8(0), array.shape), _attributes(array))
         for key, array in arrays.items()
     }
-    coordinates = {
-        word for v in variables.values() for word in (*v.dims, *str(v.attrs.get("coordinates")).split())
-    }
-    coordinates |= set(str(group.attrs.get("coordinates")).split())
+    coordinates = {dim for variable in variables.values() for dim in variable.dims}
+    for found in (group.attrs, *(variable.attrs for variable in variables.values())):
+        coordinates.update(str(found.get("coordinates")).split())
     for key in variables.keys() - coordinates:
         # Such as the levels of a pyramid, which may use the same names for dims of other sizes.
         variables[key].dims = [f"{key}/{dim}" for dim in variables[key].dims]
-    try:
+    with as_input_error(f"the arrays in {location} do not fit together", ValueError):
         raw = xr.Dataset(variables, attrs=dict(group.attrs))
-    except ValueError as error:
-        raise InputError(f"the arrays in {location} do not fit together: {error}") from error
     name = only_variable(raw, name, location)
     array, attrs = arrays[name], _attributes(arrays[name])
     for key in (arrays.keys() & map(str, coordinates)) - {name}:
@@ -160,13 +122,16 @@ def _dims(array: zarr.Array) -> tuple[str, ...]:
 
 def _attributes(array: zarr.Array) -> dict[str, Any]:
     attrs: dict[str, Any] = dict(array.attrs)
+    unwritten = array.fill_value
     written_for_xarray = attrs.pop("_ARRAY_DIMENSIONS", None) is not None
     if array.dtype.kind not in "iufc":
         attrs.pop("_FillValue", None)
     elif isinstance(fill := attrs.get("_FillValue"), str | list) and array.dtype.kind in "fc":
         attrs["_FillValue"] = float(fill) if fill == "NaN" else _decoded_fill(fill)
-    elif array.metadata.zarr_format == 2 and _marks_missing(array.fill_value, written_for_xarray):
-        attrs.setdefault("_FillValue", array.fill_value)
+    # Format 2 has one field for xarray's mark of missing cells and for plain zarr's unwritten ones.
+    # Zero is always data, and without xarray so is any everyday number.
+    elif array.metadata.zarr_format == 2 and unwritten and (written_for_xarray or marks_missing(unwritten)):
+        attrs.setdefault("_FillValue", unwritten)
     return attrs
 
 
@@ -174,11 +139,3 @@ def _decoded_fill(fill: str | list[str]) -> float | complex:
     """In format 3, xarray writes a float64 in base 64, and a complex number as a list of two."""
     parts = np.frombuffer(b"".join(map(b64decode, np.ravel(fill))), "<f8").tolist()
     return parts[0] if isinstance(fill, str) else complex(*parts)
-
-
-def _marks_missing(fill: Any, written_for_xarray: bool) -> bool:
-    """Format 2 has one field for xarray's mark of missing cells and for plain zarr's unwritten ones.
-
-    Zero is always data, and without xarray so is any everyday number.
-    """
-    return bool(fill) and (written_for_xarray or marks_missing(fill))

@@ -10,17 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tnd.errors import InputError
-from tnd.storage.files.locations import (
-    LEFT_BY_FILE_BROWSERS,
-    Location,
-    children,
-    copy_files,
-    files_under,
-    locate,
-    overlap,
-    remove,
-    resolved,
-)
+from tnd.storage.files import locations
+from tnd.storage.files.locations import LEFT_BY_FILE_BROWSERS, Location, children, locate, overlap, resolved
 from tnd.storage.files.retries import best_effort
 from tnd.storage.files.urls import Url
 from tnd.storage.output import leases, replacement, saved
@@ -79,9 +70,8 @@ class Destination:
         path = self.path
         for source in self.inputs:
             if overlap(path, locate(source)):
-                raise InputError(
-                    f"the output {self.location} overlaps the input {source}; choose another path"
-                )
+                problem = f"the output {self.location} overlaps the input {source}"
+                raise InputError(f"{problem}; choose another path")
         require_writable(path)
         found = replacement.latest_complete(path)
         if found.exists() and not (found.is_dir() and not children(found)):
@@ -116,10 +106,8 @@ class Destination:
             replacement.replace(path, new)
         except BaseException:
             with best_effort():
-                if (
-                    replacement.latest_complete(path) != new
-                ):  # once the swap has begun, it is the only complete one
-                    remove(new)
+                if replacement.latest_complete(path) != new:  # in a swap, it is the only complete one
+                    locations.remove(new)
             raise
 
     @contextmanager
@@ -132,4 +120,5 @@ class Destination:
             with tempfile.TemporaryDirectory() as folder:
                 local = Path(folder) / staging.name
                 yield local
-                copy_files(local, staging, [""] if local.is_file() else list(files_under(local)))
+                names = [""] if local.is_file() else list(locations.files_under(local))
+                locations.copy_files(local, staging, names)

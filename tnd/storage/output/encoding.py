@@ -137,9 +137,8 @@ def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
         return index.tz_convert(None).to_numpy(), {"type": "zoned", "zone": str(index.tz), "unit": index.unit}
     values = index.to_numpy()
-    if values.dtype != object or all(type(label).__module__.startswith("cftime") for label in values):
-        return values, {"type": "plain"}
-    if all(isinstance(label, str) for label in values):
+    is_plain = values.dtype != object or all(isinstance(label, str) for label in values)
+    if is_plain or all(type(label).__module__.startswith("cftime") for label in values):
         return values, {"type": "plain"}
     if all(label is None or isinstance(label, str | int | float | np.number) for label in values):
         return _as_text(values), {"type": "mixed", "labels": to_json(list(values))}

@@ -24,14 +24,6 @@ MARKER = "tnd"
 COMPRESSORS = (ZstdCodec(checksum=True),)
 
 
-@contextmanager
-def _write_settings() -> Iterator[None]:
-    with warnings.catch_warnings(), zarr.config.set({"array.write_empty_chunks": True}):
-        # Without consolidated metadata plain xarray warns; with it, zarr does.
-        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        yield
-
-
 def write(
     path: Location,
     dataset: xr.Dataset,
@@ -43,13 +35,14 @@ def write(
     """Write a new store. With `fill`, the variables named in `chunks` are left for it to write."""
     plain, notes = encoding.encode(dataset)
     left = dict(chunks or {}) if fill else {}
-    settings = {
-        name: {"_FillValue": None, "compressors": COMPRESSORS} for name in plain.variables if name not in left
-    }
+    written = plain.drop_vars(left)
+    settings = {name: {"_FillValue": None, "compressors": COMPRESSORS} for name in written.variables}
     store: Any = zarr_store(path)
-    with _write_settings():
+    with warnings.catch_warnings(), zarr.config.set({"array.write_empty_chunks": True}):
+        # Without consolidated metadata plain xarray warns; with it, zarr does.
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
         # Until the real marker replaces this one, the store does not pass for someone else's zarr.
-        plain.drop_vars(left).assign_attrs({MARKER: "unfinished"}).to_zarr(
+        written.assign_attrs({MARKER: "unfinished"}).to_zarr(
             store, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
         )
         group = zarr.open_group(store, mode="r+")

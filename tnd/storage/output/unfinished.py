@@ -82,9 +82,8 @@ def unfinished(output: Location, source: Readable, chunk: Shape) -> Iterator[Unf
     folder = output.with_name(f"{output.name}.unfinished")
     store = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
     if folder.is_file():
-        raise InputError(
-            f"{folder} is in the way of ingest's working folder; move it, or choose another output"
-        )
+        advice = "move it, or choose another output"
+        raise InputError(f"{folder} is in the way of ingest's working folder; {advice}")
     with leases.hold(output.with_name(f".{folder.name}.claims"), output):
         for other in children(folder):
             if other != store and re.fullmatch("[0-9a-f]{32}", other.name):

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from itertools import product
 from typing import Any
 
@@ -36,15 +36,20 @@ class ChunkedArray(FillingReadable):
     def read_by_library(self, box: Box) -> np.ndarray: ...
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        with self._reporting_damage(box):
+        try:
             if self.coding is None or not self._decode(self.coding, box, out):
                 out[...] = self.read_by_library(box)
+        except (TndError, MemoryError):
+            raise
+        except Exception as error:  # each codec has its own
+            where = ", ".join(f"{side.start}:{side.stop}" for side in box)
+            fault = "an unreadable" if isinstance(error, OSError) and error.errno else "a damaged"
+            raise InputError(f"{self.path or self.store} has {fault} chunk in [{where}]: {error}") from error
 
     def _decode(self, coding: Coding, box: Box, out: np.ndarray) -> bool:
         # For each chunk: its index, its wanted part, and where that goes.
-        indices, parts, targets = (
-            list(product(*sides)) for sides in zip(*map(_overlaps, box, coding.shape), strict=True)
-        )
+        overlaps = zip(*map(_overlaps, box, coding.shape), strict=True)
+        indices, parts, targets = (list(product(*sides)) for sides in overlaps)
         if (ranges := self.ranges(indices)) is None:
             return False
         decoder = Decoder(coding)
@@ -61,27 +66,14 @@ class ChunkedArray(FillingReadable):
             out[targets[number]] = self.fill_value(indices[number])
         return True
 
-    @contextmanager
-    def _reporting_damage(self, box: Box) -> Iterator[None]:
-        try:
-            yield
-        except (TndError, MemoryError):
-            raise
-        except Exception as error:  # each codec has its own
-            where = ", ".join(f"{side.start}:{side.stop}" for side in box)
-            fault = "an unreadable" if isinstance(error, OSError) and error.errno else "a damaged"
-            raise InputError(f"{self.path or self.store} has {fault} chunk in [{where}]: {error}") from error
-
 
 def _overlaps(side: slice, size: int) -> tuple[range, list[slice], list[slice]]:
     """The chunks that a side of a box meets, and each overlap as counted in the chunk and in the box."""
     numbers = range(side.start // size, math.ceil(side.stop / size))
     ends = [(max(side.start, n * size), min(side.stop, (n + 1) * size)) for n in numbers]
-    return (
-        numbers,
-        [slice(low % size, low % size + high - low) for low, high in ends],
-        [slice(low - side.start, high - side.start) for low, high in ends],
-    )
+    in_chunk = [slice(low % size, low % size + high - low) for low, high in ends]
+    in_box = [slice(low - side.start, high - side.start) for low, high in ends]
+    return numbers, in_chunk, in_box
 
 
 def chunks_in(box: Box, chunk: Shape) -> list[Shape]:

@@ -88,8 +88,12 @@ class Decoder:
 
     def _whole(self, content: Any) -> np.ndarray:
         for codec in self._codecs:
-            if isinstance(codec, numcodecs.Blosc):
-                _require_whole_blosc(memoryview(content))
+            if isinstance(
+                codec, numcodecs.Blosc
+            ):  # it trusts its header's length, and would read past the end
+                packed = memoryview(content)
+                if packed.nbytes < max(_BLOSC_HEADER, int.from_bytes(packed[12:16], "little")):
+                    raise ValueError("it is cut short")
             content = codec.decode(content)
         values = np.frombuffer(content, np.uint8)
         self._require_size(values.size)
@@ -118,9 +122,3 @@ class Decoder:
         starts = (side.start - side.start % size for side, size in zip(box, self._piece, strict=True))
         sides = zip(starts, self._piece, self._shape, strict=True)
         return tuple(slice(start, min(start + size, end)) for start, size, end in sides)
-
-
-def _require_whole_blosc(packed: memoryview) -> None:
-    """Blosc trusts the length in its header, and would read past the end."""
-    if packed.nbytes < _BLOSC_HEADER or int.from_bytes(packed[12:16], "little") > packed.nbytes:
-        raise ValueError("it is cut short")

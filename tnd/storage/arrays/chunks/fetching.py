@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 from collections import deque
-from collections.abc import Coroutine, Generator, Iterable, Sequence
+from collections.abc import Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
@@ -75,15 +75,6 @@ def _part(content: bytes | memoryview | None, span: ByteRange, at: int) -> Binar
     return io.BytesIO(content[at : at + span.size])
 
 
-def _neighbours(ranges: Iterable[ByteRange]) -> deque[list[ByteRange]]:
-    groups: deque[list[ByteRange]] = deque()
-    for span in ranges:
-        if not (groups and _continues(groups[-1], span)):
-            groups.append([])
-        groups[-1].append(span)
-    return groups
-
-
 def _continues(group: list[ByteRange], span: ByteRange) -> bool:
     last = group[-1]
     if span.key != last.key or span.size is None or last.size is None or last.start < 0:
@@ -124,7 +115,11 @@ def submit(request: Coroutine[Any, Any, Any]) -> Future[Any]:
 
 
 def _from_server(store: Store, ranges: Sequence[ByteRange], at_once: int) -> Streams:
-    groups = _neighbours(ranges)
+    groups: deque[list[ByteRange]] = deque()  # neighbouring ranges, which share a request
+    for span in ranges:
+        if not (groups and _continues(groups[-1], span)):
+            groups.append([])
+        groups[-1].append(span)
     pending: deque[tuple[list[ByteRange], Future[memoryview | None]]] = deque()
     ahead = 0
     try:

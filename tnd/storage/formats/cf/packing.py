@@ -1,14 +1,14 @@
 """Applies the fill values, valid range and packing of the CF conventions as values are read."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import as_input_error
 from tnd.kernels.boxes import Box, extent
 from tnd.options.data import RangeReading
 from tnd.storage.arrays.readable import Readable
@@ -30,11 +30,8 @@ class Unpacked(Readable):
     ) -> None:
         self.stored, self._encoding, self._marks, self._valid = stored, encoding, marks, valid
         self.shape, self.units, self.path = stored.shape, stored.units, stored.path
+        self.paths = stored.paths
         self.dtype = encoding.floating if encoding.is_packed or marks or valid else encoding.dtype
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return self.stored.paths
 
     def read(self, box: Box) -> np.ndarray:
         stored = self.stored.read(box).reshape(-1).view(self._encoding.dtype)
@@ -58,21 +55,10 @@ class Unpacked(Readable):
     def storage(self) -> dict[str, Any]:
         return self.stored.storage()
 
-    def absent_chunks(self) -> int:
-        return self.stored.absent_chunks()
-
 
 def marks_missing(fill: Any) -> bool:
     """Whether the value of unwritten cells is a mark such as -9999, and no everyday number."""
     return bool(fill) and abs(float(fill.real)) >= _SMALLEST_SENTINEL
-
-
-@contextmanager
-def _reporting_attributes(where: object) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(f"cannot use the attributes of {where}: {error}") from error
 
 
 def _marks(attrs: Mapping[str, Any], encoding: CfEncoding) -> list[Any]:
@@ -85,12 +71,11 @@ def _marks(attrs: Mapping[str, Any], encoding: CfEncoding) -> list[Any]:
 
 def unpack(stored: Readable, attrs: dict[str, Any], reading: RangeReading = "auto") -> Readable:
     """Move the encoding out of `attrs`, so that no result inherits it, and apply it on reading."""
-    found = {
-        key: attrs.pop(key) for key in (*cf_encoding.ATTRIBUTES, *valid_range.ATTRIBUTES) if key in attrs
-    }
+    keys = (*cf_encoding.ATTRIBUTES, *valid_range.ATTRIBUTES)
+    found = {key: attrs.pop(key) for key in keys if key in attrs}
     if not found or stored.dtype.kind not in "iufc":
         return stored
-    with _reporting_attributes(stored.path or "the store"):
+    with as_input_error(f"cannot use the attributes of {stored.path or 'the store'}", ValueError):
         encoding = CfEncoding.of(stored.dtype, found)
         marks, valid = _marks(found, encoding), declared_range(found, encoding, reading)
     is_needed = encoding.is_packed or marks or valid or encoding.dtype != stored.dtype
@@ -106,7 +91,7 @@ def within_valid_range(x: xr.DataArray) -> xr.DataArray:
     if not (is_as_stored and x.attrs.keys() & valid_range.ATTRIBUTES):
         return x
     where = x.encoding.get("source") or x.name or "the tensor"
-    with _reporting_attributes(where):
+    with as_input_error(f"cannot use the attributes of {where}", ValueError):
         encoding = CfEncoding.of(np.dtype(x.encoding["dtype"]), x.encoding)
         if (valid := declared_range(x.attrs, encoding, "auto")) is None:
             return x

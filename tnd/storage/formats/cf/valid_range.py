@@ -39,9 +39,8 @@ class ValidRange:
     def unpacked(self, encoding: CfEncoding) -> "ValidRange":
         """For values that are unpacked already, and so rounded."""
         margin = 0.5 if encoding.is_packed and encoding.dtype.kind in "iu" else 0
-        ends = [
-            float(end) * encoding.scale + encoding.offset for end in (self.low - margin, self.high + margin)
-        ]
+        packed = (self.low - margin, self.high + margin)
+        ends = [float(end) * encoding.scale + encoding.offset for end in packed]
         return replace(self, low=min(ends), high=max(ends))
 
     def mask(self, stored: np.ndarray, values: np.ndarray, where: object) -> None:
@@ -68,24 +67,19 @@ def _warn_once(declared: str) -> None:
     log.warning("cells outside %s count as missing; valid_range='ignore' keeps them", declared)
 
 
-def declared_range(
-    attrs: Mapping[str, Any], encoding: CfEncoding, reading: RangeReading
-) -> ValidRange | None:
+def declared_range(attrs: Mapping[str, Any], encoding: CfEncoding, units: RangeReading) -> ValidRange | None:
     """In stored units; None where it rules nothing out. A ValueError means that it is no range."""
     given = {key: attrs[key] for key in ATTRIBUTES if key in attrs}
-    if not given or reading == "ignore" or encoding.dtype.kind not in "iuf":
+    dtype = encoding.dtype
+    if not given or units == "ignore" or dtype.kind not in "iuf":
         return None
     declared = ", ".join(f"{key} {' to '.join(map(str, np.ravel(value)))}" for key, value in given.items())
     try:
-        low, high = _in_stored_units(_ends(given), encoding, reading)
+        low, high = _in_stored_units(_ends(given), encoding, units)
     except ValueError:
         raise ValueError(f"{declared} is no range; set valid_range to 'ignore' to keep all values") from None
-    least, most = _extremes(encoding.dtype)
-    return None if low <= least and high >= most else ValidRange(low, high, declared, reading != "auto")
-
-
-def _extremes(dtype: np.dtype) -> tuple[float, float]:
-    return (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return None if low <= least and high >= most else ValidRange(low, high, declared, units != "auto")
 
 
 def _ends(given: Mapping[str, Any]) -> list[Any]:
@@ -96,10 +90,10 @@ def _ends(given: Mapping[str, Any]) -> list[Any]:
     return [np.float64(-np.inf) if np.isnan(low) else low, np.float64(np.inf) if np.isnan(high) else high]
 
 
-def _in_stored_units(ends: list[Any], encoding: CfEncoding, reading: RangeReading) -> list[Any]:
+def _in_stored_units(ends: list[Any], encoding: CfEncoding, units: RangeReading) -> list[Any]:
     literal = [encoding.as_stored(end) for end in ends]
     packed = np.array([(float(end) - encoding.offset) / encoding.scale for end in ends])
-    is_unpacked = reading == "unpacked" or (reading == "auto" and _seems_unpacked(literal, packed, encoding))
+    is_unpacked = units == "unpacked" or (units == "auto" and _seems_unpacked(literal, packed, encoding))
     if encoding.is_packed and is_unpacked:
         # Packing has rounded a value at an end, perhaps outwards.
         rounded = packed.astype(encoding.dtype) if encoding.dtype.kind == "f" else packed.round()
