@@ -84,7 +84,8 @@ class Journal(Checkpoints):
                 return sums
             self._forget_rest()
         started = time.perf_counter()
-        sums = compute()
+        # In the order in which they would be loaded, since that decides how later sums are rounded.
+        sums = [total if total.flags.f_contiguous else np.asarray(total, order="C") for total in compute()]
         self._room = _room(array.values.nbytes)
         self._keep(name, sums, time.perf_counter() - started, replaced=())
         return sums
