@@ -20,7 +20,7 @@ from tnd.options.cluster import Adapt
 _SMALLEST_WORKER = 400 * 2**20
 _DEFAULT_WORKER = 2**30
 #: Variables that dask sets in this process besides those in its configuration.
-_ALSO_SET = ("PYTHONHASHSEED", "__DASK_PARENT_PID")
+_ALSO_SET = ("PYTHONHASHSEED", "DASK_PARENT", "__DASK_PARENT_PID")
 
 
 @contextmanager
