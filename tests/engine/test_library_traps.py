@@ -52,7 +52,7 @@ def test_jax_keeps_its_shapes_its_global_settings_and_a_gpus_memory(client):
     try:
         fit(model="born", train_on="driver", seed=1)  # other batches, of which some are not full
     finally:
-        jax.monitoring.unregister_event_duration_listener(count)
+        jax.monitoring.clear_event_listeners()
     assert not any(compilations)
     assert (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision) == (False, None)
     fit(model="hmm", train_on="workers")
