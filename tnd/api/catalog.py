@@ -3,24 +3,12 @@
 from dataclasses import replace
 
 from tnd.api.operation import MODEL, InputKind, Operation, Output
+from tnd.options import data, decomposition, density, embedding, tables
 from tnd.options.base import Options
-from tnd.options.data import EvaluateOptions, GenerateOptions, ReconstructOptions, SelectOptions, WriteOptions
-from tnd.options.decomposition import (
-    CpOptions,
-    SelectRankOptions,
-    SvdOptions,
-    TransformOptions,
-    TruncateOptions,
-    TtOptions,
-    TuckerOptions,
-)
-from tnd.options.density import DensityOptions, ImputeOptions, PmfOptions, SampleOptions, ScoreOptions
-from tnd.options.embedding import EmbeddingOptions, PredictOptions
-from tnd.options.presenting import ReportOptions
-from tnd.options.tables import IngestOptions, OpenDataOptions, TableOptions
+from tnd.options.tables import OpenDataOptions
 
 TENSOR = InputKind("tensor", "tnd.storage.tensors:open_tensor", OpenDataOptions, many=True)
-TABLE = InputKind("table", "tnd.storage.tables.opening:open_table", TableOptions)
+TABLE = InputKind("table", "tnd.storage.tables.opening:open_table", tables.TableOptions)
 _DENSITY_MODEL = replace(MODEL, check="tnd.models.density.model:DensityModel.require")
 _EMBEDDING = replace(MODEL, check="tnd.models.embedding.model:EmbeddingModel.require")
 _DATA = InputKind("tensor or table", "tnd.api.loading:open_data", OpenDataOptions, many=True)
@@ -44,15 +32,15 @@ def _decomposition(name: str, description: str, options: type[Options]) -> Opera
     )
 
 
-SVD = _decomposition("svd", "Truncated SVD of an unfolding (PCA, EOFs).", SvdOptions)
-TUCKER = _decomposition("tucker", "Tucker decomposition, by rank or by error.", TuckerOptions)
-TT = _decomposition("tt", "Tensor-train decomposition, by rank or by error.", TtOptions)
-CP = _decomposition("cp", "CP (PARAFAC) decomposition.", CpOptions)
+SVD = _decomposition("svd", "Truncated SVD of an unfolding (PCA, EOFs).", decomposition.SvdOptions)
+TUCKER = _decomposition("tucker", "Tucker decomposition, by rank or by error.", decomposition.TuckerOptions)
+TT = _decomposition("tt", "Tensor-train decomposition, by rank or by error.", decomposition.TtOptions)
+CP = _decomposition("cp", "CP (PARAFAC) decomposition.", decomposition.CpOptions)
 EVALUATE = Operation(
     "evaluate",
     "Measure a decomposition's error on a tensor, in one pass.",
     {"model": MODEL, "input": TENSOR},
-    EvaluateOptions,
+    data.EvaluateOptions,
     "tnd.evaluation.measures:evaluate",
     MEASURES_OUTPUT,
 )
@@ -60,7 +48,7 @@ RECONSTRUCT = Operation(
     "reconstruct",
     "Write the tensor that a model stands for, or a part of it.",
     {"model": MODEL},
-    ReconstructOptions,
+    data.ReconstructOptions,
     output=Output(
         "tensor",
         ".zarr",
@@ -73,7 +61,7 @@ SELECT_RANK = Operation(
     "select-rank",
     "Fit CP at several ranks, judge each on held-out data, and suggest one.",
     {"input": TENSOR},
-    SelectRankOptions,
+    decomposition.SelectRankOptions,
     "tnd.evaluation.rank:select_rank",
     MEASURES_OUTPUT,
     "tnd.evaluation.rank:plan",
@@ -82,7 +70,7 @@ TRANSFORM = Operation(
     "transform",
     "Write the scores of new samples on a fitted decomposition.",
     {"model": MODEL, "input": TENSOR},
-    TransformOptions,
+    decomposition.TransformOptions,
     "tnd.api.results:transform",
     TENSOR_OUTPUT,
 )
@@ -90,7 +78,7 @@ IMPUTE_TENSOR = Operation(
     "impute",
     "Write a tensor with its missing cells filled in.",
     {"model": MODEL, "input": TENSOR},
-    WriteOptions,
+    data.WriteOptions,
     "tnd.api.results:impute",
     TENSOR_OUTPUT,
 )
@@ -98,7 +86,7 @@ TRUNCATE = Operation(
     "truncate",
     "Lower the rank of an SVD, Tucker or TT model, without the data.",
     {"model": MODEL},
-    TruncateOptions,
+    decomposition.TruncateOptions,
     "tnd.api.results:truncate",
     MODEL_OUTPUT,
     heavy=False,
@@ -107,7 +95,7 @@ GENERATE = Operation(
     "generate",
     "Write a synthetic tensor of known CP rank.",
     {},
-    GenerateOptions,
+    data.GenerateOptions,
     "tnd.evaluation.synthetic:generate",
     TENSOR_OUTPUT,
 )
@@ -116,7 +104,7 @@ SELECT = Operation(
     "select",
     "Take part of a tensor by its labels, without copying it.",
     {"input": TENSOR},
-    SelectOptions,
+    data.SelectOptions,
     "tnd.api.results:select",
     heavy=False,
 )
@@ -124,7 +112,7 @@ DENSITY = Operation(
     "density",
     "Learn the joint distribution of a table of categories.",
     {"input": TABLE},
-    DensityOptions,
+    density.DensityOptions,
     "tnd.density.fit:fit_density",
     MODEL_OUTPUT,
     "tnd.density.plans:plan_density",
@@ -134,7 +122,7 @@ PMF = Operation(
     "pmf",
     "Fit a density model to a non-negative tensor, by KL.",
     {"input": TENSOR},
-    PmfOptions,
+    density.PmfOptions,
     "tnd.density.pmf:fit_pmf",
     MODEL_OUTPUT,
     "tnd.density.plans:plan_pmf",
@@ -144,7 +132,7 @@ SCORE = Operation(
     "score",
     "Write each row's log-probability; the lowest are anomalies.",
     {"model": _DENSITY_MODEL, "input": TABLE},
-    ScoreOptions,
+    density.ScoreOptions,
     "tnd.models.density.model:DensityModel.scoring",
     ROWS_OUTPUT,
 )
@@ -152,7 +140,7 @@ SAMPLE = Operation(
     "sample",
     "Write rows drawn from a density model.",
     {"model": _DENSITY_MODEL},
-    SampleOptions,
+    density.SampleOptions,
     "tnd.models.density.model:DensityModel.sampling",
     ROWS_OUTPUT,
 )
@@ -160,7 +148,7 @@ IMPUTE = Operation(
     "impute",
     "Write a table, or for a decomposition a tensor, with its missing cells filled in.",
     {"model": _DENSITY_MODEL, "input": TABLE},
-    ImputeOptions,
+    density.ImputeOptions,
     "tnd.models.density.model:DensityModel.imputing",
     ROWS_OUTPUT,
     on_tensor_models=IMPUTE_TENSOR,
@@ -169,7 +157,7 @@ EMBED = Operation(
     "embed",
     "Learn a vector for each index, and a network that predicts cells.",
     {"input": _CELLS},
-    EmbeddingOptions,
+    embedding.EmbeddingOptions,
     "tnd.embedding.fit:fit_embedding",
     MODEL_OUTPUT,
     "tnd.api.embedding_steps:plan",
@@ -179,7 +167,7 @@ PREDICT = Operation(
     "predict",
     "Write an embedding's values at the cells that a table lists.",
     {"model": _EMBEDDING, "input": TABLE},
-    PredictOptions,
+    embedding.PredictOptions,
     "tnd.models.embedding.cells:predicting",
     ROWS_OUTPUT,
 )
@@ -187,7 +175,7 @@ INGEST = Operation(
     "ingest",
     "Copy a tensor to a well-chunked zarr store, or a table to integer codes in zarr.",
     {"input": _DATA},
-    IngestOptions,
+    tables.IngestOptions,
     output=Output(_DATA.name, ".zarr", "tnd.api.ingest_steps:write", "tnd.api.ingest_steps:is_own_data"),
 )
 INFO = Operation("info", "Describe a tensor, a table or a saved model.", {"input": _ANYTHING}, heavy=False)
@@ -207,9 +195,9 @@ REPORT = Operation(
     "report",
     "Write one HTML page on a model, stored measures or a pipeline's run.",
     {"input": _SUBJECT},
-    ReportOptions,
+    data.ReportOptions,
     "tnd.api.report_steps:report",
-    Output("report", ".html", "tnd.api.report_steps:write_page", "tnd.plots.report.page:is_own_page"),
+    Output("report", ".html", "tnd.plots.report:Page.write", "tnd.plots.report:is_own_page"),
     heavy=False,
 )
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tnd.models.density.model import DensityModel
     from tnd.models.embedding.model import EmbeddingModel
 
+_INPUT_NOTE = "\n\n`input` is a DataArray, a dask array, a NumPy array or a path."
+
 svd: "Callable[..., SvdModel]" = catalog.SVD.function(
     "svd",
     """Truncated SVD of the matrix whose rows are the dims `rows` and whose columns are the other dims.
@@ -28,24 +30,15 @@ svd: "Callable[..., SvdModel]" = catalog.SVD.function(
 )
 tucker: "Callable[..., TuckerModel]" = catalog.TUCKER.function(
     "tucker",
-    """Tucker decomposition: a small core, and an orthonormal factor for each compressed dim.
-
-    `input` is a DataArray, a dask array, a NumPy array or a path.
-    """,
+    "Tucker decomposition: a small core, and an orthonormal factor for each compressed dim." + _INPUT_NOTE,
 )
 tt: "Callable[..., TtModel]" = catalog.TT.function(
     "tt",
-    """Tensor-train decomposition by TT-SVD (Oseledets, 2011): one three-way core for each dim.
-
-    `input` is a DataArray, a dask array, a NumPy array or a path.
-    """,
+    "Tensor-train decomposition by TT-SVD (Oseledets, 2011): one three-way core for each dim." + _INPUT_NOTE,
 )
 cp: "Callable[..., CpModel]" = catalog.CP.function(
     "cp",
-    """CP decomposition: a weighted sum of `rank` outer products of unit vectors.
-
-    `input` is a DataArray, a dask array, a NumPy array or a path.
-    """,
+    "CP decomposition: a weighted sum of `rank` outer products of unit vectors." + _INPUT_NOTE,
 )
 evaluate: "Callable[..., xr.Dataset]" = catalog.EVALUATE.function(
     "evaluate",

@@ -133,21 +133,18 @@ class Operation:
         return call
 
 
+@dataclass
 class Call:
     """An operation with its options checked. `given` maps each input's name to a path or a value."""
 
-    def __init__(
-        self,
-        operation: Operation,
-        values: Mapping[str, Any],
-        output: str | os.PathLike[str] | None = None,
-        overwrite: bool = False,
-    ) -> None:
-        self.operation = operation
-        self.output = output
-        self.overwrite = overwrite
-        self._parsed = operation.parse(values)
-        self.options: Any = self._parsed[operation.options]
+    operation: Operation
+    values: Mapping[str, Any]
+    output: str | os.PathLike[str] | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        self._parsed = self.operation.parse(self.values)
+        self.options: Any = self._parsed[self.operation.options]
 
     def open(self, given: Mapping[str, Any]) -> list[Any]:
         """The inputs as values; paths among them are opened."""

@@ -13,14 +13,11 @@ from tnd.api.loading import load_model, model_kind, open_anything
 from tnd.api.results import summarize
 from tnd.errors import InputError
 from tnd.models.base import Model
-from tnd.options.base import Options
-from tnd.options.presenting import ReportOptions
-from tnd.plots.report import sections
-from tnd.plots.report.page import Page
-from tnd.plots.report.sections import Section
+from tnd.options.data import ReportOptions
+from tnd.plots.report import Page, Section, of_figures, of_measures, of_model, of_sweep
 from tnd.storage.files.locations import Location, locate, read_json
 from tnd.storage.output import runs, saved
-from tnd.storage.output.destination import Destination, is_own_output
+from tnd.storage.output.destination import is_own_output
 from tnd.storage.output.encoding import from_json
 
 _MODELS_OF_A_SWEEP = 3
@@ -28,15 +25,15 @@ _MODELS_OF_A_SWEEP = 3
 
 def _of_value(title: str, value: Any) -> Section:
     if isinstance(value, Model):
-        return sections.of_model(title, value)
+        return of_model(title, value)
     if isinstance(value, xr.Dataset):
-        return sections.of_measures(title, value)
+        return of_measures(title, value)
     if isinstance(value, pd.DataFrame) and "result" in value:  # a sweep, whose results' names say what varies
         swept = [name for name in value if f",{name}=" in f",{value['result'].iloc[0]}"]
-        return sections.of_sweep(title, value.to_dict("records"), swept or list(value)[:1])
+        return of_sweep(title, value.to_dict("records"), swept or list(value)[:1])
     if not (isinstance(value, dict | xr.DataArray) or hasattr(value, "summary")):
         raise InputError(f"a report is of a model, measures or a run, not of a {type(value).__name__}")
-    return sections.of_figures(title, summarize(value))
+    return of_figures(title, summarize(value))
 
 
 def _is_model(path: Location | None) -> bool:
@@ -46,8 +43,8 @@ def _is_model(path: Location | None) -> bool:
 def _of_task(task: runs.Finished) -> Section:
     title = f"{task.name} ({task.operation})"
     if _is_model(task.output):
-        return sections.of_model(title, load_model(str(task.output)))
-    return sections.of_figures(title, task.summary)
+        return of_model(title, load_model(str(task.output)))
+    return of_figures(title, task.summary)
 
 
 def _error(task: runs.Finished) -> float:
@@ -61,7 +58,7 @@ def _of_step(tasks: Sequence[runs.Finished]) -> Iterator[Section]:
         yield _of_task(first)
         return
     rows = [task.choices | task.summary | task.choices for task in tasks]
-    table = sections.of_sweep(f"{first.step} ({first.operation})", rows, list(first.choices))
+    table = of_sweep(f"{first.step} ({first.operation})", rows, list(first.choices))
     models = [task for task in tasks if _is_model(task.output)]
     if len(models) > _MODELS_OF_A_SWEEP:
         models = sorted(models, key=_error)[:_MODELS_OF_A_SWEEP]
@@ -118,8 +115,3 @@ def _is_several(subject: Any) -> bool:
     """Whether it maps names to results, as what `run` returns does, and not to figures."""
     is_mapping = isinstance(subject, Mapping) and not isinstance(subject, xr.Dataset)
     return is_mapping and not any(isinstance(value, int | float | list) for value in subject.values())
-
-
-def write_page(page: Page, destination: Destination, options: Options) -> Page:
-    page.write(destination)
-    return page

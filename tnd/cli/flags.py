@@ -10,26 +10,18 @@ from pydantic.fields import FieldInfo
 
 from tnd.options.base import Options, described
 
-_PLACEHOLDERS = {
-    int: "N",
-    float: "X",
-    tuple: "A,B,…",
-    list: "A,B,…",
-    dict: "NAME=A,…",
-    str: "TEXT",
-    Any: "TEXT",
-}
+_PLACEHOLDERS = {int: "N", float: "X", tuple: "A,B,…", dict: "NAME=A,…", str: "TEXT", Any: "TEXT"}
 
 
 def _members(annotation: Any) -> Iterator[Any]:
-    """The types and literal values that an annotation allows, without their parameters."""
+    """The types and literal values that an annotation allows, without their parameters. Lists are tuples."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         yield from _members(arguments[0])
     elif origin is Literal:
         yield from arguments
     elif origin in (tuple, list, dict) or origin is None:
-        yield origin or annotation
+        yield tuple if origin is list else origin or annotation
     else:
         for argument in arguments:
             yield from _members(argument)
@@ -52,7 +44,8 @@ def _parse_flag(
     """
     if not texts:
         return None
-    is_list, is_single = bool({tuple, list} & set(members)), bool({int, float, str} & set(members))
+    is_list = tuple in members
+    is_single = bool({int, float, str} & set(members))
     value = ",".join(texts)
     items = [item.strip() for item in value.split(",")]
     word = value.lower()
@@ -74,17 +67,12 @@ def _parse_flag(
 def _flag(name: str, field: FieldInfo) -> click.Option:
     spelled = f"--{name.replace('_', '-')}"
     members = list(_members(field.annotation))
+    option = partial(click.Option, help=described(field))
     if members == [bool]:
-        return click.Option([f"{spelled}/--no-{spelled[2:]}", name], help=described(field))
+        return option([f"{spelled}/--no-{spelled[2:]}", name])
     bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if bool in members else {}
-    return click.Option(
-        [spelled, name],
-        multiple=True,
-        callback=partial(_parse_flag, members),
-        metavar=placeholder(field),
-        help=described(field),
-        **bare,
-    )
+    parse = partial(_parse_flag, members)
+    return option([spelled, name], multiple=True, callback=parse, metavar=placeholder(field), **bare)
 
 
 def flags(options: type[Options]) -> list[click.Option]:

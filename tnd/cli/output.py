@@ -55,7 +55,7 @@ def show(summary: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
     elif summary and isinstance(summary, list):
         click.echo(_format_rows(summary))
     elif summary and isinstance(summary, dict):
-        from tnd.plots.text import format_summary
+        from tnd.plots.markup import format_summary
 
         columns = _columns(summary)
         click.echo(format_summary({name: value for name, value in summary.items() if name not in columns}))
@@ -77,7 +77,7 @@ def _format_rows(rows: list[dict[str, Any]]) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float | dict | list | tuple):  # a job's status has none, and is spared the import
-        from tnd.plots.text import format_value
+        from tnd.plots.markup import format_value
 
         value = format_value(value)
     return "" if value is None else " ".join(str(value).split())

@@ -8,17 +8,23 @@ from typing import Any
 
 from tnd.errors import ClusterError
 
+POLL_SECONDS = 5  # between questions to a queue of jobs
+
 
 def count_workers(client: Any) -> int:
     return len(client.nthreads())
 
 
-def wait_for_workers(client: Any, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+def wait_for_workers(client: Any, seconds: float, check: Callable[[], None] | None = None) -> None:
+    """`check` is called now and then, to raise if waiting is in vain."""
     deadline = time.monotonic() + seconds
+    next_check = time.monotonic() + 1
     while not count_workers(client):
         if time.monotonic() > deadline:
             raise ClusterError(f"no worker joined the cluster at {client.scheduler.address} in {seconds:g} s")
-        meanwhile()
+        if check and time.monotonic() >= next_check:
+            next_check = time.monotonic() + POLL_SECONDS
+            check()
         time.sleep(0.1)
 
 

@@ -5,19 +5,19 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import dask
 
 from tnd.cluster import jobqueue, slurm
-from tnd.cluster.checks import count_workers, wait_for_workers
+from tnd.cluster.checks import POLL_SECONDS, count_workers, wait_for_workers
 from tnd.errors import ClusterError, InputError, install_command
 from tnd.options.cluster import Profile
 
 #: A fit is planned for the workers that are there when it begins, so stragglers get a moment.
 _STRAGGLER_SECONDS = 20
-_POLL_SECONDS = 5
 
 log = logging.getLogger("tnd")
 
@@ -61,15 +61,16 @@ def managed_client(profile: Profile) -> Iterator[Any]:
             if wanted:
                 cluster.scale(wanted)
             log.info("waiting for workers at %s", cluster.scheduler_address)
-            watch = _JobWatch(cluster, arguments["log_directory"]) if "job_cls" in arguments else None
-            wait_for_workers(client, profile.wait, watch or (lambda: None))
+            is_queue = "job_cls" in arguments
+            check = partial(_require_jobs, cluster, arguments["log_directory"]) if is_queue else None
+            wait_for_workers(client, profile.wait, check)
             deadline = time.monotonic() + _STRAGGLER_SECONDS
             while count_workers(client) < (wanted or 0) and time.monotonic() < deadline:
                 time.sleep(0.1)
             log.info("%d workers joined", count_workers(client))
             if profile.adapt:
                 cluster.adapt(minimum=profile.adapt.minimum, maximum=profile.adapt.maximum)
-            if watch:
+            if is_queue:
                 _replace_lost_jobs(cluster)
             yield client
 
@@ -110,29 +111,19 @@ def _replace_lost_jobs(cluster: Any) -> None:
         if len(cluster.workers) < len(cluster.worker_spec):
             cluster.scale(jobs=len(cluster.worker_spec))
 
-    cluster.periodic_callbacks["tnd"] = callback = PeriodicCallback(restore, 1000 * _POLL_SECONDS)
+    cluster.periodic_callbacks["tnd"] = callback = PeriodicCallback(restore, 1000 * POLL_SECONDS)
     cluster.loop.add_callback(callback.start)
 
 
-class _JobWatch:
-    """Raises as soon as it is clear that no worker will come."""
-
-    def __init__(self, cluster: Any, logs: str) -> None:
-        self._cluster = cluster
-        self._logs = logs
-        self._next = time.monotonic() + 1
-
-    def __call__(self) -> None:
-        if time.monotonic() < self._next:
-            return
-        self._next = time.monotonic() + _POLL_SECONDS
-        for job in list(self._cluster.workers.values()):
-            if job.refusal:
-                raise ClusterError(f"the workers' jobs cannot be submitted: {job.refusal}")
-        jobs = [job.job_id for job in list(self._cluster.workers.values())]
-        is_slurm = self._cluster.job_cls.config_name == "slurm"
-        if is_slurm and jobs and all(jobs) and not set(slurm.states(jobs)) & set(slurm.ACTIVE):
-            raise ClusterError(
-                f"the workers' jobs ({', '.join(jobs)}) ended before any worker joined; see their logs in "
-                f"{self._logs}"
-            )
+def _require_jobs(cluster: Any, logs: str) -> None:
+    """Raise if it is clear that no worker will come."""
+    jobs = list(cluster.workers.values())
+    for job in jobs:
+        if job.refusal:
+            raise ClusterError(f"the workers' jobs cannot be submitted: {job.refusal}")
+    ids = [job.job_id for job in jobs]
+    is_slurm = cluster.job_cls.config_name == "slurm"
+    if is_slurm and ids and all(ids) and not set(slurm.states(ids)) & set(slurm.ACTIVE):
+        raise ClusterError(
+            f"the workers' jobs ({', '.join(ids)}) ended before any worker joined; see their logs in {logs}"
+        )

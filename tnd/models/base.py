@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import xarray as xr
 
 from tnd.errors import InputError
-from tnd.plots.markup import notebook_view
-from tnd.plots.text import format_summary
+from tnd.plots.markup import format_summary, notebook_view
 from tnd.storage.files.locations import locate
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination

@@ -1,4 +1,4 @@
-"""Options for opening, making, selecting from, writing and measuring tensors."""
+"""Options for opening, making, selecting from and writing tensors, and for measures and reports."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -97,3 +97,7 @@ class ReconstructOptions(WriteOptions):
     format: Literal["zarr", "netcdf"] | None = Field(
         None, description="Default: NetCDF where the output ends in .nc, .nc4 or .cdf, and otherwise zarr."
     )
+
+
+class ReportOptions(Options):
+    title: str | None = Field(None, description="The page's heading. Default: the input's name.")

@@ -7,7 +7,7 @@ numbers, true, false and null are anything but text.
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import yaml
 
@@ -29,12 +29,8 @@ _PLAIN = {
 class _Decimal(float):
     """It prints as it was written, so the parameters 1.1 and 1.10 name different files."""
 
-    written: str
-
-    def __new__(cls, written: str) -> Self:
-        number = super().__new__(cls, written)
-        number.written = written
-        return number
+    def __init__(self, written: str) -> None:
+        self.written = written
 
     def __str__(self) -> str:
         return self.written

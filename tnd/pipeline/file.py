@@ -109,10 +109,8 @@ def _read_step(name: object, fields: Any) -> PipelineStep:
     sweep = values.pop("sweep", {})
     if not isinstance(sweep, dict) or not all(isinstance(grid, list) and grid for grid in sweep.values()):
         raise InputError("sweep must map options to lists of their values, as in {rank: [4, 8]}")
-    known = [
-        *operation.inputs,
-        *(key for options in operation.all_option_sets for key in options.model_fields),
-    ]
+    options = [key for each in operation.all_option_sets for key in each.model_fields]
+    known = [*operation.inputs, *options]
     for key in (*values, *sweep):
         if key not in known:
             raise unknown_name("option", key, [*known, "sweep"])

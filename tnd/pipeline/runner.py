@@ -9,7 +9,7 @@ from tnd.errors import InputError
 from tnd.options.yaml_file import read_small
 from tnd.pipeline.file import Pipeline, read_pipeline
 from tnd.pipeline.parameters import Settings, parse_settings
-from tnd.pipeline.script import Script, read_script
+from tnd.pipeline.script import Script
 
 
 def run(
@@ -42,7 +42,7 @@ def load(path: Path, text: bytes, settings: Settings, cluster: Mapping[str, Any]
         if value is not None
     }
     if path.suffix == ".py":
-        return read_script(path, text, parse_settings(settings), given)
+        return Script(path, text, parse_settings(settings), given)
     return read_pipeline(path, text, settings, given)
 
 

@@ -4,9 +4,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from tnd.errors import InputError, TndError, unknown_name
@@ -23,12 +21,17 @@ def params(**defaults: Any) -> dict[str, Any]:
     return {**defaults, **settings}
 
 
-@dataclass(frozen=True)
 class Script:
-    path: Path
-    cluster: ClusterOptions
-    code: CodeType
-    settings: Mapping[str, Any]
+    def __init__(self, path: Path, text: bytes, settings: dict[str, Any], cluster: dict[str, Any]) -> None:
+        try:
+            self.code = compile(text, str(path), "exec")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise InputError(f"cannot read the script {path}: {error}") from error
+        if settings and b"params" not in text:
+            raise InputError(f"cannot set {min(settings)}: the script does not call tnd.params")
+        self.path = path
+        self.settings = settings
+        self.cluster = ClusterOptions.parse(cluster).anchored(Path.cwd())
 
     def run(self) -> None:
         from tnd.cluster.connect import connect
@@ -58,13 +61,3 @@ class Script:
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == str(self.path)]
         return f"{self.path.name}, line {lines[-1]}"
-
-
-def read_script(path: Path, text: bytes, settings: Mapping[str, Any], cluster: Mapping[str, Any]) -> Script:
-    try:
-        code = compile(text, str(path), "exec")
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"cannot read the script {path}: {error}") from error
-    if settings and b"params" not in text:
-        raise InputError(f"cannot set {min(settings)}: the script does not call tnd.params")
-    return Script(path, ClusterOptions.parse(cluster).anchored(Path.cwd()), code, settings)

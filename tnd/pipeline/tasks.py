@@ -21,6 +21,7 @@ from tnd.storage.files.locations import Location, locate
 LARGEST_SWEEP = 1000
 #: Options that may name a step or a path: what they take, and the words that they take instead.
 _LINKS = {"init": ("model", ("svd", "random")), "validation": ("table or tensor", ("none", "null"))}
+_NUMBER = re.compile(r"[\d.]+([eE]-?\d+)?")
 
 #: The value of each swept option, by step and option.
 Choices = dict[tuple[str, str], Any]
@@ -49,7 +50,7 @@ class PipelineStep:
         if key in self.operation.inputs:
             return True
         is_link = key in _LINKS and isinstance(value, str) and value not in _LINKS[key][1]
-        return is_link and not _is_number(value)
+        return is_link and not _NUMBER.fullmatch(value)
 
     def needs(self, steps: Collection[str]) -> list[str]:
         pairs = [*self.values.items(), *((key, value) for key, grid in self.sweep.items() for value in grid)]
@@ -86,10 +87,6 @@ def locations(reference: Task | Location | tuple[Location, ...]) -> tuple[Locati
 
 def _kinds(name: str) -> set[str]:
     return set(re.split(", | or ", name))
-
-
-def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[\d.]+([eE]-?\d+)?", text))
 
 
 def _is_step(key: str, value: Any, steps: Collection[str]) -> bool:

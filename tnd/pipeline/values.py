@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+import pandas as pd
+
 from tnd.api.catalog import OPERATIONS
 from tnd.api.operation import Call
 from tnd.pipeline.tasks import Task
@@ -76,8 +78,6 @@ class Results(Mapping[str, Any]):
             return self._values.of({task.name: task for task in self._steps[step.partition("/")[0]]}[step])
         first = self._steps[step][0]
         if first.choices:
-            import pandas as pd
-
             return pd.DataFrame(self.summaries[step])
         value = self._values.of(first)
         return self.summaries[step] if value is None else value

@@ -31,9 +31,10 @@ class Ruler:
     def mark(self, axis: Axis) -> None:
         axis.set_label_text(self.title)
         if self.names is not None:
-            ticks = range(0, len(self.names), -(-len(self.names) // (_MOST_TICKS // (1 + _is_y(axis)))))
+            is_y = axis is axis.axes.yaxis
+            ticks = range(0, len(self.names), -(-len(self.names) // (_MOST_TICKS // (1 + is_y))))
             texts = [literal(self.names[tick], 18) for tick in ticks]
-            slanted = not _is_y(axis) and max(map(len, texts)) * len(texts) > 48
+            slanted = not is_y and max(map(len, texts)) * len(texts) > 48
             style: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(ticks, texts, **(style if slanted else {}))
         elif self.values is None:
@@ -41,10 +42,6 @@ class Ruler:
         elif self.values.dtype.kind == "M":
             axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
             axis.set_major_formatter(dates.ConciseDateFormatter(locator))
-
-
-def _is_y(axis: Axis) -> bool:
-    return axis is axis.axes.yaxis
 
 
 def ruler_of(array: xr.DataArray, dim: Any, in_order: bool = False) -> Ruler:

@@ -31,9 +31,10 @@ def _chosen(components: Components, rank: int, default: int) -> list[int]:
     )
 
 
-def _factor(array: xr.DataArray, numbers: list[int], title: str) -> list[Panel]:
+def _factor(array: xr.DataArray, numbers: list[int], name: str = "Factor") -> list[Panel]:
     rank = array.shape[1]
     shown = [number for number in numbers if number < rank]
+    title = f"{name} of {literal(array.dims[0], 24)}"
     title += f" ({len(shown)} of {rank})" if len(shown) < rank else ""
     return [partial(panels.curves, array=array[:, shown], title=title, numbers=shown)] if shown else []
 
@@ -75,11 +76,7 @@ def svd(model: Any, components: Components = None) -> Sheet:
 
 def cp(model: Any, components: Components = None) -> Sheet:
     numbers = _chosen(components, model.rank, 6)
-    factors = [
-        panel
-        for dim, factor in model.factors.items()
-        for panel in _factor(factor, numbers, f"Factor of {literal(dim, 24)}")
-    ]
+    factors = [panel for factor in model.factors.values() for panel in _factor(factor, numbers)]
     weights = partial(panels.spectrum, lines={"": model.weights.values}, title="Weights")
     return _by_dim(model, "CP", weights, factors)
 
@@ -96,7 +93,7 @@ def tucker(model: Any, components: Components = None) -> Sheet:
     shown: list[Panel] = []
     for mode, dim in enumerate(model.dims):
         if dim in factors:
-            shown += _factor(factors[dim], numbers, f"Factor of {literal(dim, 24)}")
+            shown += _factor(factors[dim], numbers)
         else:
             norms = model.labels.put_on(_slice_norms(core, mode))
             shown.append(partial(panels.pattern, array=norms, title=f"Core's norm along {literal(dim, 24)}"))
@@ -123,12 +120,12 @@ def bond_spectra(cores: Sequence[Any]) -> list[np.ndarray]:
 def tt(model: Any, components: Components = None) -> Sheet:
     first, *inner, last = cores = model.cores
     numbers = _chosen(components, max(model.rank[0], model.rank[-1]), 4)
-    shown = _factor(first[0], numbers, f"Core of {literal(model.dims[0], 24)}")
+    shown = _factor(first[0], numbers, "Core")
     for core in inner:
         norms = model.labels.put_on(_slice_norms(core.variable, 1))
         title = f"Core of {literal(core.dims[1], 24)}: norm of each slice"
         shown.append(partial(panels.pattern, array=norms, title=title))
-    shown += _factor(last[..., 0].T, numbers, f"Core of {literal(model.dims[-1], 24)}")
+    shown += _factor(last[..., 0].T, numbers, "Core")
     spectra = {
         f"bond {bond}": values for bond, values in enumerate(bond_spectra([core.data for core in cores]), 1)
     }

@@ -49,24 +49,6 @@ def _modelled(model: Any, orders: Sequence[np.ndarray], rest: Sequence[int]) -> 
     return (mean + scale * values).reshape(len(sides[0]), -1, len(mean))
 
 
-def _binned(
-    bins: Sequence[Sequence[np.ndarray]],
-    shape: Sequence[int],
-    rest: Sequence[int],
-    shown: slice,
-    cells: Cells,
-) -> np.ndarray:
-    """(arrangement, sum or count, pixel, channel) of the cells in the slice; `bins` give indices' pixels."""
-    is_shown = (cells.positions[:, len(shape) :] == rest).all(axis=1)
-    positions, values = cells.positions[is_shown], cells.values[is_shown, shown]
-    totals = np.zeros((len(bins), 2, np.prod(shape), values.shape[1]))
-    for total, sides in zip(totals, bins, strict=True):
-        pixels = np.ravel_multi_index([*map(np.take, sides, positions.T)], shape)
-        np.add.at(total[0], pixels, np.nan_to_num(values))
-        np.add.at(total[1], pixels, ~np.isnan(values))
-    return totals
-
-
 def _observed(
     model: Any, data: Any, arrangements: Sequence[Sequence[np.ndarray]], rest: Any, shown: slice
 ) -> np.ndarray:
@@ -76,8 +58,20 @@ def _observed(
         [np.argsort(order) * side // len(order) for order, side in zip(orders, shape, strict=True)]
         for orders in arrangements
     ]
+
+    def binned(cells: Cells) -> np.ndarray:
+        """(arrangement, sum or count, pixel, channel) of the cells in the slice."""
+        is_shown = (cells.positions[:, len(shape) :] == rest).all(axis=1)
+        positions, values = cells.positions[is_shown], cells.values[is_shown, shown]
+        totals = np.zeros((len(bins), 2, np.prod(shape), values.shape[1]))
+        for total, sides in zip(totals, bins, strict=True):
+            pixels = np.ravel_multi_index([*map(np.take, sides, positions.T)], shape)
+            np.add.at(total[0], pixels, np.nan_to_num(values))
+            np.add.at(total[1], pixels, ~np.isnan(values))
+        return totals
+
     cells = observe_like(data, OpenDataOptions.parse({}), model.labels, model.channel_mode)
-    totals: Any = sum(cells.map(partial(_binned, bins, shape, rest, shown), "drawing"))
+    totals: Any = sum(cells.map(binned, "drawing"))
     with np.errstate(invalid="ignore"):
         return (totals[:, 0] / totals[:, 1]).reshape(len(bins), shape[0], -1, totals.shape[-1])
 
@@ -112,14 +106,10 @@ def _pictures(model: Any, data: Any, orders: Sequence[np.ndarray]) -> list[Panel
     where = ", ".join(
         f"{model.dims[m]} = {shown_label(model.labels.index(m)[at])}" for m, at in fixed.items()
     )
+    below = f"\n{literal(where)}" if where else ""
+    dims = [model.dims[mode] for mode in model.modes[:2]]
     return [
-        partial(
-            _picture,
-            values=values,
-            limits=limits,
-            title=f"{name} {how}" + (f"\n{literal(where)}" if where else ""),
-            dims=[model.dims[mode] for mode in model.modes[:2]],
-        )
+        partial(_picture, values=values, limits=limits, title=f"{name} {how}{below}", dims=dims)
         for name, pair in pictures.items()
         for how, values in zip(("in the given order", "reordered"), pair, strict=True)
     ]
@@ -134,9 +124,8 @@ def embedding(model: Any, data: Any = None, layout: str = "diffusion") -> Sheet:
         partial(_map, model=model, mode=mode, order=order, layout=layout) for mode, order in orders.items()
     ]
     if len(model.info.history) > 1:
-        shown.append(
-            partial(panels.convergence, info=model.info, measure="scaled squared error", along="check")
-        )
+        measure = "scaled squared error"
+        shown.append(partial(panels.convergence, info=model.info, measure=measure, along="check"))
     title = "Embedding" + (f" of {model.labels.name}" if model.labels.name is not None else "")
     error = model.info.details.get("validation_rms_error")
     return Sheet(title + (f", held-out RMS error {error:.3g}" if error is not None else ""), shown)

@@ -1,7 +1,7 @@
 """The kinds of panel: curves along a dim, a map over two, a spectrum, and a fit's convergence."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -110,11 +110,14 @@ def field(axes: Axes, array: xr.DataArray, title: str, thinned: np.ndarray | Non
     axes.set_title(title + (f"\none cell in {steps[0]:,} × {steps[1]:,}" if max(steps) > 1 else ""))
 
 
-def pattern(axes: Axes, array: xr.DataArray, title: str, number: int = 0) -> None:
-    """One array of any order: a curve, a map, or the map of its strongest slice."""
+def pattern(axes: Axes, array: xr.DataArray, title: str, number: int = 0, reduced: Any = None) -> None:
+    """One array of any order: a curve, a map, or the map of its strongest slice.
+
+    `reduced` is the curve's envelope or the thinned map, if that is known.
+    """
     array = array.squeeze([dim for dim in array.dims if array.sizes[dim] == 1][: array.ndim - 1])
     if array.ndim == 1:
-        curves(axes, array.expand_dims({f"{array.dims[0]}_": 1}, -1), title, [number])
+        curves(axes, array.expand_dims({f"{array.dims[0]}_": 1}, -1), title, [number], reduced)
         return
     if array.ndim > 2:
         energies = (abs(array.variable) ** 2).sum(array.dims[-2:]).values
@@ -122,32 +125,22 @@ def pattern(axes: Axes, array: xr.DataArray, title: str, number: int = 0) -> Non
         place = dict(zip(array.dims, map(int, strongest), strict=False))
         where = ", ".join(f"{dim} = {array[dim].to_index()[index]}" for dim, index in place.items())
         array, title = array.isel(place), f"{title}\nstrongest slice: {literal(where, 36)}"
-    field(axes, array, title)
+    field(axes, array, title, reduced)
 
 
 def patterns(array: xr.DataArray, titles: Sequence[str], numbers: Sequence[int]) -> list[Panel]:
     """A `pattern` for each index of the last dim. A lazy array is read once for all of them."""
     real = as_real(array, "")[0]
-    each = list(enumerate(zip(titles, numbers, strict=True)))
+    reduced: Iterable[Any] = [None] * len(titles)
     if array.ndim == 2 and len(array) > MOST_POINTS:
         starts, extremes = envelope(real.data)
-        return [
-            partial(
-                curves,
-                array=array[:, k : k + 1],
-                title=title,
-                numbers=[number],
-                ranges=(starts, extremes[..., [k]]),
-            )
-            for k, (title, number) in each
-        ]
-    if array.ndim == 3 and min(array.shape[:2]) > 1:
-        thinned = _thinned(real)
-        return [
-            partial(field, array=array[..., k], title=title, thinned=thinned[..., k])
-            for k, (title, _) in each
-        ]
-    return [partial(pattern, array=array[..., k], title=title, number=number) for k, (title, number) in each]
+        reduced = [(starts, extremes[..., [k]]) for k in range(len(titles))]
+    elif array.ndim == 3 and min(array.shape[:2]) > 1:
+        reduced = np.moveaxis(_thinned(real), -1, 0)
+    return [
+        partial(pattern, array=array[..., k], title=title, number=number, reduced=known)
+        for k, (title, number, known) in enumerate(zip(titles, numbers, reduced, strict=True))
+    ]
 
 
 def _scale_to_fit(axes: Axes, values: np.ndarray) -> None:

@@ -17,9 +17,10 @@ from tnd.budget import memory_budget
 from tnd.engine.tables.passes import map_table
 from tnd.engine.tables.results import RowResult, outline_table
 from tnd.errors import InputError, MemoryBudgetError, unknown_name
+from tnd.kernels.chain import draws
 from tnd.kernels.chain.exact import Chain, row_slices
 from tnd.models.base import FitInfo, Model
-from tnd.models.density.rows import SCORES, Reader, conclude_scores, sample_part
+from tnd.models.density.rows import SCORES, PartResult, Reader, conclude_scores, decoded
 from tnd.options.density import ImputeOptions, SampleOptions, ScoreOptions
 from tnd.storage.tables.base import Table, rows_per_part
 from tnd.storage.tables.coded import categories_from, categories_record
@@ -130,7 +131,7 @@ class DensityModel(Model):
         table = open_table(table)
         reader = self._reader(table, options.unknown, self._counts(table, options))
         figures: Counter[str] = Counter()
-        for part in map_table(partial(_figures, reader), table, "scoring"):
+        for part in map_table(lambda rows, at: reader.score(rows, at)[1], table, "scoring"):
             figures.update(part)
         if not figures["weight"]:
             raise InputError(f"{table.name} has no rows")
@@ -142,9 +143,8 @@ class DensityModel(Model):
         found = outline_table(table, [name for name in options.keep if name not in self.columns])
         seed = _or_fresh(options.seed) if options.draw else None
         compute = partial(replace(reader, outline=found).impute, self.columns, seed)
-        return RowResult.of_table(
-            table, compute, found, self._schema, notes={"seed": seed} if options.draw else {}
-        )
+        notes = {"seed": seed} if options.draw else {}
+        return RowResult.of_table(table, compute, found, self._schema, notes=notes)
 
     def impute(self, table: Any, keep: Sequence[str] | str = (), **options: Any) -> Any:
         """The `keep` columns and the model's, with each missing cell set to its likeliest category.
@@ -159,10 +159,14 @@ class DensityModel(Model):
         types = {column.column: column.decode(np.ones(0, np.uint8)).type for column in self.chain_categories}
         return pa.schema([(name, types[name]) for name in self.columns])
 
+    def _sample_part(self, given: np.ndarray, seed: int, rows: int, position: int) -> PartResult:
+        codes = draws.sample(self.chain, given, rows, np.random.default_rng([seed, position]))
+        cells = decoded(self.chain_categories, codes)
+        return pa.table({name: cells[name] for name in self.columns}), Counter()
+
     def sampling(self, options: SampleOptions) -> RowResult:
         seed = _or_fresh(options.seed)
-        given = self._conditions(options.given)
-        compute = partial(sample_part, self.chain, self.chain_categories, self.columns, given, seed)
+        compute = partial(self._sample_part, self._conditions(options.given), seed)
         starts = [*range(0, options.rows, rows_per_part(len(self.columns), 8)), options.rows]
         return RowResult(np.diff(starts).tolist(), compute, starts, self._schema, notes={"seed": seed})
 
@@ -249,10 +253,6 @@ class DensityModel(Model):
             counts=structure["counts"],
             info=info,
         )
-
-
-def _figures(reader: Reader, part: Any, position: int) -> Counter[str]:
-    return reader.score(part, position)[1]
 
 
 def _or_fresh(seed: int | None) -> int:

@@ -23,6 +23,10 @@ SCORES = pa.schema([("log_prob", pa.float64()), ("n_missing", pa.int32()), ("n_u
 PartResult = tuple[pa.Table, Counter[str]]
 
 
+def decoded(categories: Sequence[Categories], codes: np.ndarray) -> dict[str, pa.Array]:
+    return {column.column: column.decode(line) for column, line in zip(categories, codes, strict=True)}
+
+
 @dataclass(frozen=True)
 class Reader:
     """Reads a table's parts as a chain's codes."""
@@ -73,16 +77,10 @@ class Reader:
         encoded, kept = self.read(part, position, pooled)
         rng = None if seed is None else np.random.default_rng([seed, position])
         filled = draws.fill(self.chain, encoded.codes, rng)
-        cells = {
-            column.column: column.decode(codes) for column, codes in zip(categories, filled, strict=True)
-        }
-        observed = {
-            column.column: codes > 0
-            for column, codes in zip(categories, encoded.codes, strict=True)
-            if pooled
-        }
+        cells = decoded(categories, filled)
+        given = dict(zip(cells, encoded.codes, strict=True))
         for name, own in zip(pooled, encoded.extra, strict=False):  # a rare label stays what it was
-            cells[name] = pc.if_else(observed[name], as_text(plain(own), name), cells[name])
+            cells[name] = pc.if_else(given[name] > 0, as_text(plain(own), name), cells[name])
         left = filled.size - int(np.count_nonzero(filled))
         figures = Counter(
             cells_filled=filled.size - left - int(np.count_nonzero(encoded.codes)), cells_left_empty=left
@@ -94,17 +92,3 @@ def conclude_scores(figures: Counter[str]) -> dict[str, Any]:
     mean = figures["log_prob"] / figures["weight"] if figures["weight"] else np.nan
     counted = {name: figures[name] for name in ("rows_with_missing", "rows_with_unknown")}
     return {"nll": -mean, **counted} if np.isfinite(mean) else counted
-
-
-def sample_part(
-    chain: Chain,
-    categories: Sequence[Categories],
-    names: Sequence[str],
-    given: np.ndarray,
-    seed: int,
-    rows: int,
-    position: int,
-) -> PartResult:
-    codes = draws.sample(chain, given, rows, np.random.default_rng([seed, position]))
-    cells = {column.column: column.decode(line) for column, line in zip(categories, codes, strict=True)}
-    return pa.table({name: cells[name] for name in names}), Counter()

@@ -71,29 +71,6 @@ def predict(model: EmbeddingNetwork, cells: Any, options: LabelOptions) -> xr.Da
     return model.labels.put_on(variable, model.labels.name).assign_coords(labels)
 
 
-def _predict_part(
-    model: EmbeddingNetwork,
-    columns: dict[int, str],
-    found: Any,
-    names: list[str],
-    options: LabelOptions,
-    part: Part,
-    _: int,
-) -> tuple[pa.Table, Counter[str]]:
-    cells = dict(zip(found.types, part.read(list(found.types)), strict=True))
-    positions = {}
-    for mode, column in columns.items():
-        coded = cells[column].dictionary_encode()
-        used, codes = np.unique(coded.indices.fill_null(0).to_numpy(), return_inverse=True)
-        if coded.null_count or (labels := coded.dictionary.take(used)).null_count:
-            raise InputError(f"a row has no {column}; fill it in or remove the row")
-        positions[mode] = _located(model, mode, labels.to_pandas(), options)[codes]
-    values = _values(model, positions).reshape(-1, len(names))
-    predicted = {name: pa.array(each, from_pandas=True) for name, each in zip(names, values.T, strict=True)}
-    unobserved = int(np.isnan(values).all(axis=1).sum())
-    return pa.table(found.typed([*cells.values()]) | predicted), Counter(unobserved_rows=unobserved)
-
-
 def predicting(model: EmbeddingNetwork, source: Any, options: PredictOptions) -> RowResult:
     """The columns of labels and those in `keep`, then `predicted`, or `predicted_CHANNEL` for each."""
     table = open_table(source)
@@ -106,9 +83,22 @@ def predicting(model: EmbeddingNetwork, source: Any, options: PredictOptions) ->
         raise InputError(f"the column {min(taken)!r} is also one of the result; rename it or leave it out")
     found = outline_table(table, [*columns.values(), *options.keep])
     schema = pa.schema([(name, pa.from_numpy_dtype(model.dtype)) for name in names])
-    return RowResult.of_table(
-        table, partial(_predict_part, model, columns, found, names, options), found, schema
-    )
+
+    def predict_part(part: Part, _: int) -> tuple[pa.Table, Counter[str]]:
+        cells = dict(zip(found.types, part.read(list(found.types)), strict=True))
+        positions = {}
+        for mode, column in columns.items():
+            coded = cells[column].dictionary_encode()
+            used, codes = np.unique(coded.indices.fill_null(0).to_numpy(), return_inverse=True)
+            if coded.null_count or (labels := coded.dictionary.take(used)).null_count:
+                raise InputError(f"a row has no {column}; fill it in or remove the row")
+            positions[mode] = _located(model, mode, labels.to_pandas(), options)[codes]
+        values = _values(model, positions).reshape(-1, len(names))
+        predicted = {name: pa.array(values[:, at], from_pandas=True) for at, name in enumerate(names)}
+        unobserved = int(np.isnan(values).all(axis=1).sum())
+        return pa.table(found.typed([*cells.values()]) | predicted), Counter(unobserved_rows=unobserved)
+
+    return RowResult.of_table(table, predict_part, found, schema)
 
 
 def _measure_part(model: EmbeddingNetwork, along: Modes, cells: Cells) -> tuple[np.ndarray, np.ndarray]:

@@ -1,16 +1,25 @@
-"""What a page says of each kind of result."""
+"""A report: one HTML page that loads nothing and runs nothing, with a section for each result."""
 
 import re
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from importlib.metadata import version
+from typing import Any, Self
 
+import jinja2
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tnd.options.base import Options
 from tnd.plots import summaries
+from tnd.plots.markup import figures_table, rows_table
 from tnd.plots.sheet import Sheet
+from tnd.storage.files.locations import Location
+from tnd.storage.output.destination import Destination
+
+_MARK = b'<meta name="generator" content="tnd '
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,36 @@ class Section:
     #: How the result was made; it is folded away.
     provenance: Mapping[str, Any] = field(default_factory=dict)
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    sections: Sequence[Section]
+    warnings: Sequence[str] = ()
+
+    def summary(self) -> dict[str, Any]:
+        pictures = sum(section.sheet is not None for section in self.sections)
+        return {"sections": [section.title for section in self.sections], "pictures": pictures}
+
+    def html(self) -> str:
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+        )
+        templates.filters |= {"figures": figures_table, "rows": rows_table, "base64": b64encode}
+        return templates.get_template("report.html").render(page=self, version=version("tnd"))
+
+    def write(self, destination: Destination, options: Options) -> Self:
+        with destination.staged() as staging:
+            staging.write_text(self.html(), "utf-8", errors="replace")
+        return self
+
+
+def is_own_page(path: Location, kind: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK in file.read(256)
 
 
 def of_figures(title: str, summary: Mapping[str, Any]) -> Section:

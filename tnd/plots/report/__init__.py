@@ -1,1 +1,0 @@
-"""One self-contained HTML page for a result or a pipeline run."""
