@@ -27,10 +27,9 @@ def submit(script: str, arguments: Sequence[str]) -> str:
 
 def states(jobs: Sequence[str]) -> list[str]:
     """The states of those of the jobs that Slurm still remembers."""
+    arguments = ["--noheader", "--states=all", "--format=%T", f"--jobs={','.join(jobs)}"]
     try:
-        return _call(
-            "squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={','.join(jobs)}"
-        ).split()
+        return _call("squeue", *arguments).split()
     except ClusterError as error:
         if "Invalid job id" in str(error):
             return []

@@ -37,9 +37,8 @@ def apply_settings(
 ) -> dict[str, Any]:
     """The document with its parameters filled in. Settings name parameters, `keys`, or STEP.OPTION."""
     declared = document.get("params") or {}
-    if not isinstance(declared, dict) or not all(
-        isinstance(name, str) and name.isidentifier() for name in declared
-    ):
+    is_named = isinstance(declared, dict) and all(isinstance(n, str) and n.isidentifier() for n in declared)
+    if not is_named:
         raise InputError("params must map names, made of letters, digits and _, to their default values")
     document = {key: value for key, value in document.items() if key != "params"}
     for name, value in settings.items():

@@ -102,7 +102,7 @@ def tucker(model: Any, components: Components = None) -> Sheet:
     return _by_dim(model, "Tucker", spectrum, shown) if spectra else Sheet(_title(model, "Tucker"), shown)
 
 
-def bond_spectra(cores: Sequence[Any]) -> list[np.ndarray]:
+def _bond_spectra(cores: Sequence[xr.DataArray]) -> list[np.ndarray]:
     """The singular values of each unfolding of a train whose cores, but for the last, are orthonormal."""
     spectra = []
     carried = np.ones((1, 1))
@@ -111,7 +111,7 @@ def bond_spectra(cores: Sequence[Any]) -> list[np.ndarray]:
         triangle = np.zeros((0, left))
         step = max(1, _CORE_CELLS // (left * right))
         for start in range(0, size, step):
-            block = np.nan_to_num(double(np.asarray(core[:, start : start + step]))) @ carried
+            block = np.nan_to_num(double(np.asarray(core.data[:, start : start + step]))) @ carried
             triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block.reshape(left, -1).T]), mode="r"))
         spectra.append(np.linalg.svd(carried := triangle.T, compute_uv=False))
     return spectra[::-1]
@@ -126,8 +126,6 @@ def tt(model: Any, components: Components = None) -> Sheet:
         title = f"Core of {literal(core.dims[1], 24)}: norm of each slice"
         shown.append(partial(panels.pattern, array=norms, title=title))
     shown += _factor(last[..., 0].T, numbers, "Core")
-    spectra = {
-        f"bond {bond}": values for bond, values in enumerate(bond_spectra([core.data for core in cores]), 1)
-    }
+    spectra = {f"bond {bond}": values for bond, values in enumerate(_bond_spectra(cores), 1)}
     spectrum = partial(panels.spectrum, lines=spectra, title="Singular values at each bond")
     return _by_dim(model, "Tensor train", spectrum, shown)

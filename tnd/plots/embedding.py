@@ -40,9 +40,8 @@ def _map(axes: Axes, model: Any, mode: int, order: np.ndarray, layout: str) -> N
 
 def _modelled(model: Any, orders: Sequence[np.ndarray], rest: Sequence[int]) -> np.ndarray:
     """(rows, columns, channels) at evenly spaced positions of one or two orders."""
-    sides = [
-        order[np.arange(min(len(order), _SIDE)) * len(order) // min(len(order), _SIDE)] for order in orders
-    ]
+    counts = [min(len(order), _SIDE) for order in orders]
+    sides = [order[np.arange(n) * len(order) // n] for order, n in zip(orders, counts, strict=True)]
     grid = np.stack(np.meshgrid(*sides, *([index] for index in rest), indexing="ij"), axis=-1)
     values = model.standard_values(grid.reshape(-1, len(model.modes)))
     mean, scale = model.scaling

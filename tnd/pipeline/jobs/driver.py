@@ -124,9 +124,8 @@ def main(folder: str, scheduler: str | None = None) -> int:
             _ignore_stops()
     except KeyboardInterrupt as stop:
         error = f"it was stopped by {stop}, as at a time limit; submit it again to resume"
-        ending = (
-            {"state": "cancelled"} if (location / CANCEL).exists() else {"state": "failed", "error": error}
-        )
+        is_cancelled = (location / CANCEL).exists()
+        ending = {"state": "cancelled"} if is_cancelled else {"state": "failed", "error": error}
     except Exception as error:
         _ignore_stops()
         if not isinstance(error, TndError):

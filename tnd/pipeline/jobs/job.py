@@ -101,9 +101,8 @@ class Job:
 
     def _ending(self, launch: dict[str, Any], note: dict[str, Any]) -> str | None:
         """How the job's process came to be gone, if it is."""
-        process = (
-            note.get("process") or launch.get("process") or (None if launch else self.request["submitter"])
-        )
+        submitter = None if launch else self.request["submitter"]
+        process = note.get("process") or launch.get("process") or submitter
         alive = is_alive(process) if process else None
         if "slurm" in launch and not alive:
             with suppress(ClusterError):  # without Slurm at hand, its heartbeat tells

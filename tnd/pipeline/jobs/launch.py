@@ -70,9 +70,8 @@ def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
     with join(address, set_as_default=False) as client:
         wait_for_workers(client, _WORKER_SECONDS)
         check_installation(client)
-        check_shared_storage(
-            client, [job.folder / REQUEST], "set TND_JOBS to a folder or a URL that all machines share"
-        )
+        advice = "set TND_JOBS to a folder or a URL that all machines share"
+        check_shared_storage(client, [job.folder / REQUEST], advice)
         worker = min(client.nthreads())
         return client.run(_spawn_beside_worker, job.folder, workers=[worker])[worker]
 
@@ -92,11 +91,9 @@ def _through_sbatch(profile: Profile, kind: type, job: Job) -> dict[str, Any]:
         "output": os.devnull,  # its name would be read as a pattern; the script opens the log itself
         **_timing_flags(job),
     }
-    skipped = worker_setting("job_directives_skip") or ()
+    skipped = tuple(skip for skip in worker_setting("job_directives_skip") or () if skip.startswith("--"))
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    flags = [
-        flag for flag in flags if not any(skip.startswith("--") and flag.startswith(skip) for skip in skipped)
-    ]
+    flags = [flag for flag in flags if not flag.startswith(skipped)]
     # Later options win, and the workers' own must not rename or resize the driver.
     inherited = worker_setting("job_extra_directives") or () if driver.directives is None else ()
     before, after = (

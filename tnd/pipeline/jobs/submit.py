@@ -77,10 +77,9 @@ def submit(
 
 
 def _as_json(settings: Settings) -> Any:
+    plain = dict(settings) if isinstance(settings, Mapping) else settings
     try:
-        return json.loads(
-            json.dumps(dict(settings) if isinstance(settings, Mapping) else settings, default=os.fspath)
-        )
+        return json.loads(json.dumps(plain, default=os.fspath))
     except (TypeError, ValueError):
         raise InputError("a job's settings must be numbers, texts, paths, lists and mappings") from None
 
