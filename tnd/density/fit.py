@@ -15,8 +15,7 @@ from tnd.density.hmm import BaumWelch
 from tnd.density.parts import data_parts, validation_table
 from tnd.density.plans import form_of, starting_model
 from tnd.engine.tables.categories import find_categories
-from tnd.engine.training.checkpoints import train_with_checkpoints
-from tnd.engine.training.loop import Learner, TrainingSchedule, TrainingState, first_state
+from tnd.engine.training.loop import Learner, TrainingSchedule, TrainingState, first_state, train
 from tnd.engine.training.setup import Staged, Workload, staged
 from tnd.errors import InputError
 from tnd.kernels.chain.order import dependence_order
@@ -72,7 +71,7 @@ def _train_starts(
     def run(start: int) -> TrainingState:
         label = f"start {start + 1} of {options.starts}" if options.starts > 1 else "training"
         first = first_state(objective.start(start, options.seed, init), schedule)
-        return train_with_checkpoints(learner, first, schedule, label, (objective, stage.batching))
+        return train(learner, first, schedule, label, (objective, stage.batching))
 
     return min(map(run, range(options.starts)), key=lambda state: state.best_loss)
 

@@ -1,7 +1,6 @@
 """What a density fit checks and decides before it reads any data. Nothing here loads JAX."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from dask.utils import format_bytes
@@ -58,41 +57,20 @@ def starting_model(options: ChainOptions) -> DensityModel | None:
     return init
 
 
-@dataclass(frozen=True)
-class TablePlan:
-    model: str
-    rank: int
-    columns: list[str]
-    #: None where only reading tells, as are the next two.
-    rows: int | None
-    categories: int | None
-    model_bytes: int | None
-    parts: int
-    expected_passes: int
-
-    def summary(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-
-def plan_density(source: Any, options: DensityOptions) -> TablePlan:
+def plan_density(source: Any, options: DensityOptions) -> dict[str, Any]:
+    """The plan's figures, without those that only reading would tell."""
     table, init = open_table(source), starting_model(options)
     names = chosen_columns(table, options, [options.split_by] if options.split_by else [])
     validation_table(table, options)
     counted = is_counted(table, options, names)
-    form = None
+    plan = {"model": options.model, "rank": options.rank, "columns": names}
+    if table.rows is not None:
+        plan["rows"] = table.rows
     if init is not None or (counted and not options.min_count):
         known = table.categories if init is None else init.chain_categories
         form = form_of(options, [len(c) for c in known if c.column in names], current_resources())
-    return TablePlan(
-        options.model,
-        options.rank,
-        names,
-        table.rows,
-        sum(form.sizes) if form else None,
-        _model_bytes(form, options) if form else None,
-        len(table.parts),
-        expected_passes=2 - counted,
-    )
+        plan |= {"categories": sum(form.sizes), "model_bytes": _model_bytes(form, options)}
+    return plan | {"parts": len(table.parts), "expected_passes": 2 - counted}
 
 
 class TensorFit:

@@ -13,8 +13,7 @@ from tnd.cluster.resources import current_resources
 from tnd.embedding.objective import Regression
 from tnd.embedding.parts import data_parts, validation_cells
 from tnd.embedding.statistics import CellStatistics, cell_statistics
-from tnd.engine.training.checkpoints import train_with_checkpoints
-from tnd.engine.training.loop import TrainingSchedule, TrainingState
+from tnd.engine.training.loop import TrainingSchedule, TrainingState, train
 from tnd.engine.training.rows import WeightedRows, join
 from tnd.engine.training.setup import Staged, Workload, staged
 from tnd.engine.training.sparse import AdamWSettings, SparseLearner, SparseParams, first_sparse_state
@@ -75,14 +74,9 @@ def _schedule(options: EmbeddingOptions, stage: Staged, indices: int) -> Trainin
     # A check copies all the vectors, so it comes no more often than the steps could have touched them.
     interval = max(min(steps, default) // _CHECKS, math.ceil(indices * epoch / stage.weight), 50)
     rate = options.learning_rate or 0.01 * min(1, 128 / max(options.hidden or (), default=1)) ** 0.5
+    # After an epoch, every observed index has been trained.
     return TrainingSchedule(
-        rate=rate,
-        steps=steps,
-        interval=interval,
-        patience=4,
-        cuts=2,
-        tol=options.tol,
-        least_steps=epoch,  # by then every observed index has been trained
+        rate=rate, steps=steps, interval=interval, patience=4, cuts=2, tol=options.tol, least_steps=epoch
     )
 
 
@@ -146,7 +140,7 @@ def fit_embedding(source: Any, options: EmbeddingOptions) -> EmbeddingModel:
         stage.pool.ask("begin", objective, stage.batching)
         learner = partial(SparseLearner, settings, stage.pool)
         key = (objective, settings, stage.batching)
-        state = train_with_checkpoints(learner, first_sparse_state(first), schedule, "training", key)
+        state = train(learner, first_sparse_state(first), schedule, "training", key)
         held_rows = None
         if stage.held_out_weight:
             held_rows = join(stage.pool.ask("sample", "validation", stage.batching.validated_fraction))

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tnd.embedding.statistics import CellStatistics, cell_statistics
+from tnd.embedding.statistics import CellStatistics, Moments, cell_statistics
 from tnd.engine.training.rows import WeightedRows
 from tnd.engine.training.splits import DataPart, run_length, validation_data, validation_fraction
 from tnd.errors import InputError
 from tnd.kernels.hashing import scrambled
-from tnd.kernels.moments import Moments
 from tnd.labels.observations import Observations, is_table, observe_like
 from tnd.options.embedding import EmbeddingOptions
 from tnd.options.tables import OpenDataOptions
@@ -22,16 +21,19 @@ _MOST_SPREADS = 10**6  # validation data further off says nothing of the fit, an
 _RISK = 1e-12  # the chance that all cells of an index are held out, above which that is checked
 
 
-@dataclass(frozen=True, eq=False)
 class _CellHoldout:
     """Holds out cells by their position, so that the choice does not depend on how the data is stored."""
 
-    fraction: float
-    seed: int
-    #: Along each mode, the length of the runs that are held out whole.
-    runs: np.ndarray
-    #: The indices with so few cells that chance might take them all.
-    is_rare: np.ndarray
+    def __init__(self, data: Observations, counts: np.ndarray, options: EmbeddingOptions) -> None:
+        self.fraction = validation_fraction(options)
+        self.seed = options.seed
+        #: Along each mode, the length of the runs that are held out whole.
+        self.runs = np.ones(len(data.modes), np.uint32)
+        if options.split_by:
+            (mode,) = data.labels.modes([options.split_by], "split_by")
+            self.runs[data.modes.index(mode)] = run_length(data.labels.shape[mode], self.fraction)
+        #: The indices with so few cells that chance might take them all.
+        self.is_rare = counts < int(self.runs.max()) * math.log(_RISK, self.fraction)
 
     def draws(self, positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """A draw from [0, 1] for each cell. It is 1 where all cells of an index would be held out."""
@@ -64,17 +66,6 @@ class _CellLoader:
         return WeightedRows(cells), self.holdout.draws(positions, cells[:, :order]) if self.holdout else None
 
 
-def _holdout(data: Observations, counts: np.ndarray, options: EmbeddingOptions) -> _CellHoldout | None:
-    if not (fraction := validation_fraction(options)):
-        return None
-    runs = np.ones(len(data.modes), np.uint32)
-    if options.split_by:
-        (mode,) = data.labels.modes([options.split_by], "split_by")
-        runs[data.modes.index(mode)] = run_length(data.labels.shape[mode], fraction)
-    is_rare = counts < int(runs.max()) * math.log(_RISK, fraction)
-    return _CellHoldout(fraction, options.seed, runs, is_rare)
-
-
 def validation_cells(data: Observations, options: EmbeddingOptions) -> Observations | None:
     """The data that `validation` names. A file is read as the training data was."""
     held = validation_data(options)
@@ -99,9 +90,10 @@ def _require_same_units(held: Moments, statistics: CellStatistics) -> None:
 def data_parts(
     data: Observations, held: Observations | None, statistics: CellStatistics, options: EmbeddingOptions
 ) -> list[DataPart]:
-    holdout = _holdout(data, statistics.counts, options)
+    fraction = validation_fraction(options)
+    holdout = _CellHoldout(data, statistics.counts, options) if fraction else None
     load = _CellLoader(data.read, statistics.offsets, statistics.channels.mean, statistics.scale, holdout)
-    parts = [DataPart(part, load, validation_fraction(options)) for part in data.parts]
+    parts = [DataPart(part, load, fraction) for part in data.parts]
     if held is None:
         return parts
     _require_same_units(cell_statistics(held).channels, statistics)

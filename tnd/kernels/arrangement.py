@@ -20,6 +20,8 @@ _GROUPS_OF_A_LONG_ORDER = 512
 _MOST_SWEEPS = 30
 _MOST_FOR_FULL_KMEANS = 50_000
 
+Neighbours = tuple[np.ndarray, np.ndarray]  # their distances and their numbers
+
 
 def _distances(points: np.ndarray) -> np.ndarray:
     """Σ √|a − b| for each pair of points, so that many small differences outweigh a few large ones.
@@ -99,9 +101,7 @@ def clusters(points: np.ndarray, count: int, seed: int, starts: int = 10) -> np.
     return np.argsort(np.argsort(first))[groups]
 
 
-def _by_tree(
-    points: np.ndarray, asked: np.ndarray, count: int, threads: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _by_tree(points: np.ndarray, asked: np.ndarray, count: int, threads: int) -> Neighbours:
     """Search a k-d tree. Queries in the tree's own order reuse cached leaves, which halves the time."""
     tree = KDTree(points, leafsize=32, balanced_tree=False)
     turn = np.argsort(np.argsort(tree.indices)[asked])
@@ -111,9 +111,7 @@ def _by_tree(
     return distances, found
 
 
-def nearest(
-    points: np.ndarray, asked: np.ndarray, count: int, threads: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
+def nearest(points: np.ndarray, asked: np.ndarray, count: int, threads: int = 1) -> Neighbours:
     """The distances and the numbers of the `count` other points that are nearest to each one `asked`."""
     is_long = len(points) > MOST_PAIRED
     # Building a tree costs as much as a few hundred searches without one.

@@ -40,7 +40,7 @@ def profiles(
         indices = np.array([rng.permutation(np.resize(rng.permutation(size), most)) for size in sizes])
     cells = np.tile(np.stack([*map(np.take, known, indices)], axis=1), (len(chosen), 1, 1))
     cells[:, :, mode] = known[mode][chosen, None]
-    slices = predict(cells.reshape(-1, len(sizes))).reshape(len(chosen), -1)
+    slices = np.nan_to_num(predict(cells.reshape(-1, len(sizes))), copy=False).reshape(len(chosen), -1)
     if slices.size > _MOST_VALUES:  # of very many channels
         slices = slices[:, rng.choice(slices.shape[1], _MOST_VALUES // len(chosen), replace=False)]
     slices -= slices.mean(axis=0)

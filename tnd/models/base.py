@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import xarray as xr
@@ -80,9 +81,9 @@ class Model(ABC):
     @abstractmethod
     def from_saved(cls, dataset: xr.Dataset, structure: dict[str, Any], info: FitInfo) -> Self: ...
 
-    @abstractmethod
     def sheet(self, **choices: Any) -> "Sheet":
         """The panels that `plot` and reports draw. matplotlib is imported only here."""
+        return resolve_name(f"tnd.plots.{self.kind}:{self.kind}")(self, **choices)
 
     @classmethod
     def require(cls, model: Any, advice: str = "") -> Self:

@@ -6,25 +6,31 @@ Adam (Kingma and Ba, ICLR 2015). At step t of T, after c cuts, the rate is
     schedule.rate · 0.3^c · min(1, (t + 1) / warm-up) · (1 + cos(π t / T)) / 2,
 
 without the last two factors unless it anneals. A check measures the validation loss and keeps the best θ.
+A killed run goes on from its last saved check.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import dask
 import jax
 import numpy as np
 import optax
 
-from tnd.engine import progress
+from tnd.engine import checkpoint, progress
 from tnd.engine.training.pools import WorkerPool
 from tnd.engine.training.shards import Params
 from tnd.errors import InputError
 
 _RATE_CUT = 0.3
 _WARM_UP_STEPS = 10  # Adam's first estimates of the gradient's size are rough
+# Checks can be milliseconds apart, so the state is saved this many times less often than would be allowed.
+_SAVING_MARGIN = 5
+_STOP_REASONS = (None, "converged", "epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +65,19 @@ class TrainingState:
     cuts: int = 0
     history: tuple[float, ...] = ()
     stop_reason: str | None = None
+
+    def to_arrays(self) -> list[np.ndarray]:
+        counts = [self.step, self.checks_without_gain, self.cuts, _STOP_REASONS.index(self.stop_reason)]
+        losses = [self.best_loss, self.loss_at_last_gain, *self.history]
+        return [*map(np.asarray, [counts, losses, *jax.tree.leaves((self.params, self.moments, self.best))])]
+
+    def restored(self, arrays: list[np.ndarray]) -> Self:
+        """The state of the same run that `to_arrays` made these of."""
+        step, checks, cuts, stop = arrays[0].tolist()
+        best_loss, at_gain, *history = arrays[1].tolist()
+        structure = jax.tree.structure((self.params, self.moments, self.best))
+        trees: tuple[Any, Any, Any] = jax.tree.unflatten(structure, arrays[2:])
+        return type(self)(*trees, step, best_loss, at_gain, checks, cuts, tuple(history), _STOP_REASONS[stop])
 
 
 @cache
@@ -135,22 +154,38 @@ def _checked(state: TrainingState, params: Params, loss: float, schedule: Traini
     return replace(state, stop_reason="epochs") if state.step >= schedule.steps else state
 
 
-def train(
-    make_learner: Callable[..., Learner], state: TrainingState, schedule: TrainingSchedule, label: str
-) -> Iterator[TrainingState]:
-    """Yield the state after each check. The last has a `stop_reason`, and its `best` is the result."""
+def _to_next_check(learner: Learner, state: TrainingState, schedule: TrainingSchedule) -> TrainingState:
     report = progress.current()
-    report.begin(label, schedule.steps, "steps")
-    while state.stop_reason is None:
-        learner = make_learner(state)
-        stop = min(state.step + schedule.interval, schedule.steps)
-        for step in range(state.step, stop):
-            measured = learner.params
-            loss = learner.step(step, _rate(schedule, step, state.cuts))
-            report.advance(1)
-        if not schedule.checks_batch_loss:
-            measured, loss = learner.params, learner.validation_loss()
-        state = replace(state, params=learner.params, moments=learner.moments, step=stop)
-        state = _checked(state, measured, loss, schedule)
-        report.note(f"loss {loss:.5g}")
-        yield state
+    stop = min(state.step + schedule.interval, schedule.steps)
+    for step in range(state.step, stop):
+        measured = learner.params
+        loss = learner.step(step, _rate(schedule, step, state.cuts))
+        report.advance(1)
+    if not schedule.checks_batch_loss:
+        measured, loss = learner.params, learner.validation_loss()
+    report.note(f"loss {loss:.5g}")
+    state = replace(state, params=learner.params, moments=learner.moments, step=stop)
+    return _checked(state, measured, loss, schedule)
+
+
+def train(
+    learner: Callable[..., Learner], first: TrainingState, schedule: TrainingSchedule, label: str, key: Any
+) -> TrainingState:
+    """The last state, whose `best` is the result. `key` is whatever else but the data decides the course."""
+    journal = checkpoint.current()
+    name = f"training-{dask.base.tokenize(first.to_arrays(), schedule, key)}"
+    stored = journal.load(name)
+    state = saved = first.restored(stored) if stored else first
+    nbytes = sum(array.nbytes for array in state.to_arrays())
+    since = time.perf_counter()
+    progress.current().begin(label, schedule.steps, "steps")
+    try:
+        while state.stop_reason is None:
+            state = _to_next_check(learner(state), state, schedule)
+            if journal.is_due((time.perf_counter() - since) / _SAVING_MARGIN, nbytes):
+                journal.save(name, (saved := state).to_arrays())
+                since = time.perf_counter()
+    finally:  # also on a termination signal, and at the end, since another start may follow
+        if state is not saved:
+            journal.save(name, state.to_arrays())
+    return state

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from tnd.budget import Resources
 from tnd.engine.dask_settings import large_graphs, share_the_machine
@@ -26,7 +27,7 @@ def _deal(parts: Sequence[DataPart], count: int, seed: int, memory: int) -> list
     return [partial(Shard, dict(numbered[n::count]), seed, memory) for n in range(count)]
 
 
-class WorkerPool:
+class WorkerPool(AbstractContextManager["WorkerPool"]):
     """Shards in this process, one a thread."""
 
     def __init__(self, parts: Sequence[DataPart], seed: int, threads: int, memory: int) -> None:
@@ -47,9 +48,6 @@ class WorkerPool:
 
     def _answer(self, shard: int, method: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self._shards[shard], method)(*arguments)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *failure: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

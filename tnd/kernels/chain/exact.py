@@ -61,17 +61,9 @@ def hermitian(packed: np.ndarray, is_complex: bool) -> np.ndarray:
     return (packed + mirrored) / 2 + 0.5j * (packed - mirrored)
 
 
-def rescale(states: np.ndarray) -> np.ndarray:
-    """Scale each row to length one in place, and return the lengths. Rows of zeros stay."""
-    flat = states.view(np.float64)
-    lengths = np.sqrt(np.einsum("ij,ij->i", flat, flat))
-    flat *= (1 / np.where(lengths > 0, lengths, 1))[:, None]
-    return lengths
-
-
 def advance(step: Transfer, states: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Apply each row's map and rescale. Rows that share a code share one matrix product."""
-    order = np.argsort(codes, kind="stable")
+    """Each row after its map, scaled to length one unless it is zero, and the lengths that it had."""
+    order = np.argsort(codes, kind="stable")  # rows that share a code share one matrix product
     counts = np.bincount(codes)
     ends = np.cumsum(counts)
     grouped = states.take(order, axis=0)
@@ -79,7 +71,10 @@ def advance(step: Transfer, states: np.ndarray, codes: np.ndarray) -> tuple[np.n
     place = np.empty_like(order)
     place[order] = np.arange(len(order))
     states = np.concatenate(moved).take(place, axis=0)
-    return states, rescale(states)
+    flat = states.view(np.float64)
+    lengths = np.sqrt(np.einsum("ij,ij->i", flat, flat))
+    flat *= (1 / np.where(lengths > 0, lengths, 1))[:, None]
+    return states, lengths
 
 
 def row_slices(rows: int, bytes_a_row: int, budget: int = _STATE_BYTES) -> Iterator[slice]:

@@ -210,11 +210,6 @@ class DensityModel(Model):
         """A figure of the marginals of `columns` (by default the first ten) and their mutual information."""
         return self.sheet(columns=columns).figure()
 
-    def sheet(self, **choices: Any) -> Any:
-        from tnd.plots.density import density
-
-        return density(self, **choices)
-
     def summary(self) -> dict[str, Any]:
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
         figures = {"model": self.model, "rank": self.rank, "columns": len(self.columns)}

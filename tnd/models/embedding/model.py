@@ -28,8 +28,6 @@ from tnd.storage.cells.observed import is_sparse
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from tnd.plots.sheet import Sheet
-
 _MOST_CELLS = 2**40
 #: The first bounds the memory of a search's result, and the second its time without a tree.
 _MOST_NEIGHBOURS = 10**8
@@ -88,13 +86,8 @@ class EmbeddingModel(EmbeddingNetwork):
         known = [np.flatnonzero(self.is_observed(each)) for each in self.modes]
         at = self.modes.index(mode)
         if mode not in self._points:
-
-            def predict(cells: np.ndarray) -> np.ndarray:
-                return np.nan_to_num(self.standard_values(cells), copy=False)
-
-            self._points[mode] = profiles(
-                predict, known, at, self.tables[at][known[at]], len(self.scaling[0])
-            )
+            vectors = self.tables[at][known[at]]
+            self._points[mode] = profiles(self.standard_values, known, at, vectors, len(self.scaling[0]))
         return known[at], self._points[mode]
 
     def ordering(self, dim: str | int) -> np.ndarray:
@@ -161,11 +154,6 @@ class EmbeddingModel(EmbeddingNetwork):
         `layout` is "diffusion" or "tsne". With `data`, its observed cells are shown in both orders too.
         """
         return self.sheet(data=data, layout=layout).figure()
-
-    def sheet(self, **choices: Any) -> "Sheet":
-        from tnd.plots.embedding import embedding
-
-        return embedding(self, **choices)
 
     def summary(self) -> dict[str, Any]:
         unobserved = {self.dims[mask.modes[0]]: int((~mask.array).sum()) for mask in self._masks()}
