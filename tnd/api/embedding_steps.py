@@ -4,7 +4,7 @@ from typing import Any
 
 from tnd.labels.observations import outline
 from tnd.options.embedding import EmbeddingOptions
-from tnd.storage.tensor_files import files_of
+from tnd.storage.tensors import files_of
 
 
 def existing(path: Any) -> Any:

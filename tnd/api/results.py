@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from tnd.engine.tensors import writing
-from tnd.labels.selection import by_labels
+from tnd.labels.lookup import by_labels
 from tnd.models.base import Model
 from tnd.models.decompositions.base import Decomposition, Truncatable
 from tnd.models.tensor.base import TensorModel

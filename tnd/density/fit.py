@@ -22,7 +22,7 @@ from tnd.kernels.chain.order import dependence_order
 from tnd.models.base import FitInfo
 from tnd.models.density.model import DensityModel
 from tnd.options.density import DensityOptions
-from tnd.storage.tables.encoder import code_type
+from tnd.storage.tables.labels import code_type
 from tnd.storage.tables.opening import open_table
 
 _WHOLE_BATCH_STEPS, _MINIBATCH_STEPS = 1200, 30_000  # the limits, unless `epochs` is given

@@ -14,9 +14,8 @@ from tnd.errors import InputError
 from tnd.options.density import DensityOptions
 from tnd.storage.files.locations import locate
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.encoder import Encoder
 from tnd.storage.tables.formats import TEXT_SUFFIXES, text_suffix
-from tnd.storage.tables.labels import Categories, factorize, key
+from tnd.storage.tables.labels import Categories, Encoder, factorize, key
 from tnd.storage.tables.opening import open_table
 
 _TRANSPOSED_AT_ONCE = 2**17  # cells that stay in the cache

@@ -86,7 +86,9 @@ class Journal(Checkpoints):
         started = time.perf_counter()
         # In the order in which they would be loaded, since that decides how later sums are rounded.
         sums = [total if total.flags.f_contiguous else np.asarray(total, order="C") for total in compute()]
-        self._room = _room(array.values.nbytes)
+        space = dask.config.get("tnd.checkpoint-space", None)
+        default = max(_LEAST_ROOM, _SHARE_OF_DATA * array.values.nbytes)
+        self._room = default if space is None else parse_bytes(space)
         self._keep(name, sums, time.perf_counter() - started, replaced=())
         return sums
 
@@ -160,11 +162,6 @@ class Journal(Checkpoints):
 
 def _nbytes(arrays: Sums) -> int:
     return sum(array.nbytes for array in arrays)
-
-
-def _room(data_bytes: float) -> float:
-    configured = dask.config.get("tnd.checkpoint-space", None)
-    return max(_LEAST_ROOM, _SHARE_OF_DATA * data_bytes) if configured is None else parse_bytes(configured)
 
 
 _NONE = Checkpoints()

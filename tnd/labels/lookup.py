@@ -1,4 +1,4 @@
-"""Finds labels along a dim: exactly, or however a table or a user spells them."""
+"""Finds labels, and ranges of them, along a dim: exactly, or however a table or a user spells them."""
 
 from collections.abc import Mapping, Set
 from typing import Any
@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, unknown_name
 from tnd.options.embedding import LabelOptions
 from tnd.storage.arrays.labelled import shown_label
 from tnd.storage.tables import spelling
@@ -24,18 +24,6 @@ def is_time(index: pd.Index) -> bool:
 def describe_range(index: pd.Index) -> str:
     """The first and the last label, for an error."""
     return f"from {shown_label(index[0])} to {shown_label(index[-1])}"
-
-
-def reordering(index: pd.Index, wanted: pd.Index, dim: str) -> np.ndarray | None:
-    """The positions in the data's `index` of a model's labels, matched exactly. None if they are in order."""
-    if wanted.equals(index):
-        return None
-    if not (wanted.is_unique and index.is_unique):
-        raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
-    order = index.get_indexer(wanted)
-    if (order < 0).any():
-        raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
-    return order
 
 
 def is_one_label(index: pd.Index, wanted: Any) -> bool:
@@ -88,9 +76,8 @@ def _positions(index: pd.Index, asked: pd.Index, dim: str, options: LabelOptions
     if index.dtype.kind in "iuf":
         if is_text:
             asked = _numbers(_tidy(asked), index.dtype.kind != "f", options.decimal, where)
-        return index.get_indexer(
-            asked.astype(index.dtype) if index.dtype.kind == "f" == asked.dtype.kind else asked
-        )
+        are_floats = index.dtype.kind == asked.dtype.kind == "f"
+        return index.get_indexer(asked.astype(index.dtype) if are_floats else asked)
     positions = index.get_indexer(asked)
     if positions.min() < 0 and (shown := _tidy(index)).is_unique:
         return np.where(positions < 0, shown.get_indexer(_tidy(asked)), positions)
@@ -115,3 +102,54 @@ def locate(index: pd.Index, wanted: Any, dim: str, options: LabelOptions | None 
             f"the model has no label {label!r:.60} along {dim!r}, whose labels run {describe_range(index)}"
         )
     return positions[codes]
+
+
+def by_labels(array: xr.DataArray, where: Mapping[str, Any]) -> xr.DataArray:
+    """`where` gives each dim a label, a list, or a range as "A..B" or {"from": A, "to": B}."""
+    for dim, wanted in where.items():
+        if dim not in array.dims:
+            raise unknown_name("dim", dim, array.dims)
+        index = array.get_index(dim)
+        try:
+            positions = _selected(index, wanted)
+        except (KeyError, TypeError, ValueError, OverflowError, pd.errors.InvalidIndexError):
+            positions = slice(0)
+        if not np.size(np.arange(len(index))[positions]):
+            raise InputError(
+                f"where: {wanted!r:.80} does not select labels of {dim!r}, which run {describe_range(index)}"
+            )
+        array = array.isel({dim: positions})
+    return array
+
+
+def _selected(index: pd.Index, wanted: Any) -> Any:
+    if isinstance(wanted, list):
+        return np.concatenate([np.arange(len(index))[_selected(index, label)].ravel() for label in wanted])
+    if isinstance(wanted, str) and ".." in wanted and not (index.dtype.kind == "O" and wanted in index):
+        wanted = {end: label for end, label in zip(("from", "to"), wanted.split(".."), strict=True) if label}
+    if not isinstance(wanted, dict):
+        return index.get_loc(_as_label(index, wanted))
+    ends = [_as_label(index, wanted.get(end)) for end in ("from", "to")]
+    if index.dtype.kind in "iuf":  # by value, so the order of the labels does not matter
+        low, high = sorted(ends) if None not in ends else ends
+        inside = index >= (index.min() if low is None else low)
+        inside &= index <= (index.max() if high is None else high)
+        found = np.flatnonzero(inside)
+        return slice(found[0], found[-1] + 1) if len(found) and inside[found[0] : found[-1]].all() else found
+    if index.is_monotonic_decreasing and is_time(index):
+        reverse = index[::-1].slice_indexer(*ends)
+        return slice(len(index) - reverse.stop, len(index) - reverse.start)
+    if is_time(index) and not index.is_monotonic_increasing:
+        raise ValueError("a range needs sorted times")
+    return index.slice_indexer(*ends)
+
+
+def _as_label(index: pd.Index, label: Any) -> Any:
+    """In the index's own type: the year 2020 as a date, and 0.1 as the nearest float32."""
+    if label is None:
+        return None
+    if index.dtype.kind == "f":
+        return index.dtype.type(label)
+    if index.dtype.kind in "iu":
+        return int(label) if isinstance(label, str) else label
+    return str(label) if is_time(index) or pd.api.types.is_string_dtype(index) else label

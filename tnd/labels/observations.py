@@ -20,23 +20,13 @@ from tnd.labels.tensor import Labels, take_labels
 from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.cells import observed
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
-from tnd.storage.cells.observed import (
-    CellReader,
-    Cells,
-    dense_parts,
-    is_sparse,
-    read_dense,
-    read_rows,
-    read_sorted,
-    sorted_parts,
-    table_parts,
-)
+from tnd.storage.cells.observed import CellReader, Cells
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.frames import is_frame
 from tnd.storage.tables.opening import open_tables
-from tnd.storage.tensor_files import files_of, format_of
-from tnd.storage.tensors import open_tensor
+from tnd.storage.tensors import files_of, format_of, open_tensor
 
 _MOST_CHANNELS = 4096
 #: Values in a part, where each row of a table holds one channel of a cell.
@@ -137,12 +127,12 @@ def _channel_mode(labels: Labels, channel: Dims | None) -> int | None:
     return mode
 
 
-def _channels(labels: Labels, channel: int | None) -> int:
-    return 1 if channel is None else labels.shape[channel]
-
-
-def _read_channels(read: CellReader, channel: int | None, channels: int, part: Any) -> Cells:
-    return read(part).with_channel(channel, channels)
+def _read_channels(read: CellReader, mode: int, size: int, part: Any) -> Cells:
+    """Cells that hold one value and have a position along `mode`, with that mode as their channels."""
+    positions, single = read(part)
+    values = np.full((len(single), size), np.nan, single.dtype)
+    values[np.arange(len(values)), positions[:, mode]] = single[:, 0]
+    return Cells(np.delete(positions, mode, axis=1), values)
 
 
 def _read_relabelled(read: CellReader, order: Modes, positions: Sequence[np.ndarray], part: Any) -> Cells:
@@ -152,49 +142,47 @@ def _read_relabelled(read: CellReader, order: Modes, positions: Sequence[np.ndar
     return Cells(np.stack(moved, axis=1), cells.values)
 
 
-def _of_tensor(
-    array: OpenArray, labels: Labels, channel: int | None, own: Labels | None = None
-) -> Observations:
+def _of_tensor(x: OpenArray, labels: Labels, channel: int | None, own: Labels | None = None) -> Observations:
     """`own` are the labels of a sparse tensor, where they differ from `labels`."""
-    data: Any = array.data
+    data: Any = x.data
     if data.dtype.kind == "c":
         raise InputError("an embedding needs real values; stack the real and imaginary parts as channels")
-    if is_sparse(data):
-        parts: list[Any] = sorted_parts(data, _channels(labels, channel))
-        read = partial(read_sorted, data)
+    if observed.is_sparse(data):
+        channels = 1 if channel is None else labels.shape[channel]
+        parts: list[Any] = observed.sorted_parts(data, channels)
+        read = partial(observed.read_sorted, data)
         if own is not None:
             order = own.modes(labels.dims, "dims")
             positions = [locate(labels.index(n), own.index(m), own.dims[m]) for n, m in enumerate(order)]
             read = partial(_read_relabelled, read, order, positions)
-        read = partial(_read_channels, read, channel, _channels(labels, channel))
+        if channel is not None:
+            read = partial(_read_channels, read, channel, channels)
     else:
-        parts = dense_parts(array.values, channel)
-        read = partial(read_dense, channel)
+        parts = observed.dense_parts(x.values, channel)
+        read = partial(observed.read_dense, channel)
     in_memory = isinstance(parts[0], tuple)
-    return Observations(labels, channel, parts, read, working_dtype(data.dtype), array.paths, in_memory)
-
-
-def _part_contents(reader: LongReader, part: tuple[Table, Part], _: int) -> Contents:
-    return reader.parse(*part).contents
+    return Observations(labels, channel, parts, read, working_dtype(data.dtype), x.paths, in_memory)
 
 
 def _contents(tables: list[Table], reader: LongReader) -> Contents:
     """What the tables hold, from one pass over them."""
-    find = partial(_part_contents, reader)
-    return reader.combine(
-        map_parts(find, table_parts(tables), "finding labels", tables[0].in_memory, large_results=True)
-    )
+
+    def find(part: tuple[Table, Part], _: int) -> Contents:
+        return reader.parse(*part).contents
+
+    parts = observed.table_parts(tables)
+    return reader.combine(map_parts(find, parts, "finding labels", tables[0].in_memory, large_results=True))
 
 
 def _of_table(
     tables: list[Table],
     reader: LongReader,
     contents: Contents,
-    lookups: Sequence[LabelLookup],
+    lookups: list[LabelLookup],
     labels: Labels,
     channel: int | None,
 ) -> Observations:
-    read = partial(read_rows, reader, lookups, contents.marks[0])
+    read = partial(observed.read_rows, reader, lookups, contents.marks[0])
     if channel is not None and len(reader.variables) == 1:
         channels = labels.shape[channel]
         if min(contents.rows, 2**20) * channels > _MOST_PART_VALUES:
@@ -204,7 +192,7 @@ def _of_table(
             )
         read = partial(_read_channels, read, channel, channels)
     paths = tuple(path for table in tables for path in table.paths)
-    parts = table_parts(tables)
+    parts = observed.table_parts(tables)
     return Observations(labels, channel, parts, read, contents.dtype, paths, tables[0].in_memory, passes=1)
 
 
@@ -262,7 +250,7 @@ def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel:
     if isinstance(x, list):
         return _table_like(x, options, labels, channel)
     array, own = take_labels(x)
-    if not is_sparse(array.data):
+    if not observed.is_sparse(array.data):
         return _of_tensor(labels.match(x), labels, channel)
     if set(own.dims) != set(labels.dims):
         raise InputError(f"the data has dims {own.dims}, but the model has {labels.dims}")
@@ -278,9 +266,8 @@ def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, c
         dims = dims[:-1]
         variables = [str(name) for name in labels.index(channel)]
     variable = options.variable or (labels.name if labels.name in columns else None)
-    reader = LongReader(
-        tables, options.model_copy(update={"dim_names": dims, "variable": variable}), variables
-    )
+    options = options.model_copy(update={"dim_names": dims, "variable": variable})
+    reader = LongReader(tables, options, variables)
     contents = _contents(tables, reader)
     coords, lookups = reader.coordinates(contents)
     for mode, (dim, lookup) in enumerate(zip(dims, lookups, strict=True)):

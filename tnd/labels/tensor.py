@@ -12,7 +12,7 @@ from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, Shape, others
-from tnd.labels.lookup import is_time, reordering
+from tnd.labels.lookup import is_time
 from tnd.storage.arrays.labelled import check_values, default_dims
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.objects import as_labelled
@@ -92,9 +92,7 @@ class Labels:
 
     def put_on(self, variable: xr.Variable, name: Any = None) -> xr.DataArray:
         """The variable with all coordinates that fit its dims."""
-        unfit = [
-            key for key, coord in self.coords.variables.items() if not set(coord.dims) <= set(variable.dims)
-        ]
+        unfit = [key for key, coord in self.coords.variables.items() if set(coord.dims) - set(variable.dims)]
         array = xr.DataArray(variable, self.coords.to_dataset().drop_vars(unfit).coords)
         array.name = name
         return array
@@ -111,9 +109,8 @@ class Labels:
             for dim, index in zip(self.dims, error.index, strict=True)
         )
         if np.isnan(error.value):
-            return InputError(
-                f"the data has a missing value (NaN) at {place}; fill or drop missing cells first"
-            )
+            advice = "fill or drop missing cells first"
+            return InputError(f"the data has a missing value (NaN) at {place}; {advice}")
         return InputError(f"the data has an infinite value at {place}")
 
     def allowing_missing(self, source: Source, work: Callable[[], T]) -> T:
@@ -156,8 +153,15 @@ class Labels:
         """`array` with its labels along `dim` in this order, if both have labels there."""
         if dim not in self.coords.xindexes or dim not in array.xindexes:
             return array
-        order = reordering(array.indexes[dim], self.coords[dim].to_index(), dim)
-        return array if order is None else array.isel({dim: order})
+        index, wanted = array.indexes[dim], self.coords[dim].to_index()
+        if wanted.equals(index):
+            return array
+        if not (wanted.is_unique and index.is_unique):
+            raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
+        order = index.get_indexer(wanted)
+        if (order < 0).any():
+            raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
+        return array.isel({dim: order})
 
 
 def take_labels(x: Any) -> tuple[OpenArray, Labels]:

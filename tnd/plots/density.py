@@ -16,7 +16,7 @@ from tnd.errors import InputError, unknown_name
 from tnd.plots import panels
 from tnd.plots.coordinates import Ruler
 from tnd.plots.sheet import Panel, Sheet, literal
-from tnd.storage.tables.encoder import code_type
+from tnd.storage.tables.labels import code_type
 
 _DEFAULT_COLUMNS = 10
 _MOST_BARS = 12

@@ -12,8 +12,7 @@ from tnd.engine.tables.passes import map_table
 from tnd.errors import InputError
 from tnd.options.tables import ColumnOptions
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.encoder import row_counts
-from tnd.storage.tables.labels import Categories, factorize, key, keys, type_name
+from tnd.storage.tables.labels import Categories, factorize, key, keys, row_counts, type_name
 
 _MOST_CATEGORIES = 1000
 _MOST_BEFORE_POOLING = 60_000  # codes have 16 bits
@@ -124,12 +123,7 @@ def _count(
             if tally is None or _is_far_over(len(totals[name]), most):
                 over[name] = f"has more than {most:,} different values"
         if over:  # reading on is pointless, so the others are judged by what has been read
-            _refuse(
-                {
-                    name: over.get(name) or _why_not_categorical(found(name), allowed, min_count)
-                    for name in names
-                }
-            )
+            _refuse({n: over.get(n) or _why_not_categorical(found(n), allowed, min_count) for n in names})
     if table.header_assumed and all(key(name) in keys(total) for name, total in totals.items()):
         raise InputError(
             f"the first row of {table.name} looks like data, or its header is repeated further down. "
@@ -155,13 +149,11 @@ def find_categories(
     most = options.max_categories
     if ingested := is_counted(table, options, names):
         absent = keys(table.missing)
-        found = [
-            known[name].keeping(key(label) not in absent for label in known[name].labels) for name in names
-        ]
+        found = [known[name].keeping(lambda label, _: key(label) not in absent) for name in names]
         lengths, most = [part.rows for part in table.parts], most or _MOST_BEFORE_POOLING
     else:
         found, lengths = _count(table, names, counts, most, min_count)
-    found = [column.keeping(uncounted or total > 0 for total in column.totals) for column in found]
+    found = [column.keeping(lambda _, total: uncounted or total > 0) for column in found]
     empty = tuple(column.column for column in found if not len(column))
     if len(empty) == len(found):
         raise InputError(f"{table.name} has no rows with anything in them")

@@ -24,8 +24,7 @@ from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
 from tnd.storage.tables.base import Part, Table, rows_per_part
 from tnd.storage.tables.coded import categories_record
-from tnd.storage.tables.encoder import Encoder, code_type, plain
-from tnd.storage.tables.labels import as_text
+from tnd.storage.tables.labels import Encoder, as_text, code_type, plain
 from tnd.storage.tables.opening import open_table
 
 
@@ -101,11 +100,8 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
     if keep:
         variables["kept"] = unwritten(("kept_column",), (len(keep),), np.uint8)  # made text in `fill`
     chunks = {name: (*variable.shape[:-1], size) for name, variable in variables.items()}
-    record = {
-        "categories": categories_record(found.categories),
-        "counts": found.counts,
-        "kept": list(kept.items()),
-    }
+    categories = categories_record(found.categories)
+    record = {"categories": categories, "counts": found.counts, "kept": list(kept.items())}
     encoder = Encoder(found.categories, table.missing, found.counts)
 
     with destination.staged_store() as staging:

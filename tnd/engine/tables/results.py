@@ -17,8 +17,7 @@ from tnd.storage.files.locations import Location
 from tnd.storage.output.destination import Destination
 from tnd.storage.tables import output
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.encoder import plain
-from tnd.storage.tables.labels import number_type, type_name, type_named
+from tnd.storage.tables.labels import number_type, plain, type_name, type_named
 from tnd.storage.tables.opening import open_table
 
 _NARROW_TO_WIDE = ("int64", "double", "string")
@@ -31,10 +30,6 @@ class TableOutline:
     lengths: Sequence[int]
     types: dict[str, str]
     is_text: bool
-
-    @property
-    def starts(self) -> list[int]:
-        return np.cumsum([0, *self.lengths]).tolist()
 
     def typed(self, columns: Sequence[pa.Array]) -> dict[str, pa.Array]:
         """The kept columns of a part, with a text file's numbers as numbers."""
@@ -56,10 +51,8 @@ def outline_table(table: Table, keep: Sequence[str]) -> TableOutline:
         types = measure(table.parts[0], 0)[1] if keep else []
         return TableOutline([part.rows for part in table.parts], dict(zip(keep, types, strict=True)), False)
     lengths, found = zip(*map_table(measure, table, "counting rows"), strict=True)
-    types = [
-        max(kinds, key=_NARROW_TO_WIDE.index) if table.is_text else kinds[0]
-        for kinds in zip(*found, strict=True)
-    ]
+    by_column = zip(*found, strict=True)
+    types = [max(kinds, key=_NARROW_TO_WIDE.index) if table.is_text else kinds[0] for kinds in by_column]
     return TableOutline(lengths, dict(zip(keep, types, strict=False)), table.is_text)
 
 
@@ -71,41 +64,12 @@ def _to_frame(rows: pa.Table, index: Any) -> pd.DataFrame:
     return frame.set_axis(index)
 
 
-def _part_frame(result: "RowResult", part: Any, position: int) -> pd.DataFrame:
-    rows = result.compute(part, position)[0]
-    return _to_frame(rows, pd.RangeIndex(result.starts[position], result.starts[position + 1]))
-
-
-def _part_array(result: "RowResult", name: str, part: Any, position: int) -> np.ndarray:
-    return result.compute(part, position)[0][name].to_numpy().copy()
-
-
-def _write_part(result: "RowResult", folder: Location, suffix: str, part: Any, position: int) -> Counter[str]:
-    rows, figures = result.compute(part, position)
-    if result.numbered:
-        numbers = (
-            np.arange(*result.starts[position : position + 2]) if result.numbers is None else result.numbers
-        )
-        rows = rows.add_column(0, "row", pa.array(numbers))
-    output.write_part(rows, folder, position, suffix)
-    return figures
-
-
 def _least(rows: pa.Table, numbers: np.ndarray, name: str, count: int) -> tuple[pa.Table, np.ndarray]:
     """The `count` rows that are least in a column, and their numbers. Of equals, the earlier is first."""
     values = rows[name].to_numpy()
     near = np.flatnonzero(values <= np.partition(values, count)[count]) if count < len(values) else None
     chosen = np.argsort(values, stable=True) if near is None else near[np.argsort(values[near], stable=True)]
     return rows.take(chosen[:count]), numbers[chosen[:count]]
-
-
-def _least_of_part(result: "RowResult", name: str, count: int, part: Any, position: int) -> tuple[Any, ...]:
-    rows, figures = result.compute(part, position)
-    return *_least(rows, np.arange(*result.starts[position : position + 2]), name, count), figures
-
-
-def _as_given(part: tuple[pa.Table, Counter[str]], position: int) -> tuple[pa.Table, Counter[str]]:
-    return part
 
 
 @dataclass(frozen=True)
@@ -129,12 +93,11 @@ class RowResult:
     notes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of_table(
-        cls, table: Table, compute: Any, found: TableOutline, schema: pa.Schema, **fields: Any
-    ) -> Self:
-        """A row for each of the table's, with the kept columns before those of `schema`."""
+    def of_table(cls, table: Table, compute: Any, found: TableOutline, new: pa.Schema, **fields: Any) -> Self:
+        """A row for each of the table's, with the kept columns before the `new` ones."""
         kept = [(name, type_named(kind)) for name, kind in found.types.items()]
-        return cls(table.parts, compute, found.starts, pa.schema([*kept, *schema]), table.index, **fields)
+        starts = np.cumsum([0, *found.lengths]).tolist()
+        return cls(table.parts, compute, starts, pa.schema([*kept, *new]), table.index, **fields)
 
     @property
     def _portable(self) -> Self:
@@ -143,9 +106,30 @@ class RowResult:
     def _map(self, function: Callable[[Any, int], Any], label: str) -> Iterator[Any]:
         return map_parts(function, self.parts, label, local=self.index is not None)
 
+    def _span(self, position: int) -> pd.RangeIndex:
+        return pd.RangeIndex(self.starts[position], self.starts[position + 1])
+
+    def _part_frame(self, part: Any, position: int) -> pd.DataFrame:
+        return _to_frame(self.compute(part, position)[0], self._span(position))
+
+    def _part_array(self, name: str, part: Any, position: int) -> np.ndarray:
+        return self.compute(part, position)[0][name].to_numpy().copy()
+
+    def _least_of_part(self, name: str, count: int, part: Any, position: int) -> tuple[Any, ...]:
+        rows, figures = self.compute(part, position)
+        return *_least(rows, self._span(position).to_numpy(), name, count), figures
+
+    def _write_part(self, folder: Location, suffix: str, part: Any, position: int) -> Counter[str]:
+        rows, figures = self.compute(part, position)
+        if self.numbered:
+            numbers = self._span(position).to_numpy() if self.numbers is None else self.numbers
+            rows = rows.add_column(0, "row", pa.array(numbers))
+        output.write_part(rows, folder, position, suffix)
+        return figures
+
     def least(self, name: str, count: int) -> Self:
         """The `count` rows with the least values in a column, in order. It computes, and keeps only those."""
-        select = partial(_least_of_part, self._portable, name, count)
+        select = partial(self._portable._least_of_part, name, count)
         rows = None
         numbers = np.zeros(0, np.int64)
         figures: Counter[str] = Counter()
@@ -156,7 +140,7 @@ class RowResult:
         return replace(
             self,
             parts=[(rows, figures)],
-            compute=_as_given,
+            compute=lambda part, _: part,
             starts=[0, len(numbers)],
             index=pd.Index(numbers) if self.index is None else self.index[numbers],
             numbers=numbers,
@@ -171,7 +155,7 @@ class RowResult:
             return _to_frame(self._computed(), self.index)
         import dask.dataframe as dd
 
-        tasks = part_tasks(partial(_part_frame, self._portable), self.parts)
+        tasks = part_tasks(self._portable._part_frame, self.parts)
         divisions = (*self.starts[:-1], self.starts[-1] - 1) if all(np.diff(self.starts)) else None
         meta = dd.utils.clear_known_categories(_to_frame(self.schema.empty_table(), pd.RangeIndex(0)))
         with dask.config.set({"dataframe.convert-string": False}):
@@ -180,18 +164,16 @@ class RowResult:
     def array(self, name: str) -> Any:
         if self.index is not None:
             return self._computed()[name].to_numpy().copy()
-        tasks = part_tasks(partial(_part_array, self._portable, name), self.parts)
-        dtype, lengths = self.schema.field(name).type.to_pandas_dtype(), np.diff(self.starts).tolist()
-        return da.concatenate(
-            [da.from_delayed(task, (n,), dtype) for task, n in zip(tasks, lengths, strict=True)]
-        )
+        tasks = part_tasks(partial(self._portable._part_array, name), self.parts)
+        dtype = self.schema.field(name).type.to_pandas_dtype()
+        return da.concatenate([da.from_delayed(t, (len(self._span(n)),), dtype) for n, t in enumerate(tasks)])
 
     def write(self, destination: Destination) -> Table:
         suffix = output.check_suffix(destination.path)
         figures: Counter[str] = Counter()
         with destination.staged_store() as folder:
             folder.mkdir()
-            write = partial(_write_part, self._portable, folder, suffix)
+            write = partial(self._portable._write_part, folder, suffix)
             for part_figures in self._map(write, "writing rows"):
                 figures.update(part_figures)
             output.gather(folder, len(self.parts), suffix)

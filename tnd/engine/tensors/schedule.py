@@ -1,7 +1,7 @@
 """Cuts one pass into blocks and runs of blocks, and counts its memory. It needs shapes only."""
 
-import bisect
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -75,14 +75,9 @@ class Schedule:
             edges.append([side.start, *(cut for cut in cuts if side.start < cut < side.stop), side.stop])
         return edges
 
-    def _cuts(self, box: Box) -> list[list[int]]:
-        return [
-            edges[bisect.bisect_left(edges, side.start) : bisect.bisect_right(edges, side.stop)]
-            for edges, side in zip(self.edges, box, strict=True)
-        ]
-
     def blocks(self, box: Box) -> Grid:
-        return Grid(self._cuts(box))
+        sides = zip(self.edges, box, strict=True)
+        return Grid([cuts[bisect_left(cuts, s.start) : bisect_right(cuts, s.stop)] for cuts, s in sides])
 
     def read_bytes(self, box: Box) -> int:
         return self.spec.reads * math.prod(extent(box)) * self.layout.itemsize
@@ -97,7 +92,7 @@ class Schedule:
         """The most even cut of `box` between blocks that repeats little of the totals and operands."""
         best: tuple[float, tuple[Box, ...]] = (math.inf, ())
         interim = self.spec.interim
-        for mode, cuts in enumerate(self._cuts(box)):
+        for mode, cuts in enumerate(self.blocks(box).cuts):
             if len(cuts) > 2 and (interim is None or mode in interim.modes):
                 low, middle, high = cuts[0], cuts[len(cuts) // 2], cuts[-1]
                 sides = slice(low, middle), slice(middle, high)

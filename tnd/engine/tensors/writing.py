@@ -51,7 +51,7 @@ def write_netcdf(x: xr.DataArray, destination: Destination, chunks: Chunks = Non
         return values
 
     progress.current().begin("writing", x.nbytes)
-    netcdf_output.write_netcdf(x, _variable_name(x), destination, step, read, chunk)
+    netcdf_output.write_netcdf(x.rename(_variable_name(x)), destination, step, read, chunk)
 
 
 def write_zarr(x: xr.DataArray, destination: Destination, chunks: Chunks = None) -> None:

@@ -24,8 +24,7 @@ from tnd.models.density.rows import SCORES, PartResult, Reader, conclude_scores,
 from tnd.options.density import ImputeOptions, SampleOptions, ScoreOptions
 from tnd.storage.tables.base import Table, rows_per_part
 from tnd.storage.tables.coded import categories_from, categories_record
-from tnd.storage.tables.encoder import Encoder, code_type
-from tnd.storage.tables.labels import Categories, text_of
+from tnd.storage.tables.labels import Categories, Encoder, code_type, text_of
 from tnd.storage.tables.opening import open_table
 
 _LARGEST_MARGINAL = 10_000_000

@@ -14,8 +14,7 @@ from tnd.errors import InputError
 from tnd.kernels.chain import draws
 from tnd.kernels.chain.exact import Chain
 from tnd.storage.tables.base import Part
-from tnd.storage.tables.encoder import Encoded, Encoder, plain
-from tnd.storage.tables.labels import Categories, as_text
+from tnd.storage.tables.labels import Categories, Encoded, Encoder, as_text, plain
 
 SCORES = pa.schema([("log_prob", pa.float64()), ("n_missing", pa.int32()), ("n_unknown", pa.int32())])
 
@@ -46,7 +45,7 @@ class Reader:
         unknown = {name: rows & occurs for name, rows in encoded.unknown.items() if (rows & occurs).any()}
         if unknown and self.unknown == "error":
             column, rows = min(unknown.items(), key=lambda item: item[1].argmax())
-            row = int(rows.argmax()) + (self.outline.starts[position] if self.outline else 0)
+            row = int(rows.argmax()) + (sum(self.outline.lengths[:position]) if self.outline else 0)
             where = f"row {row} (counting from 0)" if self.outline or position == 0 else "some row"
             raise InputError(
                 f"column {column!r} has a category that the model has not seen, in {where}; "

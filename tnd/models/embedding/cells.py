@@ -19,7 +19,7 @@ from tnd.labels.lookup import locate
 from tnd.labels.observations import Observations, with_index_columns
 from tnd.models.embedding.network import EmbeddingNetwork
 from tnd.options.embedding import LabelOptions, PredictOptions
-from tnd.storage.cells.long_columns import find_column
+from tnd.storage.cells.long_reader import find_column
 from tnd.storage.cells.observed import Cells
 from tnd.storage.tables.base import Part
 from tnd.storage.tables.opening import open_table

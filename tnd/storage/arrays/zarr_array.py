@@ -15,8 +15,8 @@ import numpy as np
 import zarr
 
 from tnd.errors import InputError
-from tnd.kernels.boxes import Box, Shape
-from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid, chunks_in
+from tnd.kernels.boxes import Box, Shape, split
+from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid
 from tnd.storage.arrays.chunks.decoding import Coding
 from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local, submit
 from tnd.storage.arrays.readable import contiguous_unit, native
@@ -111,7 +111,8 @@ class ZarrArray(ChunkedArray):
     def read_by_library(self, box: Box) -> np.ndarray:
         if self._index_coding:
             # zarr takes a chunk past the end of its shard for absent, so read each shard's last wanted byte.
-            ranges = sorted(filter(None, self.ranges(chunks_in(box, self.chunks))))
+            corners = [[side.start for side in part] for part in split(box, self.chunks)]
+            ranges = sorted(filter(None, self.ranges(np.floor_divide(corners, self.chunks).tolist())))
             ends = {key: ByteRange(key, start + (size or 0) - 1, 1) for key, start, size in ranges}
             deque(fetch(self.store, list(ends.values())), 0)
         return np.asarray(self.array[box])

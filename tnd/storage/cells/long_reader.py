@@ -16,12 +16,10 @@ import pyarrow.compute as pc
 
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.cells.long_columns import choose_columns, find_column
 from tnd.storage.files.patterns import natural
 from tnd.storage.tables import spelling
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.encoder import plain
-from tnd.storage.tables.labels import folded, is_text
+from tnd.storage.tables.labels import folded, is_text, plain
 from tnd.storage.tables.text import TextPart
 
 log = logging.getLogger("tnd")
@@ -91,6 +89,36 @@ def _distinct(arrays: list[pa.Array], dim: str) -> pa.Array:
         raise InputError(f"column {dim!r} holds {kinds[0]} in one part and {kinds[-1]} in another") from None
 
 
+def find_column(table: Table, name: str) -> str:
+    """The column of this name, in any letter case."""
+    alike = [column for column in table.columns if column.casefold() == name.casefold()]
+    name = alike[0] if len(alike) == 1 else name
+    table.require([name])
+    return name
+
+
+def _starts_empty(table: Table, column: str) -> bool:
+    part = table.parts[0]
+    return isinstance(part, Part) and not next(part.read([column])).cast(pa.string()).is_valid().true_count
+
+
+def _roles(table: Table, options: OpenDataOptions, channels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The names of the dims and of the values, spelled as the user did. `channels` overrule `variable`."""
+    variables = list(channels or filter(None, [options.variable]))
+    taken = [find_column(table, name) for name in (*(options.dim_names or ()), *variables)]
+    rest = [column for column in table.columns if column not in taken]
+    if rest[-1:] == [f"x{len(table.columns) - 1}"] and _starts_empty(table, rest[-1]):
+        rest.pop()  # no column, but a separator at the end of each row
+    if len(set(taken)) < len(taken):
+        raise InputError(f"dim_names and {'channel' if channels else 'variable'} name a column twice")
+    if not variables and (options.dim_names is None or len(rest) != 1):
+        choices = ", ".join(rest[:50])
+        raise InputError(f"{table.name} is a table; name its column of values with variable: {choices}")
+    if not (dims := list(options.dim_names or rest)):
+        raise InputError(f"{table.name} has no column of labels besides {variables[0]!r}")
+    return dims, variables or rest
+
+
 class LongReader:
     """Reads the parts of `tables`, but holds none, so it is cheap to send to a worker.
 
@@ -99,7 +127,7 @@ class LongReader:
 
     def __init__(self, tables: list[Table], options: OpenDataOptions, channels: Sequence[str] = ()) -> None:
         self.name = tables[0].name
-        self.dims, self.variables = choose_columns(tables[0], options, channels)
+        self.dims, self.variables = _roles(tables[0], options, channels)
         self._is_text = tables[0].is_text
         self._missing = options.missing
         self._date_format = options.date_format
@@ -200,9 +228,7 @@ class LongReader:
             lookups.append(LabelLookup(_index(seen), seen.type, positions.astype(np.uint32)))
         return coordinates, lookups
 
-    def _coordinate(
-        self, seen: pa.Array, value_marks: list[str], where: str
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _coordinate(self, seen: pa.Array, fitting: list[str], where: str) -> tuple[np.ndarray, np.ndarray]:
         """The sorted labels, as dates or numbers where all are, and the position of each of `seen`."""
         if not is_text(seen):
             if pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
@@ -215,7 +241,7 @@ class LongReader:
         if labels is None and self._is_text:
             spelling.refuse_missing_numbers(seen, self._missing, where)
             # One file has one decimal mark, so values that settle it do so for the labels too.
-            for marks in (value_marks, self._marks):
+            for marks in (fitting, self._marks):
                 if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
                     break
         if labels is not None:

@@ -12,6 +12,7 @@ import xarray as xr
 
 from tnd.budget import thread_resources
 from tnd.errors import InputError
+from tnd.kernels.boxes import Shape
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.labelled import labelled, shown_label
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
@@ -45,24 +46,18 @@ def _spill_all(
     reader: LongReader, tables: list[Table], scratch: Scratch, threads: int, part_rows: int
 ) -> Iterator[Contents]:
     """Spill each part. Unlike `pool.map`, this takes no more parts into memory than it works on."""
-    parts = (
-        (table, piece)
-        for table in tables
-        for part in table.parts
-        for piece in part.pieces(reader.columns(table), part_rows)
-    )
+    parts = ((table, part) for table in tables for part in table.parts)
+    pieces = ((table, bit) for table, part in parts for bit in part.pieces(reader.columns(table), part_rows))
     waiting: deque[Future[Contents]] = deque()
     with ThreadPoolExecutor(threads, "tnd") as pool:
-        for number, (table, part) in enumerate(parts):
+        for number, (table, part) in enumerate(pieces):
             waiting.append(pool.submit(_spill, reader, table, part, scratch / f"{number}.arrow"))
             if len(waiting) > threads:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
 
 
-def _spilled_cells(
-    scratch: Scratch, lookups: list[LabelLookup], mark: str, shape: tuple[int, ...]
-) -> Iterator[KeyedValues]:
+def _spilled(scratch: Scratch, lookups: list[LabelLookup], mark: str, shape: Shape) -> Iterator[KeyedValues]:
     """The cells of each spilled part, whose file is then removed."""
     for file in sorted((scratch / ".").glob("*.arrow"), key=natural):
         with pa.OSFile(str(file)) as source:
@@ -92,25 +87,22 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     shape = tuple(map(len, coordinates.values()))
     has_dates = any(labels.dtype.kind == "M" for labels in coordinates.values())
     if options.date_format not in (None, "text") and not has_dates:
-        raise InputError(
-            f"no column of labels in {reader.name} is text in the format {options.date_format!r}"
-        )
-    if math.prod(shape) > (_MOST_CELLS if options.dim_names else _CELLS_A_ROW * contents.rows):
+        wanted = f"text in the format {options.date_format!r}"
+        raise InputError(f"no column of labels in {reader.name} is {wanted}")
+    is_named = bool(options.dim_names)
+    if math.prod(shape) > (_MOST_CELLS if is_named else _CELLS_A_ROW * contents.rows):
         sizes = " × ".join(f"{len(each):,} {dim}" for dim, each in coordinates.items())
-        advice = (
-            "that is more than 2^40" if options.dim_names else "name the columns that are dims in dim_names"
-        )
+        advice = "that is more than 2^40" if is_named else "name the columns that are dims in dim_names"
         raise InputError(f"the {contents.rows:,} rows of {reader.name} would span {sizes} cells; {advice}")
 
     def repeated(key: int) -> InputError:
         at = zip(coordinates.items(), np.unravel_index(key, shape), strict=True)
         cell = ", ".join(f"{dim}={shown_label(each[index])}" for (dim, each), index in at)
         source = reader.name + (" and the other files" if len(files) > 1 else "")
-        return InputError(
-            f"the cell ({cell}) has more than one row in {source}; keep one, or add to dim_names"
-        )
+        advice = "keep one, or add to dim_names"
+        return InputError(f"the cell ({cell}) has more than one row in {source}; {advice}")
 
     fill = 0.0 if options.absent == "zero" else np.nan
-    cells = _spilled_cells(scratch, lookups, contents.marks[0], shape)
+    cells = _spilled(scratch, lookups, contents.marks[0], shape)
     values = SortedCells(shape, contents.dtype, fill, cells, repeated, tuple(map(str, files)), sorted_rows)
     return labelled(values, reader.dims, reader.variables[0]).assign_coords(coordinates)

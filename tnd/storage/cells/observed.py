@@ -1,7 +1,7 @@
 """The observed cells of a tensor or a long table, as parts that any worker can read by itself."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,14 +33,6 @@ class Cells(NamedTuple):
         is_empty = np.isnan(self.values).all(axis=1)
         return Cells(self.positions[~is_empty], self.values[~is_empty]) if is_empty.any() else self
 
-    def with_channel(self, mode: int | None, size: int) -> "Cells":
-        """Cells that hold one value and have a position along `mode`, with that mode as their channels."""
-        if mode is None:
-            return self
-        values = np.full((len(self.values), size), np.nan, self.values.dtype)
-        values[np.arange(len(values)), self.positions[:, mode]] = self.values[:, 0]
-        return Cells(np.delete(self.positions, mode, axis=1), values)
-
 
 #: Gives the observed cells of one part.
 CellReader = Callable[[Any], Cells]
@@ -67,10 +59,8 @@ def dense_parts(data: Any, channel: int | None) -> list[Any]:
         sides = {mode: "auto" for mode in range(data.ndim) if mode != channel}
         data = data.rechunk(sides, block_size_limit=2 * _PART_VALUES * data.itemsize)
     edges = [np.cumsum([0, *sizes]).tolist() for sizes in data.chunks]
-    return [
-        _tagged(tuple(map(list.__getitem__, edges, index)), block)
-        for index, block in np.ndenumerate(data.to_delayed())
-    ]
+    blocks = np.ndenumerate(data.to_delayed())
+    return [_tagged(tuple(map(list.__getitem__, edges, index)), block) for index, block in blocks]
 
 
 def read_dense(channel: int | None, part: tuple[Shape, np.ndarray]) -> Cells:
@@ -108,9 +98,7 @@ def table_parts(tables: list[Table]) -> list[Any]:
     return parts
 
 
-def read_rows(
-    reader: LongReader, lookups: Sequence[LabelLookup], mark: str, part: tuple[Table, Part]
-) -> Cells:
+def read_rows(reader: LongReader, lookups: list[LabelLookup], mark: str, part: tuple[Table, Part]) -> Cells:
     labels, values, _ = reader.parse(*part)
     positions = [lookup.locate(column) for lookup, column in zip(lookups, labels, strict=True)]
     return Cells(np.stack(positions, axis=1), np.stack(values[mark], axis=1)).observed()

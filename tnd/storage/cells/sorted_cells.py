@@ -64,12 +64,11 @@ class SortedCells(Readable):
         paths: tuple[str, ...],
         at_once: int,
     ) -> None:
-        self.shape = shape
-        self.dtype = dtype
+        self.shape, self.dtype = shape, dtype
         self.fill = fill
         self.units = (contiguous_unit(shape, dtype),)
         self.path = paths[0]
-        self._paths = paths
+        self.paths = paths
         self._in_memory: KeyedValues | None = None
         self._scratch = Scratch(self.path)
         merged_cells = min(at_once, MERGED_CELLS)
@@ -78,10 +77,6 @@ class SortedCells(Readable):
             keys, values = self.mapped()
             self._in_memory = np.array(keys), np.array(values)
             del self._scratch
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return self._paths
 
     def mapped(self) -> KeyedValues:
         """All the cells. They are mapped anew, since a lasting map would count as this process's memory."""
@@ -100,16 +95,11 @@ class SortedCells(Readable):
             ends.append(ends[-1] + len(keys))
             samples.append(keys[:: max(1, at_once // _SAMPLES_A_MERGE)].copy())
         limits = [*np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_MERGE]), math.prod(self.shape)]
-        cuts = [
-            low + np.memmap(files[0], np.int64, "r")[low:high].searchsorted(limits)
-            for low, high in pairwise(ends)
-        ]
+        cuts = [a + np.memmap(files[0], np.int64, "r")[a:b].searchsorted(limits) for a, b in pairwise(ends)]
 
         def piece(low: int, high: int) -> KeyedValues:
-            return (
-                np.fromfile(files[0], np.int64, high - low, offset=low * 8),
-                np.fromfile(files[1], self.dtype, high - low, offset=low * self.dtype.itemsize),
-            )
+            keys = np.fromfile(files[0], np.int64, high - low, offset=low * 8)
+            return keys, np.fromfile(files[1], self.dtype, high - low, offset=low * self.dtype.itemsize)
 
         for lows, highs in pairwise(np.transpose(cuts)):
             keys, values = _sorted(map(piece, lows, highs), stable=True)  # which is quick on sorted runs

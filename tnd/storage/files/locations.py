@@ -38,12 +38,9 @@ def resolved(location: Location) -> Location:
 
 def overlap(first: Location, second: Location) -> bool:
     """Whether the two are the same, or one lies in the other. The second may be a pattern."""
-    return would_match(second, first) or any(_nested(first, found) for found in matches(second))
-
-
-def _nested(first: Location, second: Location) -> bool:
-    one, other = (f"{resolved(each)}".rstrip(os.sep).replace(os.sep, "/") + "/" for each in (first, second))
-    return one.startswith(other) or other.startswith(one)
+    places = map(resolved, (first, *matches(second)))
+    own, *others = (f"{place}".rstrip(os.sep).replace(os.sep, "/") + "/" for place in places)
+    return would_match(second, first) or any(own.startswith(each) or each.startswith(own) for each in others)
 
 
 def children(folder: Location) -> list[Location]:

@@ -9,8 +9,6 @@ from tnd.storage.arrays.labelled import labelled, require_no_variable
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".pgm", ".ppm")
-
 
 class _Pixels(Readable):
     def __init__(self, values: np.ndarray, path: str) -> None:

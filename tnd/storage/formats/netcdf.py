@@ -26,10 +26,9 @@ _UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_defaul
 class NetcdfArray(Readable):
     """A variable that netCDF4 reads. The file is opened for each read, since an open one caches chunks."""
 
-    def __init__(self, path: Path, name: str, variable: xr.Variable) -> None:
-        described = VariableArray(variable, None)
-        self.shape, self.dtype, self.units = described.shape, described.dtype, described.units
-        self.path, self._name = str(path), name
+    def __init__(self, name: str, like: Readable) -> None:
+        self.shape, self.dtype, self.units, self.path = like.shape, like.dtype, like.units, like.path
+        self._name = name
 
     def read(self, box: Box) -> np.ndarray:
         import netCDF4
@@ -69,13 +68,11 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
         stored = raw.variables[name]
         attrs = dict(stored.attrs)
         may_have_missing = stored.dtype.kind == "f"
-        values: Readable
+        values: Readable = VariableArray(stored, str(path))
         inside = f"{group}/{name}" if group else name
         if isinstance(path, Path):
             _require_whole(path, raw)
-            values = NetcdfArray(path, inside, stored)
-        else:
-            values = VariableArray(stored, str(path))
+            values = NetcdfArray(inside, values)
         if find_spec("h5py") and "chunksizes" in stored.encoding:  # only NetCDF-4 has the setting
             with opened(path) as file:
                 values = direct_reader(path, file, inside, values)

@@ -49,32 +49,28 @@ def _attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
     return {key: held(value) for key, value in attrs.items() if not (key in _DROPPED or key.startswith("_"))}
 
 
-def _plain(x: xr.DataArray, name: str) -> xr.Dataset:
+def _plain(x: xr.DataArray) -> xr.Dataset:
     """The tensor with labels and attributes that NetCDF can hold."""
     intervals = {
         key: (coord.dims, np.array([str(label) for label in coord.to_index()], object))
         for key, coord in x.coords.items()
         if isinstance(coord.dtype, pd.IntervalDtype)
     }
-    plain, _ = encoding.encode(x.assign_coords(intervals).to_dataset(name=name))
+    plain, _ = encoding.encode(x.assign_coords(intervals).to_dataset())
     for variable in plain.variables.values():
         variable.attrs = _attributes(variable.attrs)
     return plain
 
 
 def write_netcdf(
-    x: xr.DataArray,
-    name: str,
-    destination: Destination,
-    step: Shape,
-    read: Callable[[Box], np.ndarray],
-    chunk: Shape | None = None,
+    x: xr.DataArray, destination: Destination, step: Shape, read: Callable[[Box], Any], chunk: Shape | None
 ) -> None:
     """`read` gives the values, in boxes of the shape `step`. Without `chunk`, they are stored in one run."""
     netcdf = library("netCDF4", destination.location)
     if x.dtype.kind == "c":
         raise InputError("NetCDF has no complex numbers; write this tensor to a .zarr store")
-    plain = _plain(x, name)
+    name = str(x.name)
+    plain = _plain(x)
     labels = plain.drop_vars(name)
     others = [str(key) for key in plain.coords if key not in plain.dims]
     marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}

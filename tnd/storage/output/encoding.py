@@ -58,11 +58,8 @@ def from_json(value: Any) -> Any:
 def encode(dataset: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
     """A dataset that zarr can hold, and the notes that `decode` needs to restore the original."""
     check_names([*dataset.dims, *dataset.variables])
-    stacked = {
-        name: list(index.names)
-        for name, index in dataset.indexes.items()
-        if isinstance(index, pd.MultiIndex) and name in dataset.dims
-    }
+    indexes = ((name, index) for name, index in dataset.indexes.items() if name in dataset.dims)
+    stacked = {name: list(index.names) for name, index in indexes if isinstance(index, pd.MultiIndex)}
     flat = dataset.reset_index(list(stacked)) if stacked else dataset
     plain: dict[Hashable, xr.Variable] = {}
     notes: dict[Hashable, Any] = {}

@@ -97,13 +97,8 @@ class Table:
                 raise InputError(f"{self.name}: {unknown_name('column', name, self.columns[:50])}")
 
     def summary(self) -> dict[str, Any]:
-        figures: dict[str, Any] = {
-            "format": self.format,
-            "rows": self.rows,
-            "columns": list(self.columns),
-            "counts": self.counts,
-        }
-        figures["categories"] = [len(column) for column in self.categories] or None
+        figures: dict[str, Any] = {"format": self.format, "rows": self.rows, "columns": list(self.columns)}
+        figures |= {"counts": self.counts, "categories": [len(column) for column in self.categories] or None}
         return {name: value for name, value in figures.items() if value is not None} | self.notes
 
     def __repr__(self) -> str:

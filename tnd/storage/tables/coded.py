@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import zarr
 
+from tnd.kernels.boxes import whole
 from tnd.storage.arrays.zarr_array import ZarrArray
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
@@ -28,57 +30,49 @@ def categories_from(record: Sequence[dict[str, Any]]) -> tuple[Categories, ...]:
 
 
 @dataclass(frozen=True)
-class CodedStore:
+class CodedPart(Part):
     path: Location
     categories: tuple[Categories, ...]
     counts: str | None
     #: The type of each column that is kept as text.
     kept: dict[str, str]
-
-    def read(self, variable: str, rows: slice) -> np.ndarray:
-        array = zarr.open_array(zarr_store(self.path / variable), mode="r")
-        lines = [slice(0, size) for size in array.shape[:-1]]
-        return ZarrArray(array, str(self.path), complete=True).read((*lines, rows))
-
-
-@dataclass(frozen=True)
-class CodedPart(Part):
-    store: CodedStore
     start: int
     rows: int
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
-        store, rows = self.store, slice(self.start, self.start + self.rows)
-        lines = {column.column: line for line, column in enumerate(store.categories)}
-        codes = store.read("codes", rows) if lines.keys() & set(columns) else np.empty(0)
-        kept = store.read("kept", rows) if store.kept.keys() & set(columns) else np.empty(0)
+        lines = {column.column: line for line, column in enumerate(self.categories)}
+        codes = self._stored("codes") if lines.keys() & set(columns) else np.empty(0)
+        kept = self._stored("kept") if self.kept.keys() & set(columns) else np.empty(0)
         for name in columns:
             if name in lines:
-                values = store.categories[lines[name]].values
+                values = self.categories[lines[name]].values
                 labels = pa.concat_arrays([pa.nulls(1, values.type), values])
                 yield pa.DictionaryArray.from_arrays(codes[lines[name]], labels, safe=False)
-            elif name == store.counts:
-                yield pa.array(store.read("counts", rows))
+            elif name == self.counts:
+                yield pa.array(self._stored("counts"))
             else:
-                texts = kept[list(store.kept).index(name)]
-                yield from_text(
-                    pa.array(texts.astype(object), pa.string(), mask=texts == ""), store.kept[name]
-                )
+                text = kept[list(self.kept).index(name)]
+                yield from_text(pa.array(text.astype(object), pa.string(), mask=text == ""), self.kept[name])
+
+    def _stored(self, variable: str) -> np.ndarray:
+        array = zarr.open_array(zarr_store(self.path / variable), mode="r")
+        box = (*whole(array.shape[:-1]), slice(self.start, self.start + self.rows))
+        return ZarrArray(array, str(self.path), complete=True).read(box)
 
 
 def open_coded(path: Location) -> Table:
     dataset, record = saved.read(path, "table")
     with saved.naming_damage(path):
-        store = CodedStore(
-            path, categories_from(record["categories"]), record["counts"], dict(record["kept"])
-        )
+        categories = categories_from(record["categories"])
+        counts, kept = record["counts"], dict(record["kept"])
     rows, size = dataset.sizes["row"], zarr.open_array(zarr_store(path / "codes"), mode="r").chunks[1]
-    modelled = [column.column for column in store.categories]
+    part = partial(CodedPart, path, categories, counts, kept)
+    modelled = [column.column for column in categories]
     return Table(
-        columns=tuple(dict.fromkeys([*store.kept, *modelled, *filter(None, [store.counts])])),
-        parts=[CodedPart(store, start, min(size, rows - start)) for start in range(0, rows, size)],
+        columns=tuple(dict.fromkeys([*kept, *modelled, *filter(None, [counts])])),
+        parts=[part(start, min(size, rows - start)) for start in range(0, rows, size)],
         format="zarr",
         paths=(str(path),),
-        categories=store.categories,
-        counts=store.counts,
+        categories=categories,
+        counts=counts,
     )

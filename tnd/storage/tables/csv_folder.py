@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, pairwise
@@ -30,13 +30,10 @@ def _digest(file: Location) -> str:
 
 def is_own_folder(path: Location, kind: str) -> bool:
     """Whether tnd wrote every file in the folder, and nobody has changed one."""
-    digests = read_json(path / _RECEIPT) if path.is_dir() else {}
-    others = {_RECEIPT, *LEFT_BY_FILE_BROWSERS}
-    return bool(digests) and all(
-        file.name in digests and _digest(file) == digests[file.name]
-        for file in path.iterdir()
-        if file.name not in others
-    )
+    if not (path.is_dir() and (digests := read_json(path / _RECEIPT))):
+        return False
+    files = (file for file in path.iterdir() if file.name not in {_RECEIPT, *LEFT_BY_FILE_BROWSERS})
+    return all(file.name in digests and _digest(file) == digests[file.name] for file in files)
 
 
 def _cells(labels: xr.Variable) -> pa.Array:
@@ -44,11 +41,8 @@ def _cells(labels: xr.Variable) -> pa.Array:
     index = pd.Index(labels.data if labels.ndim == 1 else labels.values.ravel(), tupleize_cols=False)
     if index.dtype.kind in "biuf":
         return pa.array(index, from_pandas=True)
-    if (
-        isinstance(index, pd.DatetimeIndex)
-        and index.tz is None
-        and not (index.microsecond | index.nanosecond).any()
-    ):
+    is_naive_time = isinstance(index, pd.DatetimeIndex) and index.tz is None
+    if is_naive_time and not (index.microsecond | index.nanosecond).any():
         return pa.array(index.as_unit("s"))
     texts = [label.decode("latin-1") if isinstance(label, bytes) else str(label) for label in index.tolist()]
     return pa.array(texts, pa.string(), mask=np.asarray(index.isna()))
@@ -71,13 +65,6 @@ def _table(piece: xr.DataArray, corner: Mapping[str, int], across: str | None) -
     return pa.table([cells for _, cells in columns], [name for name, _ in columns])
 
 
-def _loaded(array: xr.DataArray, threads: int) -> Iterator[tuple[int, xr.DataArray]]:
-    """Runs of rows, each with its start. Those of a lazy array are whole chunks, so each is computed once."""
-    starts = np.cumsum([0, *(array.chunks[0][:-1] if array.chunks else ())])
-    for start, stop in pairwise([*starts[::threads], len(array)]):
-        yield int(start), array[start:stop].compute()
-
-
 def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], threads: int) -> None:
     inner = [str(dim) for dim in array.dims if dim not in data_dims and dim not in array.coords]
     across = inner[0] if len(inner) == 1 < array.ndim else None
@@ -90,8 +77,11 @@ def _write_file(array: xr.DataArray, file: Path, data_dims: Collection[str], thr
         write_part(_table(run[box], corner | {rows[0]: start + box[0].start}, across), file, position, ".csv")
 
     file.mkdir()
+    # Runs of a lazy array's rows are whole chunks, so each is computed once.
+    starts = np.cumsum([0, *(array.chunks[0][:-1] if array.chunks else ())]).tolist()
     with ThreadPoolExecutor(threads) as pool:
-        for start, run in _loaded(array, threads):
+        for start, stop in pairwise([*starts[::threads], len(array)]):
+            run = array[start:stop].compute()
             boxes = split(whole(run.shape), slab(run.shape, _PART_CELLS, [len(rows)] if across else []))
             list(pool.map(partial(write, run, start), boxes, positions))
     gather(file, next(positions), ".csv")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.options.tables import TableOptions
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
@@ -58,9 +58,8 @@ def decode(raw: bytes, path: Location, encoding: str, final: bool = True) -> str
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(
-            f"{path} is not {encoding} text; save it as UTF-8 CSV, or name its encoding, such as cp1252"
-        )
+        advice = "save it as UTF-8 CSV, or name its encoding, such as cp1252"
+        raise InputError(f"{path} is not {encoding} text; {advice}")
     return text.removeprefix("\ufeff")
 
 
@@ -132,13 +131,10 @@ def sniff(path: Location, options: TableOptions) -> Dialect:
     if not head.strip():
         raise InputError(f"{path} is empty")
     skip = options.skip_rows or 0
-    delimiter = options.delimiter or _sniff_delimiter(
-        head, skip, "\t" if text_suffix(path) == ".tsv" else ","
-    )
-    try:
+    usual = "\t" if text_suffix(path) == ".tsv" else ","
+    delimiter = options.delimiter or _sniff_delimiter(head, skip, usual)
+    with as_input_error(f"cannot read {path} as CSV", csv.Error):
         records = _records(head, delimiter, skip)
-    except csv.Error as error:
-        raise InputError(f"cannot read {path} as CSV: {error}") from None
     if not records:
         raise InputError(f"{path} has no rows")
     rows_given = options.skip_rows is not None

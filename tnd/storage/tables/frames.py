@@ -82,6 +82,5 @@ def frame_table(data: Any) -> Table:
         return Table(columns=_names(data.columns), parts=lazy, format="dask frame")
     if hasattr(data, "ndim") and hasattr(data, "dtype"):
         return _array_table(data)
-    raise InputError(
-        f"a table is a path, a pandas or dask frame, or a 2-D array, not a {type(data).__name__}"
-    )
+    kind = type(data).__name__
+    raise InputError(f"a table is a path, a pandas or dask frame, or a 2-D array, not a {kind}")

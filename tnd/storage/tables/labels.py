@@ -2,17 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tnd.errors import InputError
+from tnd.storage.tables.base import Part
 
 POOL = "(other)"
 
@@ -34,9 +37,9 @@ def key(label: str | None) -> str | None:
         return format(_EXACT.plus(Decimal(label)).normalize(_EXACT), "f")
     if moment := _TIME_WITH_ZEROS.fullmatch(label):
         return moment[1] + (moment[2] or "")
-    return (
-        label.lower() if label.lower() in ("true", "false") else unicodedata.normalize("NFC", label) or None
-    )
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    return unicodedata.normalize("NFC", label) or None
 
 
 def keys(labels: Iterable[str]) -> frozenset[str | None]:
@@ -99,10 +102,10 @@ def number_type(texts: pa.Array) -> str:
 
 def type_name(arrow_type: pa.DataType) -> str:
     """A name that `type_named` understands; types without one become text."""
-    plain = arrow_type.value_type if pa.types.is_dictionary(arrow_type) else arrow_type
+    if pa.types.is_dictionary(arrow_type):
+        return f"category of {type_name(arrow_type.value_type)}"
     kinds = ("int", "uint", "float", "double", "bool", "date32", "timestamp")
-    name = str(plain) if str(plain).startswith(kinds) else "string"
-    return name if plain is arrow_type else f"category of {name}"
+    return str(arrow_type) if str(arrow_type).startswith(kinds) else "string"
 
 
 def type_named(name: str) -> pa.DataType:
@@ -133,9 +136,7 @@ class Categories:
     pooled: bool = False
 
     @classmethod
-    def from_tally(
-        cls, column: str, tally: Mapping[str, float], type: str | None, missing: Iterable[str]
-    ) -> Self:
+    def from_tally(cls, column: str, tally: Counter[str], type: str | None, missing: Iterable[str]) -> Self:
         """From each spelling's count of rows. Without a `type`, labels that are all numbers become such."""
         spelling: dict[str, str] = {}
         totals: dict[str, float] = {}
@@ -163,23 +164,19 @@ class Categories:
         """
         listed = self.labels[: len(self) - self.pooled]
         has_twins = len(set(map(folded, listed))) < len(listed)
-        words = [
-            total for label, total in zip(listed, self.totals, strict=False) if not _DIGITS.fullmatch(label)
-        ]
+        words = [rows for text, rows in zip(listed, self.totals, strict=False) if not _DIGITS.fullmatch(text)]
         return self.type == "string" and (has_twins or (words == [1] and len(listed) > 2))
 
-    def keeping(self, chosen: Iterable[bool]) -> Self:
-        kept = [at for at, keep in enumerate(chosen) if keep]
-        return replace(
-            self, labels=tuple(self.labels[i] for i in kept), totals=tuple(self.totals[i] for i in kept)
-        )
+    def keeping(self, is_kept: Callable[[str, float], bool]) -> Self:
+        """With only the labels for which `is_kept(label, total)` holds."""
+        kept = dict(pair for pair in zip(self.labels, self.totals, strict=True) if is_kept(*pair))
+        return replace(self, labels=tuple(kept), totals=tuple(kept.values()))
 
     def pooling(self, min_count: float) -> Self:
         """With the labels of fewer than `min_count` rows merged into one."""
         if min(self.totals) >= min_count:
             return self
-        pairs = zip(self.labels, self.totals, strict=True)
-        common = self.keeping(total >= min_count and label != POOL for label, total in pairs)
+        common = self.keeping(lambda label, total: total >= min_count and label != POOL)
         totals = (*common.totals, sum(self.totals) - sum(common.totals))
         return replace(self, labels=(*common.labels, POOL), totals=totals, type="string", pooled=True)
 
@@ -213,3 +210,52 @@ class Categories:
         if self.type.startswith("category of "):
             return pa.DictionaryArray.from_arrays(positions, self.values)
         return self.values.take(positions)
+
+
+def plain(cells: pa.Array) -> pa.Array:
+    """The cells without dictionary encoding."""
+    return cells.dictionary.take(cells.indices) if pa.types.is_dictionary(cells.type) else cells
+
+
+def row_counts(cells: pa.Array, column: str) -> np.ndarray:
+    with suppress(pa.ArrowException):
+        counts = pc.cast(plain(cells), pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if (np.isfinite(counts) & (counts >= 0)).all():
+            return counts
+    wanted = "a count of 0 or more in every row, as a plain number such as 1200"
+    raise InputError(f"column {column!r} must hold {wanted}")
+
+
+def code_type(categories: Sequence[Categories]) -> np.dtype:
+    return np.min_scalar_type(max(map(len, categories)))
+
+
+class Encoded(NamedTuple):
+    codes: np.ndarray  # (columns, rows); cells with an unknown label are 0, like missing ones
+    counts: np.ndarray | None
+    unknown: dict[str, np.ndarray]  # for each column that has unknown labels, the rows that hold one
+    extra: list[pa.Array]  # further columns, as they were read
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Codes the columns of `categories`, and reads the column `counts`, in any part of a table."""
+
+    categories: Sequence[Categories]
+    missing: tuple[str, ...] = ()
+    counts: str | None = None
+
+    def __call__(self, part: Part, extra: Sequence[str] = ()) -> Encoded:
+        names = [column.column for column in self.categories]
+        cells = part.read([*names, *filter(None, [self.counts]), *extra])
+        absent = keys(self.missing)
+        codes = np.empty(0)
+        unknown = {}
+        for line, column in enumerate(self.categories):
+            labels = next(cells)
+            if line == 0:
+                codes = np.empty((len(names), len(labels)), code_type(self.categories))
+            if (rows := column.encode(labels, absent, codes[line])) is not None:
+                unknown[column.column] = rows
+        counts = row_counts(next(cells), self.counts) if self.counts else None
+        return Encoded(codes, counts, unknown, list(cells))

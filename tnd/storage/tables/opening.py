@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.options.tables import OpenDataOptions, TableOptions
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.urls import Url, cached_lookups
@@ -30,12 +30,10 @@ def open_table(source: Any, **options: Any) -> Table:
     return _open(source, TableOptions.parse(options))
 
 
-def open_tables(
-    sources: Sequence[Any], options: OpenDataOptions, text_bytes: int | None = None
-) -> list[Table]:
+def open_tables(given: Sequence[Any], options: OpenDataOptions, text_bytes: int | None = None) -> list[Table]:
     """A table for each source, with those of the options that are for tables."""
     chosen = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
-    return [_open(source, TableOptions.parse(chosen), text_bytes) for source in sources]
+    return [_open(source, TableOptions.parse(chosen), text_bytes) for source in given]
 
 
 def _open(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
@@ -59,7 +57,7 @@ def _open_path(path: Location, options: TableOptions, text_bytes: int | None) ->
             return frame_table(open_zarr_tensor(path, None, "auto"))
     if path.suffix.lower() == ".npy":
         return frame_table(open_npy(path, None))
-    try:
+    with as_input_error(f"cannot read {path}", OSError):
         files = files_in(path)
         if parquet := [file for file in files if is_parquet(file)]:
             from tnd.storage.tables.parquet import open_parquet
@@ -73,8 +71,6 @@ def _open_path(path: Location, options: TableOptions, text_bytes: int | None) ->
             for file in (file for file in files if str(file).removesuffix(file.suffix) in names):
                 raise InputError(f"{file} lies beside its unpacked copy, so its rows would count twice")
         return _open_text(path, files, options, text_bytes)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error}") from error
 
 
 def _open_text(path: Location, files: list[Location], options: TableOptions, text_bytes: int | None) -> Table:

@@ -14,8 +14,7 @@ from tnd.storage.files.locations import Location, children, remove, stamp, write
 from tnd.storage.files.urls import Url
 from tnd.storage.output import saved
 from tnd.storage.tables.dialect import FORMULA
-from tnd.storage.tables.encoder import plain
-from tnd.storage.tables.labels import is_text
+from tnd.storage.tables.labels import is_text, plain
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MARK = {saved.MARKER.encode(): b"rows"}
@@ -73,29 +72,24 @@ def _as_plain_text(cells: pa.Array) -> pa.Array:
 def write_part(rows: pa.Table, folder: Location, position: int, suffix: str) -> None:
     path = folder / f"part-{position:06d}{suffix}"
     file: Any = pa.BufferOutputStream() if isinstance(path, Url) else path
-    _write_rows(rows, file, position, suffix)
-    if isinstance(path, Url):
-        write_whole(path, file.getvalue())
-
-
-def _write_rows(rows: pa.Table, file: Any, position: int, suffix: str) -> None:
     if suffix == ".parquet":
         repetitive = [field.name for field in rows.schema if field.name not in ("row", "log_prob")]
         pq.write_table(rows.replace_schema_metadata(_MARK), file, use_dictionary=repetitive)
-        return
-    names = _as_plain_text(pa.array(rows.column_names)).to_pylist()
-    safe = pa.table([_as_plain_text(column.combine_chunks()) for column in rows.columns], names)
-    options = pyarrow.csv.WriteOptions(include_header=position == 0, delimiter=DELIMITERS[suffix])
-    pyarrow.csv.write_csv(safe, file, options)
+    else:
+        names = _as_plain_text(pa.array(rows.column_names)).to_pylist()
+        safe = pa.table([_as_plain_text(column.combine_chunks()) for column in rows.columns], names)
+        options = pyarrow.csv.WriteOptions(include_header=position == 0, delimiter=DELIMITERS[suffix])
+        pyarrow.csv.write_csv(safe, file, options)
+    if isinstance(path, Url):
+        write_whole(path, file.getvalue())
 
 
 def gather(folder: Location, parts: int, suffix: str) -> None:
     """Put one file in the folder's place, unless it holds several Parquet files."""
     files = children(folder)
     if len(files) != parts:
-        raise InputError(
-            f"the workers cannot write to {folder.parent}: the output must be on a shared file system"
-        )
+        advice = "the output must be on a shared file system"
+        raise InputError(f"the workers cannot write to {folder.parent}: {advice}")
     if suffix == ".parquet" and parts > 1:
         return
     if isinstance(folder, Url):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 from toolz import partition_all
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.storage.files.locations import Location
 from tnd.storage.files.urls import Url
 from tnd.storage.tables.base import Part, Table, rows_per_part
@@ -56,7 +56,7 @@ class ParquetPart(Part):
 
     def _batches(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         passed = 0
-        try:
+        with as_input_error(f"cannot read {self.fragment.path} as Parquet", pa.ArrowException, OSError):
             for batch in self._decoded(self._schema_of(columns), rows):
                 low, high = max(0, self.skip - passed), self.skip + self.rows - passed
                 if high <= 0:
@@ -64,8 +64,6 @@ class ParquetPart(Part):
                 if low < len(batch):
                     yield batch.slice(low, high - low)
                 passed += len(batch)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"cannot read {self.fragment.path} as Parquet: {error}") from error
 
     def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema(map(self.schema.field, dict.fromkeys(columns)))
@@ -79,10 +77,7 @@ class ParquetPart(Part):
         with self.fragment.open() as source:
             file = pq.ParquetFile(source, metadata=self.fragment.metadata, **buffering)
             for batch in file.iter_batches(rows, self.groups, names, use_threads=False) if self.rows else ():
-                cells = (
-                    batch[name] if name in names else pa.repeat(keys.get(name), len(batch))
-                    for name in schema.names
-                )
+                cells = (batch[n] if n in names else pa.repeat(keys.get(n), len(batch)) for n in schema.names)
                 yield pa.record_batch(list(map(pa.Array.cast, cells, schema.types)), schema)
 
 
@@ -114,7 +109,7 @@ def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[Parque
 
 def open_parquet(path: Location, files: Sequence[Location]) -> Table:
     """The table in `files`, which are `path` itself or lie under it."""
-    try:
+    with as_input_error(f"cannot read {path} as Parquet", pa.ArrowException, OSError):
         keyed = {"partitioning": "hive", "partition_base_dir": str(path)} if path.is_dir() else {}
         filesystem = fs.PyFileSystem(_UrlHandler()) if isinstance(files[0], Url) else None
         dataset = ds.dataset([str(file) for file in files], format="parquet", filesystem=filesystem, **keyed)
@@ -125,7 +120,5 @@ def open_parquet(path: Location, files: Sequence[Location]) -> Table:
         schemas = [dataset.schema, *(fragment.physical_schema for fragment in fragments)]
         schema = pa.unify_schemas(schemas, promote_options="permissive").remove_metadata()
         parts = [part for fragment in fragments for part in _cut(fragment, schema)]
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"cannot read {path} as Parquet: {error}") from error
     columns = tuple(name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__"))
     return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))

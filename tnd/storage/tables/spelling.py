@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from pandas.tseries.api import guess_datetime_format
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 
 _MISSING = pyarrow.csv.ConvertOptions().null_values
 _GROUPING = {".": ",", ",": "."}
@@ -28,19 +28,16 @@ _DATE = re.compile(
 )
 
 
-def _pattern(mark: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{_GROUPING[mark]}{_SPACES}]\d{{3}})+"
-    return rf"^[-+−]?(({grouped}|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
-
-
 def without_missing(texts: pa.Array, named: tuple[str, ...]) -> pa.Array:
     return pc.if_else(pc.is_in(texts, pa.array([*_MISSING, *named])), None, texts)
 
 
 def first_misfit(texts: pa.Array, mark: str) -> int:
     """The position of the first text that is no number with this decimal mark, or -1."""
+    grouped = rf"[1-9]\d{{0,2}}([{_GROUPING[mark]}{_SPACES}]\d{{3}})+"
+    number = rf"^[-+−]?(({grouped}|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
     for sample in (texts[:64], texts):
-        if (at := pc.index(pc.match_substring_regex(sample, _pattern(mark)), False).as_py()) >= 0:
+        if (at := pc.index(pc.match_substring_regex(sample, number), False).as_py()) >= 0:
             return at
     return -1
 
@@ -74,9 +71,8 @@ def first_ambiguous(texts: pa.Array, found: dict[str, np.ndarray], points_may_gr
 
 
 def ambiguous_number(text: str, where: str) -> InputError:
-    return InputError(
-        f"{where} has {text!r}, which may have decimals or thousands; give decimal as '.' or ','"
-    )
+    advice = "give decimal as '.' or ','"
+    return InputError(f"{where} has {text!r}, which may have decimals or thousands; {advice}")
 
 
 def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, where: str) -> np.ndarray | None:
@@ -96,9 +92,8 @@ def refuse_missing_numbers(texts: pa.Array, named: tuple[str, ...], where: str) 
     lost = pc.or_(without_missing(texts, named).is_null(), pc.match_substring_regex(texts, "^#[A-Z/0]+[!?]$"))
     rest = texts.filter(pc.invert(lost))
     if 0 < len(rest) < len(texts) and numbers_by_mark(rest, list(_GROUPING)):
-        raise InputError(
-            f"{where} has {texts.filter(lost)[0].as_py()!r} among numbers; mend or remove those rows"
-        )
+        label = texts.filter(lost)[0].as_py()
+        raise InputError(f"{where} has {label!r} among numbers; mend or remove those rows")
 
 
 def _times(texts: list[str], date_format: str) -> pd.DatetimeIndex:
@@ -109,8 +104,7 @@ def _guessed_formats(texts: list[str]) -> list[str]:
     if re.match(r"\d{4}[-/.]", texts[0]):
         guesses = ["ISO8601", guess_datetime_format(texts[0])]
     else:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # that a day is first although it was not asked for
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a day is first, unasked
             samples = (texts[0], texts[len(texts) // 2], texts[-1])
             guesses = [guess_datetime_format(t, dayfirst=first) for t in samples for first in (False, True)]
     return [guess for guess in dict.fromkeys(guesses) if guess]
@@ -121,11 +115,9 @@ def date_labels(texts: list[str], date_format: str | None, where: str) -> np.nda
     if date_format == "text":
         return None
     if date_format is not None:
-        try:
+        with as_input_error(f"date_format cannot be {date_format!r}", ValueError):
             if (parsed := _times(texts, date_format)).notna().all():
                 return parsed.to_numpy("M8[us]")
-        except ValueError as error:
-            raise InputError(f"date_format cannot be {date_format!r}: {error}") from None
     dated = [text for text in texts[:1000] if _DATE.fullmatch(text)]
     if 2 * len(dated) <= len(texts[:1000]):
         return None

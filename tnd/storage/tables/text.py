@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow import csv
 
 from tnd.errors import InputError
 from tnd.storage.tables.base import Part
@@ -58,18 +58,18 @@ class TextPart(Part):
             )
 
     def _parse(self) -> pa.Table:
-        dialect = self.dialect
+        dialect, delimiter = self.dialect, self.dialect.delimiter
         with dialect.file.open("rb") as file:
             file.seek(self.start)
             whole = decode(file.read(self.stop - self.start), dialect.path, dialect.encoding)
         text = whole[0 if self.start else dialect.preamble :]
         # Arrow lets an open quote swallow the rest. This blank last row shows whether one did.
-        body = f"{text}\n{dialect.delimiter * len(dialect.columns)}\n".encode()
-        uneven: list[pyarrow.csv.InvalidRow] = []
+        body = f"{text}\n{delimiter * len(dialect.columns)}\n".encode()
+        uneven: list[csv.InvalidRow] = []
         blank: list[str] = []
 
-        def on_uneven_row(row: pyarrow.csv.InvalidRow) -> str:
-            if row.text.replace(dialect.delimiter, "").replace('""', "").strip():
+        def on_uneven(row: csv.InvalidRow) -> str:
+            if row.text.replace(delimiter, "").replace('""', "").strip():
                 uneven.append(row)
                 return "error"
             blank.append(row.text)
@@ -77,32 +77,25 @@ class TextPart(Part):
 
         types = {name: pa.string() if name in self.measured else _CODED_TEXT for name in dialect.columns}
         try:
-            table = pyarrow.csv.read_csv(
+            table = csv.read_csv(
                 pa.BufferReader(body),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(body) + 1, column_names=dialect.columns
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=on_uneven_row
-                ),
-                pyarrow.csv.ConvertOptions(column_types=types),
+                csv.ReadOptions(use_threads=False, block_size=len(body) + 1, column_names=dialect.columns),
+                csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_uneven),
+                csv.ConvertOptions(column_types=types),
             )
         except pa.ArrowInvalid:
             if not uneven:
                 raise InputError(f"cannot read {dialect.path} as CSV from line {self.first_line}") from None
-            before = whole[: max(0, f"\n{whole}".replace("\r", "\n").find(_as_lines(uneven[0].text)))]
+            row = uneven[0]
+            at = f"\n{whole}".replace("\r", "\n").find(f"\n{row.text[:200]}".replace("\r", "\n"))
+            line = self.first_line + len(whole[: max(0, at)].splitlines())
             raise InputError(
-                f"line {self.first_line + len(before.splitlines())} of {dialect.path} has "
-                f"{uneven[0].actual_columns} cells separated by {dialect.delimiter!r}, not "
-                f"{uneven[0].expected_columns}; mend or remove it, or check its quotes"
+                f"line {line} of {dialect.path} has {row.actual_columns} cells separated by {delimiter!r}, "
+                f"not {row.expected_columns}; mend or remove it, or check its quotes"
             ) from None
-        if blank[-1:] != [dialect.delimiter * len(dialect.columns)]:
+        if blank[-1:] != [delimiter * len(dialect.columns)]:
             raise InputError(f"{dialect.path} has a quote that is never closed, after line {self.first_line}")
         return table
-
-
-def _as_lines(row: str) -> str:
-    return "\n" + row.replace("\r", "\n")[:200]
 
 
 def split(dialect: Dialect, most_bytes: int | None = None) -> list[TextPart]:
@@ -121,9 +114,8 @@ def split(dialect: Dialect, most_bytes: int | None = None) -> list[TextPart]:
             quotes, lines = (int(np.count_nonzero(np.frombuffer(block, np.uint8) == byte)) for byte in b'"\n')
             # A stray quote, as in 5", never evens out. A wrong cut cannot pass: it leaves a quote open.
             stop, nearest = file.tell(), (file.tell(), lines)
-            while (
-                quotes % 2 and stop - start < part_bytes + HEAD_BYTES and (more := file.readline(HEAD_BYTES))
-            ):
+            farthest = start + part_bytes + HEAD_BYTES
+            while quotes % 2 and stop < farthest and (more := file.readline(HEAD_BYTES)):
                 quotes, lines, stop = quotes + more.count(b'"'), lines + 1, stop + len(more)
             stop, lines = nearest if quotes % 2 else (stop, lines)
             if stop - start > _LARGEST_UNSPLIT:

@@ -76,10 +76,5 @@ def _overlaps(side: slice, size: int) -> tuple[range, list[slice], list[slice]]:
     return numbers, in_chunk, in_box
 
 
-def chunks_in(box: Box, chunk: Shape) -> list[Shape]:
-    """The indices of the chunks that a box meets."""
-    return list(product(*(numbers for numbers, _, _ in map(_overlaps, box, chunk))))
-
-
 def chunk_grid(shape: Shape, chunk: Shape) -> Shape:
     return tuple(math.ceil(size / step) for size, step in zip(shape, chunk, strict=True))
