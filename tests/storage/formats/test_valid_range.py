@@ -112,6 +112,7 @@ def measurements():
 
 
 def test_flags_stay_out_of_fits_and_of_ingest(tmp_path, caplog):
+    caplog.set_level("WARNING")  # a running cluster silences the root logger's handlers
     cells = (measurements() * 100).round().astype(I2)
     flagged = np.random.default_rng(1).random(cells.shape) < 0.3
     cells[flagged] = 30000 + np.arange(flagged.sum()) % 7
