@@ -161,7 +161,7 @@ class Call:
         return values
 
     def destination(self, given: Mapping[str, Any]) -> "Destination | None":
-        """The checked place for the result, if it is to be stored."""
+        """The checked destination of the result, if it is to be stored."""
         stored = self.operation.output
         if stored is None or self.output is None:
             return None

@@ -104,7 +104,7 @@ def _opened(source: Any, options: OpenDataOptions) -> Any:
         if options.absent == "zero":
             raise InputError("absent applies only where input is a path")
         return open_tables([with_index_columns(source)], options)
-    if not paths or not all(isinstance(place, str | os.PathLike) for place in paths):
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         if chosen:
             raise InputError(f"{min(chosen)} applies only where input is a path or a table")
         return _array(source)

@@ -33,12 +33,12 @@ _CHUNK_BYTES = 16 * 2**20
 _COPIES = 8  # of a slab of NetCDF, while it is computed and written
 _LARGEST_CHUNK = 2**31 - 1  # what the compressors can take
 
-Chunks = Sequence[int] | Mapping[str, int] | None
+ChunkSizes = Sequence[int] | Mapping[str, int] | None
 
 log = logging.getLogger("tnd")
 
 
-def write_netcdf(x: xr.DataArray, destination: Destination, chunks: Chunks = None) -> None:
+def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes = None) -> None:
     """One process writes, since the format allows no more."""
     data = OpenArray.of(x).data
     limit = min(_CHUNK_BYTES, memory_budget() // _COPIES) / x.dtype.itemsize
@@ -54,7 +54,7 @@ def write_netcdf(x: xr.DataArray, destination: Destination, chunks: Chunks = Non
     netcdf_output.write_netcdf(x.rename(_variable_name(x)), destination, step, read, chunk)
 
 
-def write_zarr(x: xr.DataArray, destination: Destination, chunks: Chunks = None) -> None:
+def write_zarr(x: xr.DataArray, destination: Destination, chunks: ChunkSizes = None) -> None:
     """Each task writes whole chunks."""
     data = OpenArray.of(x).data
     layout = layout_of(data)
@@ -111,7 +111,7 @@ def _variable_name(x: xr.DataArray) -> str:
     return variable
 
 
-def chunk_shape(layout: Layout, dims: Sequence[Any], chunks: Chunks) -> Shape:
+def chunk_shape(layout: Layout, dims: Sequence[Any], chunks: ChunkSizes) -> Shape:
     """By default, the source's own chunks merged up to a good size, so that each is read once."""
     limit = _CHUNK_BYTES // layout.itemsize
     unit = list(layout.unit(2 * limit)) if layout.units else [1] * len(dims)
