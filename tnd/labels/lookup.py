@@ -10,7 +10,7 @@ import xarray as xr
 
 from tnd.errors import InputError, unknown_name
 from tnd.options.embedding import LabelOptions
-from tnd.storage.arrays.labelled import shown_label
+from tnd.storage.arrays.labelled import hashed, shown_label
 from tnd.storage.tables import spelling
 
 #: The end of a time that names its zone.
@@ -86,7 +86,7 @@ def _positions(index: pd.Index, asked: pd.Index, dim: str, options: LabelOptions
 
 def locate(index: pd.Index, wanted: Any, dim: str, options: LabelOptions | None = None) -> np.ndarray:
     """The position of one label, or of each in a list. Text is read as that of a long table is."""
-    if not index.is_unique:
+    if not hashed(index).is_unique:
         raise InputError(f"dim {dim!r} has repeated labels, so a label does not name one index")
     if not len(asked := _as_index(index, wanted, dim)):
         return np.empty(0, np.intp)

@@ -1,5 +1,6 @@
 """Puts names, coordinates and attributes on stored values, whatever file they came from."""
 
+import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import xarray as xr
 
 from tnd.errors import InputError, as_input_error, unknown_name
 from tnd.storage.arrays.readable import Readable, lazy_array
+
+_HASHING = threading.Lock()
 
 
 def default_dims(order: int) -> tuple[str, ...]:
@@ -57,6 +60,13 @@ def only_array(orders: Mapping[str, int], variable: str | None, path: object) ->
 def require_no_variable(variable: str | None, path: object, what: str = "array") -> None:
     if variable is not None:
         raise InputError(f"{path} holds one unnamed {what}, so leave out variable")
+
+
+def hashed(index: pd.Index) -> pd.Index:
+    """The index with its hash table built. In pandas 2, other threads can read one that is half filled."""
+    with _HASHING:
+        index.get_indexer_for(index[:1])
+    return index
 
 
 def shown_label(label: Any) -> str:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions
+from tnd.storage.arrays.labelled import hashed
 from tnd.storage.files.patterns import natural
 from tnd.storage.tables import spelling
 from tnd.storage.tables.base import Part, Table
@@ -60,7 +61,7 @@ class LabelLookup(NamedTuple):
 
     def locate(self, column: pa.DictionaryArray) -> np.ndarray:
         """Each row's position along the dim."""
-        found = self.spelled.get_indexer(_index(column.dictionary.cast(self.type)))
+        found = hashed(self.spelled).get_indexer(_index(column.dictionary.cast(self.type)))
         if found.min(initial=0) < 0:
             raise InputError("the table changed while it was being read")
         return self.positions[found].take(column.indices.to_numpy())
