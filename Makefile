@@ -30,10 +30,11 @@ lint: $(VENV)/installed-lint $(VENV)/installed-test
 reference: $(VENV)/installed-test
 	$(BIN)/python docs/make_reference.py
 
-# Every target but those of the large inputs. The density models' quality needs the public data sets.
+# All but the large inputs. The figures of quality need the public data sets.
 bench: $(BENCH)/installed
 	$(TIME).decompositions
 	$(TIME).passes
+	$(if $(TND_TEST_DATA),$(TIME).missing_cells $(TND_TEST_DATA))
 	taskset -c 0 $(TIME).density_speed
 	$(if $(TND_TEST_DATA),$(TIME).density_quality paper $(TND_TEST_DATA))
 	$(if $(TND_TEST_DATA),$(TIME).density_quality nltcs $(TND_TEST_DATA))

@@ -114,9 +114,9 @@ def scheduler_seconds(dask_scheduler):
 
 
 def sum_along_first(x):
-    source = Source(OpenArray.of(x))
+    source = Source.of(OpenArray.of(x))
     source.run(Pass(lambda block: [block.sum((1, 2))], [], PassSpec([Total((0,))])))
-    return source.passes
+    return source.executor.passes
 
 
 def real_passes(x):

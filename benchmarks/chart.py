@@ -13,7 +13,7 @@ def main():
     figure = Figure((8, 4.6), layout="constrained")
     axes = figure.subplots()
     for place, (_, _, peer, theirs, ours, speed, *_) in enumerate(rows):
-        bars = ((theirs, -0.2, "#b4b4b4", peer), (ours, 0.2, "#1f6fb4", f"tnd: {speed.split(' (')[0]}"))
+        bars = ((theirs, -0.2, "#b4b4b4", peer), (ours, 0.2, "#1f6fb4", f"tnd: {speed}"))
         for seconds, offset, colour, label in bars:
             bar = axes.barh(place + offset, float(seconds.removesuffix(" s")), 0.4, color=colour)
             axes.bar_label(bar, [label], padding=3, fontsize=7.5)

@@ -51,7 +51,7 @@ JOBS = {
     ),
     "impute": (
         "impute",
-        {"model": "density.zarr", "input": "gaps.csv"},
+        {"model": "density.zarr", "input": "incomplete.csv"},
         {},
         ".parquet",
         "model.impute(input).to_parquet(output)",
@@ -70,7 +70,7 @@ def make_inputs(folder, scale):
 
     rng, rows = np.random.default_rng(0), scale * 10**6
     codes = rng.choice(np.int8([0, 0, 0, 1, 2]), (16, rows)).cumsum(axis=0, dtype=np.int8) % 8
-    for name, hidden in (("rows", 0), ("gaps", 0.05)):
+    for name, hidden in (("rows", 0), ("incomplete", 0.05)):
         columns = {f"c{at}": pa.array(line, mask=rng.random(rows) < hidden) for at, line in enumerate(codes)}
         pyarrow.csv.write_csv(pa.table(columns), folder / f"{name}.csv")
     pyarrow.csv.write_csv(pa.table(columns)[:1000].drop_null(), folder / "few.csv")

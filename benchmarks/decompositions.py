@@ -51,9 +51,9 @@ def row(name, path, repeats):
         job.peers[peer["number"]].name,
         f"{theirs:.2f} s",
         f"{mine:.2f} s",
-        f"{unreached}{theirs / mine:.1f}× ({job.target_speed}×)",
+        f"{unreached}{theirs / mine:.1f}×",
         f"{peer['error']:.6f}, {ours['error']:.6f}",
-        f"{streamed['passes']} ({job.target_passes})",
+        streamed["passes"],
         f"{peaks} GiB",
     ]
 
@@ -68,8 +68,10 @@ def main():
     if unknown := set(arguments.jobs) - set(JOBS):
         parser.error(f"unknown job {min(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
-        speed, passes, memory = "Speed (target)", "Passes (limit)", "Peak memory: peer, tnd, streamed"
-        print_header("Job", "Input", "Fastest peer", "Peer", "tnd", speed, "Error: peer, tnd", passes, memory)
+        memory = "Peak memory: peer, tnd, streamed"
+        print_header(
+            "Job", "Input", "Fastest peer", "Peer", "tnd", "Speed", "Error: peer, tnd", "Passes", memory
+        )
         for name in arguments.jobs or JOBS:
             path = str(inputs.store(JOBS[name].data, arguments.data or Path(scratch), arguments.seed))
             print_row(*row(name, path, arguments.repeats))

@@ -76,7 +76,7 @@ def pin(core):
 
 
 def workers(planted, scratch):
-    print_header("Streamed, on workers pinned to a core each", "One worker", "Two", "Speed (target)")
+    print_header("Streamed, on workers pinned to a core each", "One worker", "Two", "Speed")
 
     def fit(name, client):
         with client.as_current():
@@ -92,7 +92,7 @@ def workers(planted, scratch):
             fit("cp", client)  # the workers import tnd
         for name in FITS:
             one, two = medians(*(partial(fit, name, client) for client in clients))
-            print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}× (1.7×)")
+            print_row(name, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}×")
 
 
 def best_of_five(x):
@@ -122,7 +122,7 @@ def small(planted, scratch):
             print_row(name, title, *(f"{1e3 * each:.1f} ms" for each in times), errors)
     command = [sys.executable, "-m", "tnd", "--help"]
     (seconds,) = medians(partial(subprocess.run, command, check=True, capture_output=True), repeats=9)
-    print(f"\n`tnd --help` takes {seconds:.2f} s (target 0.3 s).")
+    print(f"\n`tnd --help` takes {seconds:.2f} s.")
 
 
 PARTS = {part.__name__: part for part in (chunkings, workers, small)}

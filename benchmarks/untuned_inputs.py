@@ -34,7 +34,7 @@ def positive(shape, rank, seed):
     return squares + 0.1 * planted(shape, 1, seed + rank) ** 2
 
 
-def with_gaps(shape, rank, seed):
+def with_missing_cells(shape, rank, seed):
     return planted(shape, rank, seed, missing=0.2)
 
 
@@ -86,7 +86,7 @@ CASES = {
     "complex": Case(*_CUBES, make=complex_valued),
     "Fortran order": Case(*_CUBES, write=as_fortran, suffix=".npy"),
     "NetCDF": Case(*_CUBES, write=as_netcdf, suffix=".nc"),
-    "a fifth missing": Case(*_CUBES, make=with_gaps),
+    "a fifth missing": Case(*_CUBES, make=with_missing_cells),
     "non-negative": Case(*_CUBES, ("tucker", "cp"), 8, positive, options={"nonnegative": True}),
     "features": Case(*_CUBES, FEATURES, rank=6),
 }

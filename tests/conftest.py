@@ -93,3 +93,10 @@ def refused(capsys):
         return printed.err
 
     return run
+
+
+@pytest.fixture
+def caplog(caplog):
+    """A local cluster silences the handlers of dask's logger, and pytest's own is one of them."""
+    caplog.handler.setLevel(0)
+    return caplog

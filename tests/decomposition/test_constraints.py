@@ -47,7 +47,7 @@ def test_nonnegative_tucker_is_as_good_as_tensorly(rank):
 
 
 @pytest.mark.parametrize("method", ["cp", "hooi"])
-def test_nonnegative_fits_fill_gaps(method):
+def test_nonnegative_fits_fill_missing_cells(method):
     x = positive((30, 25, 20), 3, 0)
     model = FITS[method](
         np.where(np.random.default_rng(1).random(x.shape) < 0.3, np.nan, x), rank=3, nonnegative=True
@@ -57,17 +57,24 @@ def test_nonnegative_fits_fill_gaps(method):
 
 
 @pytest.mark.parametrize("method", ["cp", "als"])
-@pytest.mark.parametrize("gaps", [0, 0.2])
-def test_ridge_reaches_a_stationary_point_of_its_objective(method, gaps):
+def test_ridge_reaches_a_stationary_point_of_its_objective(method):
     x, ridge = planted((20, 18, 16), 3, 0.2), 5.0
-    seen = np.random.default_rng(0).random(x.shape) >= gaps
-    model = FITS[method](np.where(seen, x, np.nan), rank=3, ridge=ridge, tol=1e-9)
+    model = FITS[method](x, rank=3, ridge=ridge, tol=1e-9)
     factors = [factor.values * model.weights.values ** (1 / 3) for factor in model.factors.values()]
-    residual = seen * (x - model.reconstruct().values)
+    residual = x - model.reconstruct().values
     for mode, factor in enumerate(factors):
         gradient = tl.tenalg.unfolding_dot_khatri_rao(residual, (None, factors), mode)
         np.testing.assert_allclose(gradient, ridge * factor, atol=0.02 * ridge)
-    assert model.info.relative_error == pytest.approx(np.linalg.norm(residual) / np.linalg.norm(x[seen]))
+    assert model.info.relative_error == pytest.approx(np.linalg.norm(residual) / np.linalg.norm(x))
+
+
+@pytest.mark.parametrize("method", ["cp", "als"])
+def test_a_ridge_shrinks_as_much_with_missing_cells_as_without(method):
+    x = planted((20, 18, 16), 3, 0.2)
+    partial = np.where(np.random.default_rng(0).random(x.shape) < 0.2, np.nan, x)
+    whole, completed = (FITS[method](each, rank=3, ridge=20.0) for each in (x, partial))
+    assert whole.weights.sum() < 0.99 * FITS[method](x, rank=3).weights.sum()
+    np.testing.assert_allclose(completed.weights, whole.weights, rtol=0.02)
 
 
 def test_degeneracy_and_an_early_stop_are_reported(caplog):
@@ -90,10 +97,7 @@ def field():
 
 
 @pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
-@pytest.mark.parametrize("gaps", [False, True])
-def test_preprocessing_is_applied_undone_and_saved(method, gaps, field, tmp_path):
-    if gaps:
-        field = field.where(np.random.default_rng(0).random(field.shape) > 0.05)
+def test_preprocessing_is_applied_undone_and_saved(method, field, tmp_path):
     options = {
         "center": "time.month",
         "scale": ["time", "lat"],
@@ -115,6 +119,27 @@ def test_preprocessing_is_applied_undone_and_saved(method, gaps, field, tmp_path
     residual = field - model.reconstruct().compute()
     assert model.info.details["rms_error"] == pytest.approx(float(np.sqrt((residual**2).mean())))
     assert float(tnd.evaluate(model, field).largest_error) == pytest.approx(float(abs(residual).max()))
+
+
+@pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
+def test_preprocessing_with_missing_cells_is_near_that_without(method, field, tmp_path):
+    partial = field.where(np.random.default_rng(0).random(field.shape) > 0.05)
+    options = {
+        "center": "time.month",
+        "scale": ["time", "lat"],
+        "dim_weights": {"lat": "coslat", "lon": "width"},
+    }
+    FITS[method](partial.chunk(time=7), rank=3, **options).save(tmp_path / "m.zarr")
+    model, whole = tnd.load_model(tmp_path / "m.zarr"), FITS[method](field, rank=3, **options)
+    observed_mean = partial.groupby("time.month").mean()
+    assert (model.mean - whole.mean).std() < 0.3 * (observed_mean - whole.mean).std()
+    anomalies = partial.groupby("time.month") - observed_mean
+    xr.testing.assert_allclose(model.scale, np.sqrt((anomalies**2).mean(["time", "lat"])))
+    assert model.info.relative_error == pytest.approx(whole.info.relative_error, rel=0.02)
+    assert model.relative_error(partial) == pytest.approx(model.info.relative_error)
+    residual = partial - model.reconstruct().compute()
+    assert model.info.details["rms_error"] == pytest.approx(float(np.sqrt((residual**2).mean())))
+    assert float(tnd.evaluate(model, partial).largest_error) == pytest.approx(float(abs(residual).max()))
 
 
 def test_poles_and_constant_cells_are_reconstructed():

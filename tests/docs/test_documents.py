@@ -122,7 +122,7 @@ def test_a_decomposition_added_by_the_recipe_works_everywhere(monkeypatch, cli):
     assert cli("margins", "x.npy", "--floor", 0.01, "-o", "m.zarr")["relative_error"] == pytest.approx(error)
     assert cli("margins", "x.npy", "--dry-run")["route"] == "margins"
     assert tnd.load_model("m.zarr").transform(x).shape == (6, 1)
-    x[1, 2, 3] = np.nan
+    x[1:3, 2:4, 2:] = np.nan
     np.save("incomplete.npy", x)
     steps = {
         "fit": {"do": "margins", "input": "incomplete.npy"},

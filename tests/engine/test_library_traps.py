@@ -32,7 +32,7 @@ def blas_threads():
 
 def test_blas_has_one_thread_inside_a_pass_and_its_own_number_after(tmp_path):
     with budget(2**24), dask.config.set(num_workers=2):
-        source = Source(OpenArray.of(stored(tmp_path, np.ones((64, 256, 256)), (2, 256, 256))))
+        source = Source.of(OpenArray.of(stored(tmp_path, np.ones((64, 256, 256)), (2, 256, 256))))
     work = Pass(lambda block: [np.array(blas_threads())], [], PassSpec([Total(merge=np.maximum)]))
     with threadpool_limits(2, "blas"):
         assert (source.run(work)[0], blas_threads()) == (1, 2)

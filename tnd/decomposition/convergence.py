@@ -1,6 +1,6 @@
 """When an iteration stops, and the momentum that speeds it up. Errors here are squared errors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -27,15 +27,6 @@ Round = TypeVar("Round", bound=_Round)
 def first_converged(rounds: Iterable[Round], limit: int) -> Round:
     """The first round that has converged, or else the last that the limit allows."""
     return next(found for number, found in enumerate(rounds, 1) if found.converged or number >= limit)
-
-
-def iterate(source: Source, rounds: Callable[[], Iterator[Round]], limit: int) -> Round:
-    """`first_converged`. While missing cells are being filled, each call takes just one more round."""
-    if source.resume is None:
-        return first_converged(rounds(), limit)
-    if "rounds" not in source.resume:
-        source.resume["rounds"] = rounds()
-    return next(source.resume["rounds"])
 
 
 def worst(stop_reasons: Iterable[str]) -> str:

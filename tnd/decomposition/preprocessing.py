@@ -1,5 +1,6 @@
 """Centring, scaling and weighting: checked against the labels first, then learned from the data."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,18 +37,19 @@ class Preprocessor:
         self.grouping = _Grouping(str(names[0]), *labels.groups(str(names[0]))) if names else None
         if self.grouping and self.grouping.mode in self.averaged:
             raise InputError(f"center names both {self.grouping.name} and its dim")
+        self.is_centring = bool(self.averaged or self.grouping)
         self.scaled = labels.modes(options.scale or (), "scale")
         self.weights = _weights(labels, options.dim_weights)
 
     def specs(self) -> list[PassSpec]:
         """One for each pass that learning takes."""
-        centring = [self._mean_spec()] if self.averaged or self.grouping else []
+        centring = [self._mean_spec()] if self.is_centring else []
         return centring + ([_average_spec(len(self.labels.dims), self.scaled)] if self.scaled else [])
 
     def varies_along(self, mode: int) -> bool:
         """Whether each position along the mode gets values of its own."""
         grouped = self.grouping is not None and self.grouping.mode == mode
-        means = bool(self.averaged or self.grouping) and mode not in self.averaged and not grouped
+        means = self.is_centring and mode not in self.averaged and not grouped
         return (
             means
             or (bool(self.scaled) and mode not in self.scaled)
@@ -60,36 +62,34 @@ class Preprocessor:
         kept = others(len(self.labels.dims), (*self.averaged, self.grouping.mode))
         return PassSpec([Total(kept, (len(self.grouping.groups),))] * 2, scratch=2)
 
-    def learn(self, source: Source) -> None:
-        """Add the adjustments to the source, each learned from the cells that those before it leave."""
-        if self.averaged or self.grouping:
-            source.adjust([*source.adjustments, Adjustment("mean", self._mean(source))])
+    def learn(self, source: Source) -> list[Adjustment]:
+        """The mean, the scale and the weights, each learned from the cells that those before it leave."""
+        steps = [Adjustment("mean", self._mean(source))] if self.is_centring else []
+        real = np.finfo(source.result_dtype)
         if self.scaled:
+            centred = source.adjusted(*steps)
             kernel = partial(_sums, self.scaled, source.has_missing, True)
-            sums, counts = source.run(Pass(kernel, [], _average_spec(source.order, self.scaled)))
-            rms = source.rescale.undo(np.sqrt(sums / np.maximum(counts, 1)))
+            sums, counts = centred.run(Pass(kernel, [], _average_spec(source.order, self.scaled)))
+            rms = centred.rescale.undo(np.sqrt(sums / np.maximum(counts, 1)))
             # What is constant stays zero after centring, and its rounding must not be blown up.
-            real = np.finfo(source.result_dtype)
             summed = cells(source.shape, {*self.averaged, *([self.grouping.mode] if self.grouping else [])})
-            noise = (4 * float(real.eps) + summed * eps(float)) * self._mean_size(source)
+            noise = (4 * float(real.eps) + summed * eps(float)) * (self._mean_size(*steps) if steps else 0)
             scale = np.where(rms > noise, rms, 1).astype(real.dtype)
-            source.adjust(
-                [*source.adjustments, Adjustment("scale", Aligned(scale, others(source.order, self.scaled)))]
-            )
-        if self.weights:
-            real_type = np.finfo(source.result_dtype).dtype
-            weights = [
-                Adjustment("weights", Aligned(w.array.astype(real_type), w.modes)) for w in self.weights
-            ]
-            source.adjust([*source.adjustments, *weights])
+            steps.append(Adjustment("scale", Aligned(scale, others(source.order, self.scaled))))
+        weights = (Aligned(each.array.astype(real.dtype), each.modes) for each in self.weights)
+        return [*steps, *(Adjustment("weights", each) for each in weights)]
 
-    def _mean_size(self, source: Source) -> np.ndarray | float:
+    def corrections(self, source: Source) -> list[Adjustment]:
+        """What is left of the mean in a centred source, if a mean is asked for."""
+        if not self.is_centring:
+            return []
+        mean = Adjustment("mean", self._mean(source))
+        return [with_table(mean, np.nan_to_num(table_of(mean)))]
+
+    def _mean_size(self, mean: Adjustment) -> np.ndarray:
         """The largest mean that was subtracted from the cells of each scale."""
-        if not source.adjustments or source.adjustments[-1].kind != "mean":
-            return 0.0
-        mean = source.adjustments[-1].values
-        sizes = np.abs(np.nan_to_num(getattr(mean.array, "table", mean.array)))
-        sizes = np.expand_dims(sizes, others(source.order, mean.modes))
+        sizes = np.abs(np.nan_to_num(table_of(mean)))
+        sizes = np.expand_dims(sizes, others(len(self.labels.dims), mean.values.modes))
         if self.grouping:
             sizes = sizes.max(self.grouping.mode, keepdims=True)
         return sizes.max(self.scaled)
@@ -117,6 +117,17 @@ class Preprocessor:
             ),
             kept,
         )
+
+
+def table_of(mean: Adjustment) -> np.ndarray:
+    """A mean's numbers: one for each group, where it has groups."""
+    return getattr(mean.values.array, "table", mean.values.array)
+
+
+def with_table(mean: Adjustment, table: np.ndarray) -> Adjustment:
+    array = mean.values.array
+    array = replace(array, table=table) if isinstance(array, Grouped) else np.asarray(table)
+    return Adjustment("mean", Aligned(array, mean.values.modes))
 
 
 def _average_spec(order: int, modes: Modes) -> PassSpec:

@@ -4,7 +4,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.boxes import Aligned, Modes, cells
 from tnd.kernels.linalg import eps
+from tnd.kernels.preparation import Adjustment
 from tnd.labels.tensor import Labels
 from tnd.models.decompositions.base import Decomposition
 from tnd.options.decomposition import DecompositionOptions
@@ -28,8 +29,6 @@ class Solution:
     stop_reason: str
     #: Whether the last error is known to rounding; if not, it is measured.
     exact: bool = True
-    #: What a penalty adds to the squared error.
-    penalty: float = 0.0
     warnings: Sequence[str] = ()
 
 
@@ -45,21 +44,37 @@ class Route:
     solve: Callable[[], Solution]
 
 
+@dataclass(frozen=True)
+class Solved:
+    """A solution, with what it takes to make a model of it."""
+
+    #: The view that was solved, and that of the observed cells after the same preprocessing.
+    source: Source
+    observed: Source
+    route: str
+    solution: Solution
+    preprocessing: Sequence[Adjustment] = ()
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def observed_cells(self) -> int:
+        return self.source.size - self.details.get("missing_cells", 0)
+
+
 def is_named_start(init: Any) -> bool:
     return isinstance(init, str) and init in ("svd", "random")
 
 
 class Problem(ABC):
     model_type: ClassVar[type[Decomposition]]
-    penalised = False
     may_shorten = True
 
     def __init__(self, labels: Labels, options: DecompositionOptions) -> None:
         self.labels, self.options = labels, options
         self.max_error: float | None = getattr(options, "max_error", None)
-        init = getattr(options, "init", None)
-        #: Whether the fit may be done again from another start: not where the user has set its course.
-        self.may_restart = options.max_iter is None and (init is None or is_named_start(init))
+        times = () if labels.time_mode is None else (labels.time_mode,)
+        #: What is missing all along these modes is no part of the tensor, as land is none of the sea.
+        self.land = times if options.land is True else labels.modes(options.land or (), "land")
         #: Signs are fixed by the other dims, because this one's factor may be too long to look at.
         self.longest = labels.shape.index(max(labels.shape))
 
@@ -70,28 +85,22 @@ class Problem(ABC):
         """The modes that each factor runs along."""
         return [(mode,) for mode in range(len(self.labels.dims))]
 
-    def fibre_modes(self) -> Modes:
-        """The modes that locate a fibre along the samples. A whole fibre may be missing, as on land."""
-        return others(len(self.labels.dims), [self.labels.sample_mode])
+    @property
+    def components(self) -> int:
+        """The largest of the model's ranks."""
+        return 1
+
+    def unknowns(self) -> int:
+        """The number of the model's parameters."""
+        return self.components * sum(cells(self.labels.shape, modes) for modes in self.factor_modes())
+
+    def starting_at(self, solution: Solution) -> "Problem":
+        """The same problem for slightly changed data, whose solver may go on from the solution."""
+        return self
 
     def with_rank(self, rank: Any) -> "Problem":
         """The same problem at this rank, also where this one is by error."""
         return type(self)(self.labels, self.options.model_copy(update={"rank": rank, "max_error": None}))
-
-    def lower_ranks(self) -> Iterator["Problem"]:
-        """The same problem at rank 1, and at ranks that grow from there to below its own."""
-        given, cap = vars(self.options)["rank"], 1
-        ranks = list(given.values()) if isinstance(given, dict) else np.atleast_1d(given).tolist()
-        while cap < max(ranks):
-            capped = tuple(min(rank, cap) for rank in ranks)
-            yield self.with_rank(
-                dict(zip(given, capped, strict=True))
-                if isinstance(given, dict)
-                else capped
-                if isinstance(given, tuple)
-                else cap
-            )
-            cap = next_rank(cap)
 
     def allows_above(self, rank: int) -> bool:
         return rank**2 < math.prod(self.labels.shape) or rank < max(self.labels.shape)
@@ -138,10 +147,6 @@ class Problem(ABC):
         return factor
 
 
-def next_rank(rank: int) -> int:
-    return math.ceil(1.3 * rank)
-
-
 def choose_route(problem: Problem, source: Source, besides: Sequence[PassSpec]) -> Route:
     """The first route that fits, with the data kept if there is room; failing that, the most frugal."""
     for route in problem.routes(source):
@@ -149,6 +154,26 @@ def choose_route(problem: Problem, source: Source, besides: Sequence[PassSpec]) 
         if all(map(source.fits, route.specs())):
             break
     return route
+
+
+def solve(problem: Problem, source: Source, route: Route | None = None) -> Solved:
+    route = route or choose_route(problem, source, [])
+    return Solved(source, source, route.name, route.solve())
+
+
+def as_result(problem: Problem, source: Source, solution: Solution) -> list[Aligned]:
+    """The solution's parts in the adjusted data's own units and type."""
+    arrays = [part.array for part in solution.parts]
+    scaled = problem.model_type.scale_part
+    arrays[scaled] = source.rescale.undo(arrays[scaled]) if source.energy else 0 * arrays[scaled]
+    real = np.finfo(source.result_dtype).dtype
+    with np.errstate(over="ignore"):
+        arrays = [a.astype(source.result_dtype if a.dtype.kind == "c" else real, copy=False) for a in arrays]
+    if isinstance(arrays[scaled], np.ndarray) and not np.isfinite(arrays[scaled]).all():
+        raise InputError(
+            f"the tensor's norm overflows {source.result_dtype}; scale it down, or use a wider type"
+        )
+    return [Aligned(array, part.modes) for array, part in zip(arrays, solution.parts, strict=True)]
 
 
 def require_real(source: Source) -> None:

@@ -9,6 +9,7 @@ memory.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -116,6 +117,14 @@ class TtProblem(Problem):
         self.ranks: Sequence[int | None] = [None] * (len(labels.dims) - 1)
         if options.rank is not None:
             self.ranks = train_ranks(labels, options.rank)
+
+    @property
+    def components(self) -> int:
+        return max(rank or 1 for rank in self.ranks)
+
+    def unknowns(self) -> int:
+        bonds = pairwise([1, *(rank or 1 for rank in self.ranks), 1])
+        return sum(left * size * right for (left, right), size in zip(bonds, self.labels.shape, strict=True))
 
     def routes(self, source: Source) -> Iterator[Route]:
         return long_mode_routes(self, source, self._routes)

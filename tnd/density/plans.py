@@ -80,7 +80,7 @@ class TensorFit:
         self.init = starting_model(options)
         data, self.labels = take_labels(x)
         self.categories = tuple(dim_categories(self.labels))
-        self.source = Source(data)
+        self.source = Source.of(data)
         if self.init is not None and _labels(self.init.chain_categories) != _labels(self.categories):
             raise InputError("init has other dims or labels than the tensor, or has them in another order")
         self.form = form_of(options, self.source.shape, self.source.resources)

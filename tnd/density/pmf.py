@@ -145,7 +145,7 @@ def fit_pmf(x: Any, options: PmfOptions) -> DensityModel:
     info = FitInfo(
         method="l-bfgs",
         loss=max(0.0, float(best.fun)),
-        passes=source.passes,
+        passes=source.executor.passes,
         seconds=time.perf_counter() - started,
         stop_reason="max_iter" if unfinished else "converged",
         history=tuple(history),

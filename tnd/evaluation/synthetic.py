@@ -9,6 +9,7 @@ from tnd.errors import InputError
 from tnd.evaluation.holdout import ScatteredCells
 from tnd.kernels.boxes import Aligned, Box, grow, split, within
 from tnd.kernels.cp import expand
+from tnd.kernels.preparation import Modelled
 from tnd.models.tensor.base import Expansion
 from tnd.options.data import GenerateOptions
 from tnd.storage.arrays.labelled import default_dims, labelled
@@ -28,7 +29,8 @@ class _Planted(Expansion):
         # Another seed than a fit's, which would hold out just these cells.
         self.observed = ScatteredCells(options.shape, options.missing, options.seed + 2**32)
         parts = [Aligned(factor.astype(options.dtype), (mode,)) for mode, factor in enumerate(factors)]
-        super().__init__(options.shape, expand, [Aligned(np.ones(options.rank, options.dtype)), *parts])
+        weights = np.ones(options.rank, options.dtype)
+        super().__init__(options.shape, weights.dtype, Modelled(expand, [Aligned(weights), *parts]))
         self.units = (grow([1] * self.ndim, self.shape, _NOISE_CELLS, evenly=True),)
 
     def read(self, box: Box) -> np.ndarray:

@@ -31,13 +31,13 @@ def zero_missing(block: np.ndarray) -> np.ndarray:
     return block
 
 
-def block_statistics(block: np.ndarray, raw: np.ndarray, box: Box, has_missing: bool) -> list[np.ndarray]:
+def block_statistics(block: np.ndarray, raw: np.ndarray, box: Box, allows_missing: bool) -> list[np.ndarray]:
     """The squared norm of `block`, and a magnitude that is in the safe range if the block's values are."""
     energy = squared_norm(block)
     low, high = safe_range(block.dtype)
     if low**2 * block.size <= energy <= high**2:
         return [np.array(energy), np.array(np.sqrt(energy / block.size))]
-    finite = ~np.isinf(raw) if has_missing else np.isfinite(raw)
+    finite = ~np.isinf(raw) if allows_missing else np.isfinite(raw)
     if not finite.all():
         index = np.unravel_index(np.argmin(finite), raw.shape)
         raise BadCellError(

@@ -125,8 +125,11 @@ class Aligned:
         return part if self.covers is None else within(part, self.covers)
 
     def take(self, box: Box) -> np.ndarray:
-        """The part that belongs to `box` of the tensor."""
-        part = self.array[self._index(box)] if self.modes else self.array
+        """The part that belongs to `box` of the tensor. Arrays of indices may stand for its slices."""
+        index: Any = self._index(box)
+        if isinstance(self.array, np.ndarray) and index and not isinstance(index[0], slice):
+            index = np.ix_(*index)
+        part = self.array[index] if self.modes else self.array
         # This runs inside tasks, where a lazy part must not go back to the scheduler.
         return part.compute(scheduler="sync") if hasattr(part, "compute") else part
 

@@ -63,6 +63,13 @@ def contract_inside(partial: np.ndarray, factors: Sequence[np.ndarray], keep: in
     return partial.reshape(components, -1)
 
 
+def mttkrp(tensor: np.ndarray, factors: Sequence[np.ndarray]) -> np.ndarray:
+    """The tensor summed against the conjugated factors of all modes but the first: (components, its size)."""
+    cut = balanced_cut(tensor.shape)
+    contracted = contract_outside(tensor, tuple(range(cut)), factors[cut - 1 :])
+    return contract_inside(contracted, [factors[0], *factors[: cut - 1]], 0)  # the first is not looked at
+
+
 def row_gram(factor: np.ndarray) -> np.ndarray:
     return factor.conj() @ factor.mT
 

@@ -35,3 +35,16 @@ def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarra
         row += target[..., one, :] - normal[..., one, :] @ rows
         np.maximum(row, 0, out=row)
     return rows
+
+
+def nonnegative_solve(normal: np.ndarray, targets: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Exactly, for one `normal` and targets of shape (count, rank), given the solutions without bounds."""
+    from scipy.optimize import nnls
+
+    energies, vectors = np.linalg.eigh(normal)
+    kept = energies > _DAMPING * energies[-1]
+    roots, vectors = np.sqrt(energies[kept]), vectors[:, kept]
+    solutions = free.copy()
+    for row in np.flatnonzero((free < 0).any(axis=1)):
+        solutions[row] = nnls((vectors * roots).T, targets[row] @ vectors / roots)[0]
+    return solutions

@@ -35,6 +35,12 @@ def squared_norm(array: np.ndarray) -> float:
     return float(np.vecdot(rows, rows).real.sum(dtype=np.float64)) + float(np.vdot(rest, rest).real)
 
 
+def norm(array: np.ndarray) -> float:
+    """Also of values whose squares would overflow."""
+    peak = float(np.abs(array).max(initial=0))
+    return peak and peak * math.sqrt(squared_norm(array / peak))
+
+
 def gram(matrix: np.ndarray) -> np.ndarray:
     """`matrixᴴ matrix`, from short products summed in double precision."""
     parts = (matrix[start : start + _GRAM_ROWS] for start in range(0, len(matrix), _GRAM_ROWS))

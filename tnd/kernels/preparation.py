@@ -10,11 +10,11 @@ import numpy as np
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import block_statistics, zero_missing
 from tnd.kernels.boxes import Aligned, Box, Modes, others
-from tnd.kernels.linalg import squared_norm
 
 Expand = Callable[..., np.ndarray]
-#: Subtract, divide, multiply by the square root, and treat as missing where false.
-AdjustmentKind = Literal["mean", "scale", "weights", "observed"]
+#: "mean" subtracts, "scale" divides, and "weights" multiplies by the square root. "observed" makes cells
+#: missing where it is false, and "hidden" at the positions that it lists. "fill" stands in for missing cells.
+AdjustmentKind = Literal["mean", "scale", "weights", "observed", "hidden", "fill"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Adjustment:
 
     kind: AdjustmentKind
     values: Aligned
+    #: A fill makes an observed cell `fill + stretch · (cell − fill)`.
+    stretch: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,10 @@ class Grouped:
     labels: np.ndarray
 
     def __getitem__(self, box: Box) -> np.ndarray:
-        rest = self.table[(*box[: self.axis], slice(None), *box[self.axis + 1 :])]
-        return rest.take(self.codes[box[self.axis]], self.axis)
+        values = self.table
+        for axis in others(len(box), [self.axis]):
+            values = values[(slice(None),) * axis + (box[axis],)]
+        return values.take(self.codes[box[self.axis]], self.axis)
 
     @property
     def size(self) -> int:
@@ -49,7 +53,15 @@ def _spread(values: np.ndarray, modes: Modes, order: int) -> np.ndarray:
     return np.expand_dims(values, others(order, modes))
 
 
-def adjust(block: np.ndarray, kind: AdjustmentKind, modes: Modes, values: np.ndarray) -> np.ndarray:
+def adjust(
+    block: np.ndarray, kind: AdjustmentKind, modes: Modes, values: np.ndarray, stretch: float = 1.0
+) -> np.ndarray:
+    if kind == "hidden":
+        block = block.copy()
+        block[values] = np.nan
+        return block
+    if kind == "fill":
+        return _filled(block, values, stretch) if modes else zero_missing(block.copy())
     values = _spread(values, modes, block.ndim)
     if kind == "observed":
         with np.errstate(invalid="ignore"):  # 0/0 is NaN; np.where takes four times as long on a random mask
@@ -57,6 +69,14 @@ def adjust(block: np.ndarray, kind: AdjustmentKind, modes: Modes, values: np.nda
     return (
         block - values if kind == "mean" else block / values if kind == "scale" else block * np.sqrt(values)
     )
+
+
+def _filled(block: np.ndarray, fill: np.ndarray, stretch: float) -> np.ndarray:
+    filled = zero_missing(np.subtract(block, fill, dtype=block.dtype))
+    if stretch != 1:
+        filled *= stretch
+    filled += fill
+    return filled
 
 
 def restore(block: np.ndarray, adjustments: Sequence[Adjustment], box: Box) -> np.ndarray:
@@ -70,6 +90,29 @@ def restore(block: np.ndarray, adjustments: Sequence[Adjustment], box: Box) -> n
         else:
             block = block + values if step.kind == "mean" else block * values
     return block
+
+
+@dataclass(frozen=True)
+class Modelled:
+    """Stands for a model's tensor, with its adjustments undone. A box of it is computed when it is taken."""
+
+    expand: Expand
+    parts: Sequence[Aligned]
+    adjustments: Sequence[Adjustment] = ()
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        return restore(self.expand(*(part.take(box) for part in self.parts)), self.adjustments, box)
+
+    @property
+    def size(self) -> int:
+        """The numbers that it holds."""
+        return sum(part.array.size for part in self.parts)
+
+    @property
+    def has_missing(self) -> bool:
+        return not all(
+            step.values.array.all() for step in self.adjustments if step.kind in ("observed", "weights")
+        )
 
 
 @dataclass(frozen=True)
@@ -94,47 +137,20 @@ class Rescale:
 
 
 @dataclass(frozen=True)
-class Completion:
-    """Replaces a block with missing cells by `guess + step · (block − guess)`, and by the guess in those.
-
-    The guess is a sum of models, each given as its weight, its expansion and its number of parts.
-    """
-
-    terms: tuple[tuple[float, Expand, int], ...]
-    step: float
-
-    def apply(self, block: np.ndarray, operands: Iterator[np.ndarray]) -> tuple[np.ndarray, float]:
-        """The completed block, and the guess's squared error on the observed cells."""
-        guess: Any = None
-        for weight, expand, count in self.terms:
-            term = expand(*(next(operands) for _ in range(count)))
-            term = term if weight == 1 else weight * term
-            guess = term if guess is None else guess + term
-        residual = zero_missing(block.copy() if guess is None else block - guess)
-        error = squared_norm(residual)
-        if self.step != 1:
-            residual *= self.step
-        if guess is not None:
-            residual += guess
-        return residual, error
-
-
-@dataclass(frozen=True)
 class Preparation:
     dtype: np.dtype
-    #: The kind and the modes of each adjustment; their values come as operands.
-    steps: tuple[tuple[AdjustmentKind, Modes], ...] = ()
-    rescale: Rescale = Rescale()
-    #: Whether NaN is a missing cell and no error. Without a completion, the kernel sees it.
-    has_missing: bool = False
-    completion: Completion | None = None
+    #: The kind, the modes and the stretch of each adjustment; their values come as operands.
+    steps: tuple[tuple[AdjustmentKind, Modes, float], ...]
+    rescale: Rescale
+    #: Whether NaN in the data is a missing cell and no error, and whether the steps leave any.
+    allows_missing: bool
+    has_missing: bool
 
-    def apply(self, raw: np.ndarray, operands: Iterator[np.ndarray]) -> tuple[np.ndarray, float]:
+    def apply(self, raw: np.ndarray, operands: Iterator[np.ndarray]) -> np.ndarray:
         block = raw.astype(self.dtype, copy=False)
-        for kind, modes in self.steps:
-            block = adjust(block, kind, modes, next(operands))
-        block = self.rescale(block)
-        return self.completion.apply(block, operands) if self.completion else (block, 0.0)
+        for kind, modes, stretch in self.steps:
+            block = adjust(block, kind, modes, next(operands), stretch)
+        return self.rescale(block)
 
     def run(
         self,
@@ -147,9 +163,9 @@ class Preparation:
         """The kernel's results, then the block's statistics. The kernel gets the remaining operands."""
         remaining = iter(operands)
         with np.errstate(all="ignore"):  # the statistics find what overflows
-            block, error = self.apply(raw, remaining)
+            block = self.apply(raw, remaining)
             if not with_statistics:
                 return list(kernel(block, *remaining))
-            numbers = zero_missing(block.copy()) if self.has_missing and not self.completion else block
-            found = block_statistics(numbers, raw, box, self.has_missing)
-            return [*kernel(block, *remaining), *found, np.array(error)]
+            numbers = zero_missing(block.copy()) if self.has_missing else block
+            statistics = block_statistics(numbers, raw, box, self.allows_missing)
+            return [*kernel(block, *remaining), *statistics]

@@ -12,7 +12,6 @@ from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, Shape, others
-from tnd.labels.lookup import is_time
 from tnd.storage.arrays.labelled import check_values, default_dims
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.objects import as_labelled
@@ -56,13 +55,13 @@ class Labels:
         return tuple(modes)
 
     @property
-    def sample_mode(self) -> int:
-        """The dim that holds dates or is called time; failing that, the first."""
+    def time_mode(self) -> int | None:
+        """The dim that holds dates or is called time."""
         for mode, dim in enumerate(self.dims):
-            index = self.index(mode)
-            if dim.lower() == "time" or is_time(index) or isinstance(index, pd.PeriodIndex):
+            index = self.coords.indexes.get(dim)
+            if dim.lower() == "time" or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | xr.CFTimeIndex):
                 return mode
-        return 0
+        return None
 
     def is_grouping(self, name: str | int) -> bool:
         """Whether `name` is a coordinate that is no dim, or a part of one such as `time.month`."""
@@ -113,15 +112,15 @@ class Labels:
             return InputError(f"the data has a missing value (NaN) at {place}; {advice}")
         return InputError(f"the data has an infinite value at {place}")
 
-    def allowing_missing(self, source: Source, work: Callable[[], T]) -> T:
+    def allowing_missing(self, source: Source, work: Callable[[Source], T]) -> T:
         """Do the work as if no cell were missing, which is quicker, and start again if one is."""
         while True:
             try:
-                return work()
+                return work(source)
             except BadCellError as error:
-                if source.has_missing or not np.isnan(error.value):
+                if source.allows_missing or not np.isnan(error.value):
                     raise self.explain(error) from None
-                source.show_missing()
+                source = source.masked()
 
     def match(self, x: Any) -> OpenArray:
         """The values of `x`, with its dims and labels in this order. Other dims or labels are an error."""

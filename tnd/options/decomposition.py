@@ -59,10 +59,15 @@ class DecompositionOptions(Options):
         description="Multiply the squared error by area (coslat), or along each named dim by coslat, "
         "a coordinate or a list of numbers.",
     )
+    land: StrictBool | Dims = Field(
+        True,
+        description="What is missing all along this dim stays NaN, and is not filled. "
+        "True means the dim of time, if there is one.",
+    )
     seed: Seed = 0
     max_iter: Count | None = Field(
         None,
-        description="The most iterations over the data. Default: 50, or 500 for sweeps and missing cells.",
+        description="The most iterations of the solver. Default: 50, or 500 for plain sweeps.",
     )
     tol: Tolerance = 1e-4
 

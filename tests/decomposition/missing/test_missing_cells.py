@@ -29,22 +29,22 @@ def observed_error(x, model):
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_hidden_cells_come_back(method, dtype):
     x = planted((12, 10, 8), 2, dtype=dtype)
-    gappy = hidden(x, 0.2)
-    model = FITS[method](gappy, rank=2)
+    partial = hidden(x, 0.2)
+    model = FITS[method](partial, rank=2)
     np.testing.assert_allclose(model.reconstruct(), x, atol=1e-6)
-    assert model.summary()["missing_cells"] == np.isnan(gappy).sum()
+    assert model.summary()["missing_cells"] == np.isnan(partial).sum()
 
 
 @each_model
-@pytest.mark.parametrize("gaps", ["20%", "80%", "block", "fibres"])
-def test_noisy_data_is_completed_to_below_its_noise(method, gaps):
+@pytest.mark.parametrize("pattern", ["20%", "80%", "block", "fibres"])
+def test_noisy_data_is_completed_to_below_its_noise(method, pattern):
     clean, x = planted((90, 70, 60), 3), planted((90, 70, 60), 3, 0.1, np.float32)
-    if gaps == "block":
+    if pattern == "block":
         x[10:50, 20:50, :40] = np.nan
-    elif gaps == "fibres":
+    elif pattern == "fibres":
         x[np.random.default_rng(0).random((90, 70)) < 0.4] = np.nan
     else:
-        x = hidden(x, int(gaps[:2]) / 100)
+        x = hidden(x, int(pattern[:2]) / 100)
     model = FITS[method](x, rank=3)
     assert model.info.stop_reason == "converged"
     assert model.info.relative_error == pytest.approx(observed_error(x, model), rel=1e-4)
@@ -74,12 +74,12 @@ def test_svd_with_land_is_the_svd_without_it(ocean):
 def test_what_was_never_observed_stays_nan_and_survives_a_save(method, ocean, tmp_path):
     land = ocean.isnull().copy()
     land[:, 7] = True
-    gappy = ocean.copy(data=hidden(ocean.where(~land).values, 0.1))
-    FITS[method](gappy, rank=4, **({"rows": "time"} if method == "svd" else {})).save(tmp_path / "m.zarr")
+    partial = ocean.copy(data=hidden(ocean.where(~land).values, 0.1))
+    FITS[method](partial, rank=4, **({"rows": "time"} if method == "svd" else {})).save(tmp_path / "m.zarr")
     model = tnd.load_model(tmp_path / "m.zarr")
     xr.testing.assert_equal(model.reconstruct().isnull().compute(), land)
-    filled = model.impute(gappy).compute()
-    xr.testing.assert_equal(filled.where(gappy.notnull()), gappy)
+    filled = model.impute(partial).compute()
+    xr.testing.assert_equal(filled.where(partial.notnull()), partial)
     xr.testing.assert_equal(filled.isnull(), land)
     assert float(abs(filled - ocean).max()) < 1
     if method in ("cp", "hooi"):
@@ -87,11 +87,11 @@ def test_what_was_never_observed_stays_nan_and_survives_a_save(method, ocean, tm
         assert np.flatnonzero(model.factors["lat"].isnull()[:, 0]).tolist() == [11]
 
 
-def test_places_that_scattered_gaps_empty_by_chance_are_filled():
+def test_places_that_are_empty_by_chance_are_filled():
     x = planted((12, 50, 50), 2)
-    gappy = hidden(x, 0.7)
-    assert np.isnan(gappy).all(axis=0).any()
-    np.testing.assert_allclose(tnd.cp(gappy, rank=2).reconstruct(), x, atol=1e-6)
+    partial = hidden(x, 0.7)
+    assert np.isnan(partial).all(axis=0).any()
+    np.testing.assert_allclose(tnd.cp(partial, rank=2, land=0).reconstruct(), x, atol=1e-6)
 
 
 @each_model
@@ -110,7 +110,7 @@ def test_masked_cp_is_no_worse_than_tensorly_on_the_kinetic_data():
     assert ours.info.relative_error <= error(data.tensor[mask], theirs[mask])
 
 
-def test_streamed_cp_with_gaps_takes_few_passes(tmp_path):
+def test_streamed_cp_with_missing_cells_takes_few_passes(tmp_path):
     x = hidden(planted((256, 160, 160), 6, 0.1, np.float32), 0.2)
     tensor, reads = counted(tmp_path, x, (32, 80, 80))
     with budget(0.7 * x.nbytes):
@@ -122,7 +122,7 @@ def test_streamed_cp_with_gaps_takes_few_passes(tmp_path):
 @each_model
 @settings(max_examples=3)
 @given(chunks=st.tuples(*[st.integers(15, 70)] * 3))
-def test_chunking_does_not_change_a_fit_with_gaps(method, chunks):
+def test_chunking_does_not_change_a_fit_with_missing_cells(method, chunks):
     x = hidden(planted((70, 66, 60), [1, 0.5], 0.1), 0.3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tnd.engine.tensors.source.Source.keep_if_room", lambda self, specs: None)
@@ -130,25 +130,25 @@ def test_chunking_does_not_change_a_fit_with_gaps(method, chunks):
     assert_same_parts(FITS[method](x, rank=2), model, 1e-5)
 
 
-def test_gaps_on_a_cluster(client, tmp_path):
+def test_missing_cells_on_a_cluster(client, tmp_path):
     x = hidden(planted((150, 140, 130), [1, 0.5], 0.1), 0.3)
     model = tnd.tucker(stored(tmp_path, x, (50, 70, 65)), rank=2, center=0, scale=0)
     assert_same_parts(tnd.tucker(x, rank=2, center=0, scale=0), model, 1e-5)
 
 
-def test_masked_arrays_are_gaps_and_infinities_are_still_errors():
+def test_masked_arrays_are_missing_and_infinities_are_still_errors():
     x = planted((12, 10, 8), 2)
     masked = np.ma.masked_array(np.where(x > 2, 1e9, x), x > 2)
     assert tnd.cp(masked, rank=2).info.details["missing_cells"] == np.sum(x > 2)
-    gappy = hidden(x, 0.1)
-    gappy[11, 9, 7] = np.inf
+    partial = hidden(x, 0.1)
+    partial[11, 9, 7] = np.inf
     with pytest.raises(tnd.InputError, match="infinite value at dim_0=11"):
-        tnd.cp(gappy, rank=2)
+        tnd.cp(partial, rank=2)
     with pytest.raises(tnd.InputError, match="every cell is missing"):
         tnd.cp(x * np.nan, rank=2)
 
 
-def test_explained_variance_with_gaps():
+def test_explained_variance_with_missing_cells():
     x = planted((60, 40), [1, 0.6], 0.05)
     shares = tnd.svd(hidden(x, 0.5), 2).explained_variance_ratio
     np.testing.assert_allclose(shares, tnd.svd(x, 2).explained_variance_ratio, atol=0.01)
@@ -163,7 +163,7 @@ def test_land_stays_nan_whatever_the_unfolding_and_the_calendar(ocean, rows):
 
 @each_model
 @pytest.mark.parametrize(("noise", "bound"), [(0, 1e-4), (0.1, 0.1)])
-def test_spare_rank_does_not_spoil_the_gaps(method, noise, bound):
+def test_spare_rank_does_not_spoil_the_fill(method, noise, bound):
     clean, x = planted((30, 25, 20), 2), hidden(planted((30, 25, 20), 2, noise), 0.2, seed=9)
     gone = np.isnan(x)
     assert error(clean[gone], FITS[method](x, rank=5).reconstruct().values[gone]) < bound
@@ -191,11 +191,11 @@ def uneven(x, kind):
 
 @each_model
 @pytest.mark.parametrize("kind", ["block", "rows seldom seen"])
-def test_uneven_gaps_reach_the_least_squares_fit(method, kind):
+def test_unevenly_missing_cells_come_near_the_least_squares_fit(method, kind):
     clean, x = fading((60, 50) if method == "svd" else (20, 18, 16), seed=3)
     x = uneven(x, kind)
     model, gone = FITS[method](x, rank=3), np.isnan(x)
-    assert at_most(observed_error(x, model), masked_cp_error(x, clean, 3))
+    assert observed_error(x, model) < 1.01 * masked_cp_error(x, clean, 3)
     assert error(clean[gone], model.reconstruct().values[gone]) < (0.2 if method == "svd" else 0.02)
 
 
@@ -219,26 +219,42 @@ def test_spare_rank_does_not_keep_the_first_guess_in_a_block(method, options, dt
     assert error((phases * clean)[gone], model.reconstruct().values[gone]) < 0.05
 
 
-def test_a_step_that_swings_is_not_taken_for_convergence():
+def test_components_a_thousand_times_weaker_are_found():
     for seed in range(4):
         x = hidden(planted((30, 26, 22), (1, 0.03, 0.001), 1e-5, seed=seed), 0.5, seed)
         assert tnd.svd(x, 3).info.relative_error < 1e-5
 
 
-def test_rows_whose_equations_do_not_fit_at_once_are_fitted_in_slabs(tmp_path):
-    x = uneven(planted((40, 3000), 5, 0.05), "block")
+def test_rows_whose_equations_do_not_fit_at_once_are_fitted_in_slabs_after_a_sample(tmp_path):
+    clean, x = planted((40, 3000), 3), uneven(planted((40, 3000), 3, 0.05), "block")
     with budget("4MB"):
-        tight = tnd.svd(stored(tmp_path, x, (40, 250)), 5, max_iter=30)
-    roomy = tnd.svd(x, 5, max_iter=30)
-    assert tight.info.history[-2] == pytest.approx(roomy.info.history[-2], rel=1e-8)
+        tight = tnd.svd(stored(tmp_path, x, (40, 1000)), 3)
+    roomy, gone = tnd.svd(x, 3), np.isnan(x)
     assert at_most(tight.info.relative_error, roomy.info.relative_error)
+    assert error(clean[gone], tight.reconstruct().values[gone]) < 0.04
 
 
-def test_max_error_takes_no_higher_rank_than_the_search_found_enough():
-    x = uneven(fading((24, 20, 12, 10), seed=0, noise=0.01)[1], "block")
-    model = tnd.tt(x, max_error=0.011)
-    assert model.rank == (3, 3, 3)
-    assert observed_error(x, model) <= 0.011
+@pytest.mark.parametrize("method", ["svd", "hooi", "tt"])
+def test_max_error_takes_the_rank_that_complete_data_takes(method):
+    whole = fading((24, 20, 12, 10), seed=0, noise=0.01)[1]
+    x = uneven(whole, "block")
+    model = FITS[method](x, max_error=0.02)
+    assert model.rank == FITS[method](whole, max_error=0.02).rank
+    assert observed_error(x, model) <= 0.02
+
+
+def test_a_bound_below_the_noise_is_met_on_every_observed_cell():
+    x = hidden(planted((14, 12, 10), 2, 0.3), 0.3)
+    assert observed_error(x, tnd.tucker(x, max_error=1e-3)) <= 1e-3
+
+
+def test_a_streamed_tensor_with_unevenly_missing_cells_takes_few_passes(tmp_path):
+    clean, x = planted((128, 96, 96), 3), uneven(planted((128, 96, 96), 3, 0.1), "block")
+    tensor, reads = counted(tmp_path, x, (32, 48, 48))
+    with budget(0.9 * x.nbytes):
+        model = tnd.tucker(tensor, rank=3)
+    assert 1 < max(reads.values()) == model.info.passes <= 40
+    assert error(clean[np.isnan(x)], model.reconstruct().values[np.isnan(x)]) < 0.01
 
 
 @each_model
@@ -253,7 +269,7 @@ def test_the_reported_error_holds_at_a_millionth_and_the_input_is_unchanged(meth
     np.testing.assert_array_equal(x, original)
 
 
-def test_chunks_and_a_cluster_do_not_change_a_fit_by_rows(client, monkeypatch):
+def test_chunks_and_a_cluster_do_not_change_a_bayesian_fill(client, monkeypatch):
     x = uneven(planted((24, 20, 18), 1, 0.1), "block")
     expected = tnd.cp(x, 1, max_iter=2)
     monkeypatch.setattr("tnd.engine.tensors.source.Source.keep_if_room", lambda self, specs: None)

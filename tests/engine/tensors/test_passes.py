@@ -134,14 +134,14 @@ def test_strips_give_the_products_with_an_unfolding(tmp_path, request, monkeypat
         request.getfixturevalue(where)
     x, rng = planted((21, 13, 17, 10), 3, 0.5, complex), np.random.default_rng(0)
     reduced, basis = (np.linalg.qr(gaussian(rng, (size, 4), x.dtype)).Q for size in (10, 13))
-    source = Source(OpenArray.of(stored(tmp_path, x, (5, 4, 6, 4))))
+    source = Source.of(OpenArray.of(stored(tmp_path, x, (5, 4, 6, 4))))
     image, inner, *kept = source.run(Unfolding(x.shape, (1,), {3: reduced}).both_by_strips(basis, keep))
     matrix = np.einsum("ijkl,lr->jikr", x, reduced.conj()).reshape(13, -1)
     coefficients = basis.conj().T @ matrix
     np.testing.assert_allclose(image, matrix @ coefficients.conj().T)
     np.testing.assert_allclose(inner, coefficients @ coefficients.conj().T)
     np.testing.assert_allclose([each.reshape(-1, 4).T for each in kept], [coefficients] * keep)
-    assert (source.passes, source.energy) == (2, pytest.approx(np.linalg.norm(x) ** 2))
+    assert (source.executor.passes, source.energy) == (2, pytest.approx(np.linalg.norm(x) ** 2))
 
 
 @pytest.mark.parametrize("method", ["svd", "tt"])
@@ -190,7 +190,7 @@ def test_a_graph_does_not_grow_with_the_number_of_chunks():
             zarr.create_array({}, shape=(length, 4096, 4096), chunks=(128, 256, 256), dtype="f4"), None
         )
         work = Pass(len, [], PassSpec([Total()]))
-        schedule = Source(OpenArray.of(data), Resources(16, 1, 2**32, 2**32, client=object())).schedule(
+        schedule = Source.of(OpenArray.of(data), Resources(16, 1, 2**32, 2**32, client=object())).schedule(
             work.spec
         )
         return len(pickle.dumps(Graph(data, work, schedule).tasks))
@@ -204,7 +204,7 @@ def test_runs_on_a_cluster_are_cut_so_that_each_needs_only_part_of_a_large_opera
     )
     long_factor = np.broadcast_to(np.float32(1), (1024, 1024, 24))
     work = Pass(len, [Aligned(long_factor, (1, 2))], PassSpec([Total((0,), (24,))]))
-    schedule = Source(OpenArray.of(data), Resources(16, 1, 2**32, 2**32, client=object())).schedule(
+    schedule = Source.of(OpenArray.of(data), Resources(16, 1, 2**32, 2**32, client=object())).schedule(
         work.spec_on_cluster()
     )
     assert max(map(schedule.sent_bytes, schedule.all_runs)) <= long_factor.nbytes / 16

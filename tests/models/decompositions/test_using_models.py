@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import skimage.data
 import xarray as xr
+from scipy.optimize import nnls
 
 import tnd
 from tests.support.oracles import model_error, planted, smooth
@@ -67,8 +69,39 @@ def test_transform_is_the_least_squares_projection(method, missing, series):
     assert scores.indexes["time"].equals(new.indexes["time"])
     design = patterns_of(model).reshape(-1, 42).T
     rows = (new - training.mean("time")).transpose("time", ...).values.reshape(5, 42)
-    expected = [np.linalg.lstsq(design[~np.isnan(row)], row[~np.isnan(row)])[0] for row in rows]
-    np.testing.assert_allclose(scores.transpose("time", ...).values.reshape(5, -1), expected, atol=1e-10)
+    known = np.linalg.lstsq(
+        design, (training - training.mean("time")).transpose("time", ...).values.reshape(10, 42).T
+    )[0]
+    variance = model.info.details["rms_error"] ** 2
+    for row in rows:
+        # The mean of a Gaussian with the covariance of the model's own samples, given the observed cells.
+        gone, covariance = np.isnan(row), design @ known @ (design @ known).conj().T / 10
+        seen = covariance[~gone][:, ~gone] + variance * np.eye(np.sum(~gone))
+        row[gone] = covariance[gone][:, ~gone] @ np.linalg.solve(seen, row[~gone])
+    expected = np.linalg.lstsq(design, rows.T)[0].T
+    np.testing.assert_allclose(
+        scores.transpose("time", ...).values.reshape(5, -1), expected, atol=1e-3 if missing else 1e-10
+    )
+
+
+def test_a_sample_with_few_observed_cells_gets_plausible_scores():
+    photograph = skimage.data.camera()[::4, ::4].astype(float)
+    model, new = tnd.svd(photograph[::2], 20), photograph[1::2]
+    gone = np.random.default_rng(0).random(new.shape) < 0.84  # about as many cells as components are left
+    filled = model.transform(np.where(gone, np.nan, new)).values @ model.vh.values
+    assert np.std((filled - new)[gone]) < 0.5 * np.std(new)
+
+
+@pytest.mark.parametrize("method", ["cp", "hooi"])
+def test_a_nonnegative_model_gives_nonnegative_least_squares_scores(method):
+    rng = np.random.default_rng(0)
+    x = np.einsum("ir,jr,kr->ijk", *(rng.random((size, 3)) for size in (12, 9, 8)))
+    model, new = FITS[method](x, rank=3, nonnegative=True), rng.random((6, 9, 8)) ** 8
+    scores, (_, second, third) = model.transform(new), model.factors.values()
+    core = model.core.values if method == "hooi" else np.einsum("ra,rb->rab", np.eye(3), np.eye(3))
+    design = np.einsum("rab,ja,kb->jkr", core, second, third).reshape(72, 3)
+    assert np.linalg.lstsq(design, new.reshape(6, 72).T)[0].min() < 0
+    np.testing.assert_allclose(scores, [nnls(design, sample.ravel())[0] for sample in new], atol=1e-8)
 
 
 def test_transform_of_the_training_data_gives_the_scores(series):

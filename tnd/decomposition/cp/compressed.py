@@ -25,8 +25,8 @@ from tnd.options.decomposition import CpOptions
 _FINALISTS = 3
 # In so many rounds the bases change enough for a new search to find a better start.
 _SEARCHED_ROUNDS = 3
-# By then the data changes more between rounds, as missing cells are filled, than further sweeps would gain.
-_THOROUGH_ROUNDS, _LATE_SWEEPS = 10, 30
+# After so many rounds only the best start goes on.
+_RACING_ROUNDS = 10
 
 
 def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndarray]:
@@ -74,7 +74,7 @@ def _first_compression(
     widest = compression.wide(source, ranks)
     # Bases this narrow have no room for the components that a sketch has passed over.
     is_narrow = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
-    needs_gap = is_narrow and searching and source.resume is None
+    needs_gap = is_narrow and searching
     if not needs_gap or is_clean or compression.has_clean_gaps(compressed.core, ranks, source.shape):
         return compressed
     strongest = strongest_bases(source, ranks, widest, options)
@@ -105,15 +105,12 @@ def cp_rounds(
         outside = compressed.outside()
         core = Core(source, compressed.core, compressed.bases, outside, constraints, tol / 10)
         small = core.reduced(starts) if errors else opening_starts(starts, core, init)
-        sweeps = (
-            _LATE_SWEEPS if source.resume is not None and len(errors) >= _THOROUGH_ROUNDS else CORE_SWEEPS
-        )
         if searching and len(errors) < _SEARCHED_ROUNDS:
             fit = search(core, small, rng)
         else:
-            fit = alternate(core.objective, small, sweeps, SPAN, momentum=True)
+            fit = alternate(core.objective, small, CORE_SWEEPS, SPAN, momentum=True)
         starts = core.full(
-            [factor[: _FINALISTS if len(errors) < _THOROUGH_ROUNDS else 1] for factor in fit.factors]
+            [factor[: _FINALISTS if len(errors) < _RACING_ROUNDS else 1] for factor in fit.factors]
         )
         factors = [factor[0] for factor in starts]
         mttkrps = _mttkrps(compressed, factors)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.convergence import iterate
+from tnd.decomposition.convergence import first_converged
 from tnd.decomposition.cp.als import Constraints, CpFit, Starts
 from tnd.decomposition.cp.compressed import cp_rounds
 from tnd.decomposition.cp.core import (
@@ -78,6 +78,14 @@ class CpProblem(Problem):
         if self.given and any(np.any(self.given[mode].real < 0) for mode in self.nonnegative):
             raise InputError("init has negative entries in a factor that is to be non-negative")
 
+    def starting_at(self, solution: Solution) -> Problem:
+        start = {"init": [part.array for part in solution.parts[1:]], "starts": 1}
+        return CpProblem(self.labels, self.options.model_copy(update=start))
+
+    @property
+    def components(self) -> int:
+        return self.options.rank
+
     def can_shorten(self, length: int) -> bool:
         return self.may_shorten and self.given is None and self.longest not in self.nonnegative
 
@@ -114,12 +122,10 @@ class CpProblem(Problem):
         return starts
 
     def _compressed(self, source: Source) -> Solution:
-        def rounds() -> Iterator[CpFit]:
-            rng = np.random.default_rng(self.options.seed)
-            starts = self.first_starts(source, rng)
-            return cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
-
-        return self.canonical(source, iterate(source, rounds, self.options.rounds))
+        rng = np.random.default_rng(self.options.seed)
+        starts = self.first_starts(source, rng)
+        rounds = cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
+        return self.canonical(source, first_converged(rounds, self.options.rounds))
 
     def _searched_start(self, source: Source, rng: np.random.Generator) -> tuple[Starts, int]:
         """The best start in a Tucker core, and the number of sweeps by which to judge its progress."""
@@ -143,13 +149,11 @@ class CpProblem(Problem):
         return core.full([factor[:1] for factor in fit.factors]), span
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
-        options, resume = self.options, source.resume
+        options = self.options
         constraints = self.constraints(source)
         rng = np.random.default_rng(options.seed)
         span = 2
-        if resume:
-            starts = resume["starts"]
-        elif options.method == "auto" and self.given is None and resume is None:
+        if options.method == "auto" and self.given is None:
             starts, span = self._searched_start(source, rng)
         else:
             starts = self.first_starts(source, rng)
@@ -157,11 +161,8 @@ class CpProblem(Problem):
                 starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
             if self.nonnegative or self.penalised:
                 starts = constraints.sized(starts, source.energy)
-        sweeps = options.sweeps if resume is None else 1
         momentum = options.method == "auto"
-        result = cp_sweeps(source, starts, windows, constraints, sweeps, span, options.tol, momentum)
-        if resume is not None:
-            resume["starts"] = result.factors
+        result = cp_sweeps(source, starts, windows, constraints, options.sweeps, span, options.tol, momentum)
         return self.canonical(source, result)
 
     def canonical(self, source: Source, result: CpFit, start: int = 0) -> Solution:
@@ -176,7 +177,6 @@ class CpProblem(Problem):
             result.errors,
             "converged" if result.converged else "max_iter",
             exact=not self.penalised and result.uncertainty <= _TRUSTED_UNCERTAINTY * abs(result.errors[-1]),
-            penalty=self.constraints(source).weight * sum(map(squared_norm, fitted)),
             warnings=_degeneracy(factors),
         )
 

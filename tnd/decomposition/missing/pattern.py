@@ -1,4 +1,4 @@
-"""One pass over a tensor with gaps: how many there are, what was never observed, and a first guess."""
+"""One pass over a tensor with missing cells: where they are, a sample of the tensor, and a first guess."""
 
 import math
 from dataclasses import dataclass
@@ -6,114 +6,115 @@ from functools import partial, reduce
 
 import numpy as np
 
+from tnd.decomposition.missing.sample import Sample, gathering, sample_grid
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
-from tnd.engine.tensors.source import Source, Term
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import zero_missing
-from tnd.kernels.boxes import Aligned, Modes, cells, others
-from tnd.kernels.linalg import eps
+from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.preparation import Modelled
 
-_AMPLE = 200
+# The share of a fit's energy that may be sampling noise, for two or three rounds to be rid of it.
+_SAMPLING_NOISE = 0.04
 
 
 @dataclass(frozen=True)
 class MissingPattern:
     observed: int
-    energy: float
-    #: False at the rows of factors, and at the places, that have no observation.
-    masks: list[Aligned]
-    #: Whether there are gaps besides whole rows of factors, which zeros stand in for exactly.
-    needs_filling: bool
-    #: The share of cells that are observed where any are.
+    #: False at the rows of factors that have no observation. Zeros stand in for those exactly.
+    rows: list[Aligned]
+    #: False on land, if there is any.
+    land: list[Aligned]
+    #: The share of the cells of the other rows that are observed.
     rate: float
-    #: Whether the gaps fall on all indices and places alike, as far as chance allows.
-    scattered: bool
+    #: Whether the missing cells fall on all those rows alike, as far as chance allows.
+    is_even: bool
+    sample: Sample
     #: The overall mean plus each index's departure from it.
-    guess: Term
+    guess: Modelled
     warnings: list[str]
 
     def is_ample_for(self, unknowns: int) -> bool:
-        return self.observed >= _AMPLE * unknowns
+        """Whether the observed cells, stretched by 1 / rate, stand for all of them in a fit of this size.
 
-    def is_even_for(self, unknowns: int) -> bool:
-        """Whether the gaps are scattered, and leave each unknown so many cells that all rows fare alike."""
-        return self.scattered and self.is_ample_for(unknowns)
-
-    def close_enough(self, source: Source) -> float:
-        """On exact data the error falls by a steady factor a pass, and further digits are not worth it."""
-        return max(eps(source.result_dtype), 1e-11) ** 2 * self.energy
+        That adds noise of (1 − rate) · unknowns / observed of the energy, and more where tails are heavy.
+        """
+        noise = (1 - self.rate) * unknowns * max(1.0, self.sample.kurtosis / 3)
+        return self.is_even and noise <= _SAMPLING_NOISE * (self.observed - unknowns)
 
 
 def _kernel(groups: list[Modes], block: np.ndarray) -> Sums:
-    values, observed = zero_missing(block.copy()), (~np.isnan(block)).astype(np.float32)
-    return [*_margins(values, [(mode,) for mode in range(block.ndim)]), *_margins(observed, groups)]
+    singles: list[Modes] = [(mode,) for mode in range(block.ndim)]
+    observed = (~np.isnan(block)).astype(np.float32)
+    return [*_margins(zero_missing(block.copy()), singles), *_margins(observed, groups)]
 
 
 def _margins(block: np.ndarray, groups: list[Modes]) -> Sums:
     # Two sums over the whole block serve all the single modes.
-    cut, wide = block.ndim // 2, np.promote_types(block.dtype, np.float64)
-    halves = [
-        block.sum(tuple(range(cut, block.ndim)), keepdims=True),
-        block.sum(tuple(range(cut)), keepdims=True),
-    ]
-    sources = (halves[0] if max(g) < cut else halves[1] if min(g) >= cut else block for g in groups)
+    cut = block.ndim // 2
+    left = block.sum(tuple(range(cut, block.ndim)), keepdims=True)
+    right = block.sum(tuple(range(cut)), keepdims=True)
+    wide = np.promote_types(block.dtype, np.float64)
     return [
-        each.sum(others(block.ndim, group), dtype=wide) for each, group in zip(sources, groups, strict=True)
+        (left if max(g) < cut else right if min(g) >= cut else block).sum(others(block.ndim, g), dtype=wide)
+        for g in groups
     ]
 
 
-def _additive(masked: list[Modes], *parts: np.ndarray) -> np.ndarray:
-    guess = reduce(np.add.outer, parts[len(masked) :])
-    for modes, mask in zip(masked, parts, strict=False):
-        guess *= np.expand_dims(mask, others(guess.ndim, modes))
-    return guess
+def _additive(*effects: np.ndarray) -> np.ndarray:
+    return reduce(np.add.outer, effects)
 
 
-def _is_even(counts: np.ndarray, size: int, observed: int) -> bool:
+def _is_even(counts: np.ndarray, rate: float) -> bool:
     """Whether the counts' variance is at most twice that of binomial ones, to five standard errors."""
-    each, share = size / counts.size, observed / size
-    variance = each * share * (1 - share)
-    spread = np.mean((counts - each * share) ** 2)
-    return bool(spread <= 2 * variance + 5 * math.sqrt((2 * variance**2 + variance) / counts.size))
+    variance = counts.mean() * (1 - rate)
+    return bool(counts.var() <= 2 * variance + 5 * math.sqrt((2 * variance**2 + variance) / counts.size))
 
 
-def find_missing(source: Source, factor_modes: list[Modes], places: Modes) -> MissingPattern:
-    """`factor_modes` are those that each factor runs along; `places` are all modes but the samples'."""
+def _land(counts: Aligned, rows: list[Aligned], size: int) -> tuple[list[Aligned], list[str]]:
+    """The mask of the fibres with these counts, unless chance explains the empty ones; and any warning."""
+    seen = counts.array > 0
+    along = [mask.array.mean() for mask in rows if mask.modes[0] not in counts.modes]
+    across = [mask.array.mean() for mask in rows if mask.modes[0] in counts.modes]
+    length = size / seen.size * math.prod(along)
+    by_chance = seen.size * max(0.0, 1 - counts.array[seen].mean() / length) ** length
+    empty = seen.size * math.prod(across) - seen.sum()
+    if empty > by_chance + 6 * math.sqrt(by_chance) + 0.5:
+        return [Aligned(seen, counts.modes)], []
+    warning = f"{empty:.0f} places have no observation, as by chance they may; they were filled"
+    return [], [warning] if empty > 0.5 else []
+
+
+def find_missing(source: Source, factor_modes: list[Modes], land_modes: Modes, seed: int) -> MissingPattern:
+    """`factor_modes` are those that each factor runs along. Land is missing all along `land_modes`."""
     singles = [(mode,) for mode in range(source.order)]
-    groups, warnings = list(dict.fromkeys([*singles, *factor_modes, places])), []
-    sums = source.run(
-        Pass(partial(_kernel, groups), [], PassSpec([*map(Total, singles), *map(Total, groups)]))
-    )
+    fibres = [others(source.order, land_modes)] if 0 < len(land_modes) < source.order else []
+    groups = list(dict.fromkeys([*singles, *factor_modes, *fibres]))
+    grid = sample_grid(source, factor_modes, seed)
+    margins = Pass(partial(_kernel, groups), [], PassSpec([*map(Total, singles), *map(Total, groups)]))
+    *sums, values = source.run(Pass.join([margins, gathering(grid)]))
     counts = dict(zip(groups, sums[source.order :], strict=True))
-    observed = round(counts[(0,)].sum())
-    if observed == 0:
+    if not (observed := round(counts[(0,)].sum())):
         raise InputError("every cell is missing")
-    masks = [Aligned(counts[modes] > 0, modes) for modes in factor_modes if not counts[modes].all()]
-    reachable = source.size * math.prod(mask.array.mean() for mask in masks)
-    grand = sums[0].sum() / observed
-    effects = [
-        Aligned(
-            np.where(counts[modes] > 0, total / np.maximum(counts[modes], 1) - grand, 0)
-            + grand / source.order,
-            modes,
-        )
-        for modes, total in zip(singles, sums, strict=False)
-    ]
-    guess = (1.0, partial(_additive, [mask.modes for mask in masks]), [*masks, *effects])
-    needs_filling, rate = observed < round(reachable), observed / reachable
-    if places not in factor_modes and needs_filling:
-        samples = source.size // cells(source.shape, places)
-        live = samples * math.prod(mask.array.mean() for mask in masks if mask.modes[0] not in places)
-        seen = counts[places] > 0
-        rate = min(1.0, observed / (live * seen.sum()))
-        # Scattered gaps empty a few places by chance; those are gaps like any other.
-        by_chance = seen.size * (1 - rate) ** live
-        empty = reachable / live - seen.sum()
-        if empty > by_chance + 6 * math.sqrt(by_chance) + 0.5:
-            masks = [*masks, Aligned(seen, places)]
-        elif empty > 0.5:
-            warnings.append(
-                f"{empty:.0f} places have no observation, as by chance they may; they were filled"
-            )
-    scattered = all(_is_even(counts[modes], source.size, observed) for modes in groups)
-    return MissingPattern(observed, source.energy, masks, needs_filling, rate, scattered, guess, warnings)
+    rows = [Aligned(counts[modes] > 0, modes) for modes in factor_modes if not counts[modes].all()]
+    rate = observed / math.prod(int(np.count_nonzero(counts[modes])) for modes in factor_modes)
+    land: list[Aligned] = []
+    warnings: list[str] = []
+    if fibres and fibres[0] not in factor_modes and rate < 1:
+        land, warnings = _land(Aligned(counts[fibres[0]], fibres[0]), rows, source.size)
+    overall = sums[0].sum() / observed
+    effects = []
+    for modes, total in zip(singles, sums, strict=False):
+        departures = np.where(counts[modes] > 0, total / np.maximum(counts[modes], 1) - overall, 0)
+        effect = source.rescale.undo(departures + overall / source.order)
+        effects.append(Aligned(effect.astype(source.result_dtype), modes))
+    return MissingPattern(
+        observed,
+        rows,
+        land,
+        rate,
+        is_even=all(_is_even(counts[modes][counts[modes] > 0], rate) for modes in factor_modes),
+        sample=Sample(grid, source.rescale.undo(values)),
+        guess=Modelled(_additive, effects),
+        warnings=warnings,
+    )

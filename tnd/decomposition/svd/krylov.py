@@ -94,10 +94,9 @@ def leading_subspaces(
         tensor = source.dense()
         return [_exact(unfolding.dense(tensor), goal) for unfolding, goal in jobs]
     searches = [_Search(source, unfolding, goal, options) for unfolding, goal in jobs]
-    if fresh := [search for search in searches if not search.resume()]:
-        sums = source.run(Pass.join([search.sketch() for search in fresh]))
-        for search, sketch, energy in zip(fresh, sums[::2], sums[1::2], strict=True):
-            search.start(sketch.reshape(-1, sketch.shape[-1]), float(energy))
+    sums = source.run(Pass.join([search.sketch() for search in searches]))
+    for search, sketch, energy in zip(searches, sums[::2], sums[1::2], strict=True):
+        search.start(sketch.reshape(-1, sketch.shape[-1]), float(energy))
     while active := [search for search in searches if search.found is None]:
         keep = any(search.goal.both_sides and not search.basis.size for search in active)
         blocks = [(search.unfolding, search.block) for search in active]
@@ -139,13 +138,6 @@ class _Search:
         self.rng = np.random.default_rng([options.seed, *unfolding.rows])
         self.found: Subspace | None = None
         self.errors: list[float] = []
-
-    def resume(self) -> bool:
-        """Start where the last run ended, if the source is being refitted with missing cells filled anew."""
-        vectors = None if self.unfolding.reduced else (self.source.resume or {}).get(self.unfolding.rows)
-        if vectors is not None:
-            self._restart(vectors, self.goal.width(self.unfolding))
-        return vectors is not None
 
     def sketch(self) -> Pass:
         width = self.goal.width(self.unfolding)
@@ -198,10 +190,6 @@ class _Search:
             self._restart(vectors, self.goal.width(self.unfolding, 2 * max(rank, width)))
             return
         shortfall, rate = self._shortfall(energies, rank, adjoint(to_basis) @ self.inner, complete)
-        if self.source.resume is not None:
-            # The next filling changes the data, so one step is all that pays.
-            self.source.resume[self.unfolding.rows] = vectors
-            shortfall = 0 * shortfall
         converged = self._is_small(shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.rounds:
             reason = "converged" if converged else "max_iter"

@@ -27,7 +27,7 @@ def long_mode_routes(problem: Problem, source: Source, routes: Routes) -> Iterat
     """`routes`, with the route through a square tensor before or after them where it applies."""
     unfolding = Unfolding(source.shape, others(source.order, [problem.longest]))
     length, height = source.shape[problem.longest], unfolding.height
-    if length < _LONG or height > _MOST_CELLS or source.resume is not None or not problem.can_shorten(height):
+    if length < _LONG or height > _MOST_CELLS or not problem.can_shorten(height):
         yield from routes(source)
         return
     inner = next(routes(source))

@@ -49,6 +49,10 @@ class SvdProblem(Problem):
     def factor_modes(self) -> list[Modes]:
         return [self.rows, others(len(self.labels.dims), self.rows)]
 
+    @property
+    def components(self) -> int:
+        return self.options.rank or 1
+
     def with_rank(self, rank: Any) -> Problem:
         return super().with_rank(min(rank, self.unfolding.largest_rank))
 

@@ -172,7 +172,7 @@ def hooi_rounds(
     by_error = None in ranks.values()
     sizes = planned(source.shape, ranks)
     sketch = None
-    sketched = start is None and not by_error and source.resume is None
+    sketched = start is None and not by_error
     sweeps = SketchedSweeps.if_light(source, sizes, rng) if sketched else None
     if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
         if sweeps.finds_clean_gaps():

@@ -17,8 +17,8 @@ from tnd.kernels.least_squares import hals
 from tnd.kernels.linalg import left_singular, squared_norm, unfold
 from tnd.kernels.tucker import expand, multiply, without
 
-# Sweeps read no data, so they can be many; fewer pay while missing cells are still being filled.
-_SWEEPS, _SWEEPS_BETWEEN_FILLINGS = 5000, 100
+# Sweeps read no data, so they can be many.
+_SWEEPS = 5000
 # Progress is judged by this many sweeps, since restarts make it uneven.
 _SPAN = 10
 _CORE_STEPS = 8
@@ -62,12 +62,12 @@ def _sweep(data: Tucker, modes: Sequence[int], start: list[np.ndarray]) -> tuple
     return [core, *factors.values()], squared_norm(data.core) - explained
 
 
-def fit_nonnegative(data: Tucker, start: Parts, enough: Callable[[float], float], refilling: bool) -> Tucker:
+def fit_nonnegative(data: Tucker, start: Parts, enough: Callable[[float], float]) -> Tucker:
     core, factors = start
     fit = Momentum([core, *factors.values()])
     errors: list[float] = []
     converged = False
-    while len(errors) < (_SWEEPS_BETWEEN_FILLINGS if refilling else _SWEEPS) and not converged:
+    while len(errors) < _SWEEPS and not converged:
         fit.step(partial(_sweep, data, list(factors)))
         errors.append(error := float(fit.error))
         converged = len(errors) > 2 * _SPAN and min(error, remaining_gain(errors, _SPAN)) < enough(error)

@@ -1,12 +1,13 @@
 """Tucker decomposition: the ranks, the choice of algorithm, and one form for the result."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.convergence import iterate, negligible
+from tnd.decomposition.convergence import first_converged, negligible
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
 from tnd.decomposition.svd.long_mode import long_mode_routes
@@ -58,6 +59,14 @@ class TuckerProblem(Problem):
             modes = tuple(sorted(self.ranks))
             self.given = self.given_factors(options.init, modes, [self.ranks[mode] or 0 for mode in modes])
 
+    @property
+    def components(self) -> int:
+        return max(rank or 1 for rank in self.ranks.values())
+
+    def unknowns(self) -> int:
+        sides = [self.ranks.get(mode) or size for mode, size in enumerate(self.labels.shape)]
+        return math.prod(sides) + sum(sides[mode] * self.labels.shape[mode] for mode in self.ranks)
+
     def can_shorten(self, length: int) -> bool:
         return self.given is None and self.longest in self.ranks and (self.ranks[self.longest] or 0) <= length
 
@@ -97,11 +106,9 @@ class TuckerProblem(Problem):
             return route(name, partial(hosvd.specs, source, ranks, name == "sthosvd"), 4, solve)
 
         def hooi() -> Tucker:
-            if source.is_small and source.resume is None:
+            if source.is_small:
                 return dense_hooi(source, ranks, allowed, start, options)
-            return iterate(
-                source, partial(hooi_rounds, source, ranks, allowed, start, options), options.rounds
-            )
+            return first_converged(hooi_rounds(source, ranks, allowed, start, options), options.rounds)
 
         def hooi_specs() -> list[PassSpec]:
             return [source.dense_spec() if source.is_small else compression.spec(source.order, narrow)]
@@ -111,7 +118,7 @@ class TuckerProblem(Problem):
             rng = np.random.default_rng(options.seed)
             if factors is None and source.is_small:
                 factors = singular_bases(source.dense(), sizes)
-            if factors is None and options.method == "hooi" and source.resume is None:
+            if factors is None and options.method == "hooi":
                 if (opening := SketchedSweeps.if_room(source, sizes, rng)) and opening.finds_clean_gaps():
                     yield from opening.rounds(options.tol)
                     factors = opening.factors
@@ -132,7 +139,7 @@ class TuckerProblem(Problem):
         for windows in window_choices(
             tuple(ranks), lambda each: needs(each).nbytes(source.shape, source.dtype)
         ):
-            solve = partial(iterate, source, partial(sweeps, windows), options.sweeps)
+            solve = partial(first_converged, sweeps(windows), options.sweeps)
             specs: Callable[[], list[PassSpec]] = partial(list, [needs(window) for window in windows])
             yield route("hooi-sweeps", specs, len(windows) * min(options.sweeps, 4), solve)
 
@@ -149,14 +156,12 @@ class TuckerProblem(Problem):
             core, *factors = found.parts
             bases = {factor.modes[0]: factor.array for factor in factors}
             data = Tucker(from_front(core.array, core.modes), bases, found.errors, found.stop_reason)
-            resume = {} if source.resume is None else source.resume
-            start = resume.get("nonnegative") or first_guess(data, sizes, np.random.default_rng(options.seed))
+            start = first_guess(data, sizes, np.random.default_rng(options.seed))
 
             def enough(error: float) -> float:
                 return negligible(source, data.errors[-1] + error, options.tol) + 1e-14 * source.energy
 
-            fit = fit_nonnegative(data, start, enough, refilling=source.resume is not None)
-            resume["nonnegative"] = fit.core, fit.factors
+            fit = fit_nonnegative(data, start, enough)
             return replace(_solution(fit.core, fit.factors, fit), exact=False)
 
         for compress in TuckerProblem(self.labels, options.model_copy(update=changes))._routes(source):

@@ -36,7 +36,7 @@ class Plan:
             schedules[0].block,
             source.is_kept,
             1 if source.is_kept else passes,
-            max(source.cache.loading_bytes, *(schedule.driver_bytes for schedule in schedules)),
+            max(source.executor.cache.loading_bytes, *(schedule.driver_bytes for schedule in schedules)),
             max(schedule.worker_bytes for schedule in schedules) if on_cluster else None,
         )
 

@@ -1,92 +1,162 @@
-"""The tensor as solvers see it: they ask for passes, and never learn where the data lives."""
+"""Views of a tensor. Solvers ask one for passes, and never learn where the data lives."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import dask.array as da
 import numpy as np
 
 from tnd.budget import Resources, thread_resources
 from tnd.cluster.resources import current_resources
-from tnd.engine import checkpoint, progress
+from tnd.engine import checkpoint
 from tnd.engine.passes import Pass, PassSpec, Sums, Total, position
-from tnd.engine.tensors import execution
-from tnd.engine.tensors.cache import Cache, working_dtype
-from tnd.engine.tensors.schedule import Layout, Schedule, require_room, schedule_pass
+from tnd.engine.tensors.cache import working_dtype
+from tnd.engine.tensors.executor import Executor
+from tnd.engine.tensors.schedule import Layout, Schedule, schedule_pass
 from tnd.kernels.block_statistics import safe_range
-from tnd.kernels.boxes import Aligned, Box, Modes, cells, extent, whole
+from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, whole
 from tnd.kernels.linalg import cancellation_floor
-from tnd.kernels.preparation import Adjustment, Completion, Expand, Preparation, Rescale
+from tnd.kernels.preparation import Adjustment, Modelled, Preparation, Rescale
 from tnd.storage.arrays.opened import OpenArray
 
+# Up to this size, exact dense algorithms are quicker than passes.
 _SMALL_CELLS = 2**18
-_SURVEY = PassSpec([Total(), Total(merge=np.maximum), Total()])
-_GAP_SCRATCH = 4
-#: A weight, an expansion and its parts.
-Term = tuple[float, Expand, Sequence[Aligned]]
+_STATISTICS = PassSpec([Total(), Total(merge=np.maximum)])
+# Masking and filling take this many more temporary arrays of a tile's size.
+_MISSING_SCRATCH = 4
+# A copy of the tensor is made only if it leaves twice as much room for the solver.
+_AMPLE_COPIES = 3
 
 
+@dataclass
+class _Arithmetic:
+    """What a view's passes have found out. It changes the rounding of later ones, and not their meaning."""
+
+    dtype: np.dtype
+    rescale: Rescale
+    energy: float | None = None
+    #: Whether the energy was measured in this type.
+    is_measured: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
-    """Solvers see the data in working precision, adjusted, rescaled if it is extreme, and without gaps."""
+    """A view of a tensor: its cells after some adjustments, in working precision, and rescaled if extreme."""
 
-    def __init__(self, array: OpenArray, resources: Resources | None = None) -> None:
-        data = array.data
-        in_process = isinstance(data, np.ndarray)
-        self.cache = Cache(data, resources or (thread_resources() if in_process else current_resources()))
-        self.origin = array
-        self.shape, self.order, self.size = tuple(data.shape), len(data.shape), math.prod(data.shape)
-        self.result_dtype = working_dtype(data.dtype)
-        self.adjustments: tuple[Adjustment, ...] = ()
-        #: While the gaps are filled anew between runs of a solver: what each run leaves for the next.
-        self.resume: dict[Any, Any] | None = None
-        #: The squared error of the completion's guess on the observed cells, known after a pass.
-        self.guess_error = 0.0
-        self._guess: Sequence[Aligned] = ()
-        self._preparation = Preparation(self.result_dtype)
-        self._energy: float | None = None
-        self._inherited: Rescale | None = None
-        self._surveyed = self._is_derived = False
-        self._cells_read = self._cells_visited = 0
+    executor: Executor
+    result_dtype: np.dtype
+    _arithmetic: _Arithmetic
+    adjustments: tuple[Adjustment, ...] = ()
+    #: Whether NaN in the data is a missing cell and no error, and whether kernels may see it.
+    allows_missing: bool = False
+    has_missing: bool = False
+
+    @classmethod
+    def of(cls, array: OpenArray, resources: Resources | None = None) -> Self:
+        in_process = isinstance(array.values, np.ndarray)
+        executor = Executor(array, resources or (thread_resources() if in_process else current_resources()))
+        dtype = working_dtype(array.values.dtype)
+        return cls(executor, dtype, _Arithmetic(dtype, Rescale()))
+
+    def derived(self, array: np.ndarray) -> "Source":
+        """A source for something computed from this one, in the same units."""
+        resources = self.resources if self.resources.client is None else thread_resources()
+        executor = Executor(OpenArray(np.ascontiguousarray(array)), resources, is_derived=True)
+        return Source(executor, self.result_dtype, _Arithmetic(working_dtype(array.dtype), self.rescale))
+
+    def _view(self, *adjustments: Adjustment, **changes: Any) -> Self:
+        arithmetic = _Arithmetic(self.dtype, self.rescale)
+        return replace(self, _arithmetic=arithmetic, adjustments=(*self.adjustments, *adjustments), **changes)
+
+    def adjusted(self, *adjustments: Adjustment) -> Self:
+        return self._view(*adjustments) if adjustments else self
+
+    def masked(self) -> Self:
+        """NaN is a missing cell, and kernels see it."""
+        return self._view(allows_missing=True, has_missing=True)
+
+    def completed(self, fill: Modelled, stretch: float = 1.0) -> Self:
+        """Missing cells have the fill's values; see `Adjustment.stretch`."""
+        step = Adjustment("fill", Aligned(fill, tuple(range(self.order))), stretch)
+        return self._view(step, has_missing=fill.has_missing)
+
+    def zero_filled(self) -> Self:
+        zeros = Adjustment("fill", Aligned(np.zeros(())))
+        return self._view(zeros, has_missing=False) if self.has_missing else self
+
+    def materialised(self) -> "Source":
+        """The same cells as an array of their own, where memory is ample, so that no pass adjusts them."""
+        self.executor.fill_cache()
+        nbytes = self.size * self.dtype.itemsize
+        if self.layout.kind != "memory" or not self.fits(PassSpec(held=_AMPLE_COPIES * nbytes)):
+            return self
+        values = np.empty(self.shape, self.dtype)
+        preparation, operands = self._preparation()
+        kernel = partial(_store, values, replace(preparation, rescale=Rescale()))
+        work = Pass(kernel, [position(self.order), *operands], PassSpec())
+        self.executor.run(work, self.schedule(work.spec))
+        left = self.resources.driver_memory - self.layout.cached_bytes - nbytes
+        source = Source.of(OpenArray(values), replace(self.resources, worker_memory=left, driver_memory=left))
+        return replace(
+            source, result_dtype=self.result_dtype, _arithmetic=_Arithmetic(self.dtype, self.rescale)
+        )
 
     @property
-    def dtype(self) -> np.dtype:
-        return self._preparation.dtype
+    def origin(self) -> OpenArray:
+        return self.executor.origin
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def order(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def layout(self) -> Layout:
-        return self.cache.layout
+        return self.executor.cache.layout
 
     @property
     def resources(self) -> Resources:
-        return self.cache.resources
+        return self.executor.cache.resources
 
     @property
     def is_kept(self) -> bool:
-        return self.cache.is_kept
+        return self.executor.cache.is_kept
 
     @property
-    def has_missing(self) -> bool:
-        return self._preparation.has_missing
+    def dtype(self) -> np.dtype:
+        return self._arithmetic.dtype
 
     @property
-    def passes(self) -> int:
-        """Full reads of the original data."""
-        return max(1, math.ceil(self._cells_read / self.size))
+    def rescale(self) -> Rescale:
+        """From the adjusted data's units to those that kernels see. It is known after a pass."""
+        return self._arithmetic.rescale
 
     @property
     def energy(self) -> float:
         """The squared norm. It rides along on a pass, so ask after one."""
-        if self._energy is None:
-            self.survey()
-        assert self._energy is not None
-        return self._energy
+        if self._arithmetic.energy is None:
+            self._measure()
+        assert self._arithmetic.energy is not None
+        return self._arithmetic.energy
 
-    def survey(self) -> None:
-        """Bring the energy up to date, by a pass if none has done so."""
-        if not self._surveyed:
+    @property
+    def norm(self) -> float:
+        """In the adjusted data's own units."""
+        root = math.sqrt(self.energy)  # before the rescale, which its pass may change
+        return self.rescale.undo(root)
+
+    def _measure(self) -> None:
+        if not self._arithmetic.is_measured:
             self.run(Pass(_nothing, [], PassSpec()))
 
     @property
@@ -94,53 +164,36 @@ class Source:
         """Below this, the energy minus a model's energy says nothing about the error."""
         return cancellation_floor(self.dtype) * self.energy
 
-    @property
-    def rescale(self) -> Rescale:
-        """From the adjusted data's units to those that solvers see."""
-        return self._inherited or self._preparation.rescale
-
-    def widen_to(self, dtype: np.dtype | type) -> None:
+    def promote(self, dtype: np.dtype | type = np.float64) -> None:
         """From now on, compute in a type that also holds `dtype`."""
         if (wide := np.promote_types(self.dtype, dtype)) != self.dtype:
             # The energy stays usable, and the next pass measures it more exactly.
-            self._preparation, self._surveyed = replace(self._preparation, dtype=wide), False
-
-    def promote(self) -> None:
-        self.widen_to(np.float64)
+            self._arithmetic.dtype = wide
+            self._arithmetic.is_measured = False
 
     def promote_if_close(self, error_energy: float) -> None:
         """Promote if an error of about this size would drown in rounding."""
         if error_energy < 3 * self.floor:
             self.promote()
 
-    def _prepare(self, **changes: Any) -> None:
-        self._preparation = replace(self._preparation, **changes)
-        self._energy, self._surveyed = None, False
-
-    def adjust(self, adjustments: Sequence[Adjustment]) -> None:
-        """From now on, apply these in place of any earlier ones."""
-        self.adjustments = tuple(adjustments)
-        self._prepare(steps=tuple((step.kind, step.values.modes) for step in adjustments))
-
-    def show_missing(self) -> None:
-        """From now on NaN is no error, and kernels see it."""
-        self._guess = ()
-        self._prepare(has_missing=True, completion=None)
-
-    def complete(self, guess: Sequence[Term], step: float = 1.0) -> None:
-        """From now on kernels see the sum of the terms in the gaps; see `Completion`."""
-        self._guess = [part for _, _, parts in guess for part in parts]
-        terms = tuple((weight, expand, len(parts)) for weight, expand, parts in guess)
-        self._preparation = replace(self._preparation, has_missing=True, completion=Completion(terms, step))
-        self._surveyed = False  # until the next pass, the last energy serves as an estimate
-
-    def _preparing(self) -> list[Aligned]:
-        return [*(step.values for step in self.adjustments), *map(self._cast, self._guess)]
+    def _preparation(self) -> tuple[Preparation, list[Aligned]]:
+        """What happens to each block first, and the operands that this takes."""
+        steps = tuple((step.kind, step.values.modes, step.stretch) for step in self.adjustments)
+        rescale = Rescale() if self.executor.is_derived else self.rescale
+        preparation = Preparation(self.dtype, steps, rescale, self.allows_missing, self.has_missing)
+        return preparation, [step.values for step in self.adjustments]
 
     def schedule(self, spec: PassSpec, region: Box | None = None) -> Schedule:
-        arrays = [*(step.values.array for step in self.adjustments), *(part.array for part in self._guess)]
-        held = self.dtype.itemsize * sum(array.size for array in arrays)
-        own = replace(_SURVEY, held=held, scratch=_GAP_SCRATCH * self.has_missing)
+        held = sum(step.values.array.size for step in self.adjustments)
+        fills = [
+            step.values.array for step in self.adjustments if step.kind == "fill" and self.resources.client
+        ]
+        own = replace(
+            _STATISTICS,
+            held=held * self.dtype.itemsize,
+            scratch=_MISSING_SCRATCH * self.allows_missing,
+            sent=[Total((), (fill.size,), wide=False) for fill in fills],
+        )
         return schedule_pass(self.layout, PassSpec.join([spec, own]), self.dtype, self.resources, region)
 
     def fits(self, spec: PassSpec, region: Box | None = None) -> bool:
@@ -170,43 +223,39 @@ class Source:
 
     def keep_if_room(self, specs: Callable[[], Sequence[PassSpec]]) -> None:
         """Arrange to read the data once and keep it, if that leaves room for the passes."""
-        self.cache.keep_if(lambda: all(map(self.fits, specs())))
+        self.executor.cache.keep_if(lambda: all(map(self.fits, specs())))
 
     def run(self, work: Pass, region: Box | None = None) -> Sums:
         """The totals of one pass over the tensor, or over only a `region` of it."""
-        self._cells_read += self.size * self.cache.fill()
-        # The survey needs every cell; in memory it is quicker on contiguous tiles than on a pass's own.
-        apart = region is not None or (self.layout.kind == "memory" and not self.has_missing)
+        self.executor.fill_cache()
+        # The statistics need every cell; in memory they are quicker on contiguous tiles than on a pass's own.
+        apart = region is not None or (self.layout.kind == "memory" and not self.allows_missing)
         if apart and work.kernel is not _nothing:
-            self.survey()
+            self._measure()
         if self.resources.client is not None:
             work = replace(work, spec=work.spec_on_cluster())
         schedule = self.schedule(work.spec, region)
         if not schedule.fits and self.layout.cached_bytes:
-            self.cache.stream()  # the ranks have grown into the room that the data took
+            self.executor.cache.stream()  # the ranks have grown into the room that the data took
             schedule = self.schedule(work.spec, region)
-        require_room(schedule)
-        surveying, data = not self._surveyed, self.cache.data
-        operands = [position(self.order), *self._preparing(), *map(self._cast, work.operands)]
-        spec = PassSpec.join([work.spec, _SURVEY]) if surveying else work.spec
-        prelude = work.prelude and partial(self._preparation.run, work.prelude, False)
-        prepared = Pass(partial(self._preparation.run, work.kernel, surveying), operands, spec, prelude)
-        visited = spec.reads * math.prod(extent(schedule.region))
-        label = "finishing" if self._is_derived else f"pass {self._cells_visited // self.size + 1}"
-        progress.current().begin(label, visited * self.layout.itemsize)
-        self._cells_visited += 0 if self.is_kept and work.kernel is _nothing else visited
-        self._cells_read += 0 if self.is_kept or isinstance(data, np.ndarray) else visited
-        execute = partial(execution.execute, data, prepared, schedule)
-        sums = checkpoint.current().totals(self.origin, prepared, schedule.region, execute)
-        if not surveying:
+        arithmetic, measuring = self._arithmetic, not self._arithmetic.is_measured
+        preparation, operands = self._preparation()
+        prepared = Pass(
+            partial(preparation.run, work.kernel, measuring),
+            [position(self.order), *operands, *map(self._cast, work.operands)],
+            PassSpec.join([work.spec, _STATISTICS]) if measuring else work.spec,
+            work.prelude and partial(preparation.run, work.prelude, False),
+        )
+        sums = self.executor.run(prepared, schedule, not (self.is_kept and work.kernel is _nothing))
+        if not measuring:
             return sums
-        *sums, energy, magnitude, guess_error = sums
+        *sums, energy, magnitude = sums
         low, high = safe_range(self.dtype)
-        # What was computed from the data, a guess included, is in units that must not change.
-        if magnitude and not (low <= magnitude <= high or self._is_derived or self._guess):
-            self._prepare(rescale=self.rescale.towards_one(float(magnitude)))
+        if magnitude and not (low <= magnitude <= high or self.executor.is_derived):
+            arithmetic.rescale = self.rescale.towards_one(float(magnitude))
             return self.run(work)
-        self._energy, self.guess_error, self._surveyed = float(energy), float(guess_error), True
+        arithmetic.energy = float(energy)
+        arithmetic.is_measured = True
         return sums
 
     def _cast(self, operand: Aligned) -> Aligned:
@@ -216,16 +265,17 @@ class Source:
 
     def condensed(self, start: Sums, compute: Callable[[], Sums]) -> Sums:
         """What `compute` makes of `start` by passes. Checkpoints keep that in place of their totals."""
-        if not self._surveyed:  # the survey must ride on a pass, or be replayed with it
+        if not self._arithmetic.is_measured:  # the statistics must ride on a pass, or be replayed with it
             return compute()
-        before = np.array([self._cells_read, self._cells_visited])
+        before = self.executor.counts.copy()
 
         def counted() -> Sums:
-            return [*compute(), np.array([self._cells_read, self._cells_visited]) - before]
+            return [*compute(), self.executor.counts - before]
 
-        asked = (start, self._energy, self.dtype)
-        *results, counts = checkpoint.current().condensed(self.origin, asked, counted)
-        self._cells_read, self._cells_visited = (before + counts).tolist()
+        *results, counts = checkpoint.current().condensed(
+            self.origin, (start, self.energy, self.dtype), counted
+        )
+        self.executor.counts = before + counts
         return results
 
     def dense_spec(self) -> PassSpec:
@@ -239,20 +289,15 @@ class Source:
     def dense(self) -> np.ndarray:
         """The whole of a small tensor, in double precision."""
         self.promote()
-        self.survey()
-        return _prepared(self._preparation, self._preparing(), self.cache.data, whole(self.shape))
-
-    def derived(self, array: np.ndarray) -> "Source":
-        """A source for something computed from this one, in the same units."""
-        resources = self.resources if self.resources.client is None else thread_resources()
-        source = Source(OpenArray(np.ascontiguousarray(array)), resources)
-        source.result_dtype, source._is_derived, source._inherited = self.result_dtype, True, self.rescale
-        return source
+        self._measure()
+        return _prepared(*self._preparation(), self.executor.cache.data, whole(self.shape))
 
     def contract_lazily(self, modes: Modes, matrix: np.ndarray) -> Any:
         """The data summed against `matrix` over `modes`: a result too large for the driver."""
-        prepare = partial(_prepared_chunk, self._preparation, self._preparing())
-        prepared = self.cache.in_blocks().map_blocks(prepare, meta=np.empty((0,) * self.order, self.dtype))
+        prepare = partial(_prepared_chunk, *self._preparation())
+        prepared = self.executor.cache.in_blocks().map_blocks(
+            prepare, meta=np.empty((0,) * self.order, self.dtype)
+        )
         axes = (list(modes), list(range(len(modes))))
         return da.tensordot(prepared, da.from_array(matrix.astype(self.dtype), chunks=-1), axes)
 
@@ -276,8 +321,13 @@ def _nothing(block: np.ndarray) -> Sums:
     return []
 
 
+def _store(out: np.ndarray, preparation: Preparation, raw: np.ndarray, box: Box, *operands: Any) -> Sums:
+    out[box] = preparation.apply(raw, iter(operands))
+    return []
+
+
 def _prepared(preparation: Preparation, operands: list[Aligned], raw: Any, box: Box) -> np.ndarray:
-    return preparation.apply(raw, (operand.take(box) for operand in operands))[0]
+    return preparation.apply(raw, (operand.take(box) for operand in operands))
 
 
 def _prepared_chunk(

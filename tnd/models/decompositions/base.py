@@ -12,9 +12,10 @@ import xarray as xr
 
 from tnd.budget import memory_budget
 from tnd.engine.tensors.projection import project_samples
+from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, MemoryBudgetError
-from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.linalg import eps, unfold
+from tnd.kernels.boxes import Aligned, Modes
+from tnd.kernels.linalg import eps
 from tnd.kernels.preparation import Expand
 from tnd.labels.tensor import Labels
 from tnd.models.tensor import preprocessing as steps
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 #: The share of max_error that is left unused, so that rounding cannot take the error above it.
 _MARGIN = 1e-4
-#: Matrices that each have a row for every cell of some modes.
-DesignMatrices = list[tuple[Modes, np.ndarray]]
 
 
 def import_tensorly() -> ModuleType:
@@ -55,17 +54,6 @@ class Decomposition(TensorModel):
     def expander(cls, modes: Sequence[Modes]) -> Expand:
         """The function that turns parts along these modes into a block."""
 
-    @classmethod
-    def design_matrices(cls, slot: int, parts: Sequence[Aligned]) -> DesignMatrices:
-        """The other parts, as matrices whose Kronecker product takes a row of this part to its cells."""
-        rows = parts[slot].modes
-        arrays = [part.array for part in parts]
-        extra = arrays[slot].shape[len(rows) :]
-        count = math.prod(extra)
-        arrays[slot] = np.eye(count, dtype=arrays[slot].dtype).reshape(count, *[1] * (len(rows) - 1), *extra)
-        patterns = cls.expander([part.modes for part in parts])(*arrays)
-        return [(others(patterns.ndim, rows), unfold(patterns, rows).T)]
-
     def _expand(self) -> Expand:
         return self.expander([part.modes for part in self.parts])
 
@@ -83,19 +71,29 @@ class Decomposition(TensorModel):
         """Whether the fit filled missing cells in, rather than leaving out whole indices or fibres."""
         return bool(self.info.details.get("filled"))
 
-    def _score_parts(self) -> list[Aligned]:
-        """The parts against which new samples are scored: the scores take over any weights."""
-        weights, *rest = self.parts
-        return [Aligned(np.ones_like(weights.array)), *rest] if self.has_weights else self.parts
+    def scores_of(self, source: Source, slot: int, masks: Sequence[Aligned] = ()) -> np.ndarray:
+        """Of the preprocessed samples in `source`, in the layout of that part. They take over any weights."""
+        parts = list(self.parts)
+        if self.has_weights:
+            parts[slot] = replace(parts[slot], array=parts[slot].array * parts[0].array)
+            parts[0] = Aligned(np.ones_like(parts[0].array))
+        observed = math.prod(self.shape) - self.info.details.get("missing_cells", 0)
+        noise = (self.info.relative_error or (0, *self.info.history)[-1]) * self._norm / math.sqrt(observed)
+        bounded = self.info.options.get("nonnegative") or ()
+        nonnegative = bounded is True or parts[slot].modes[0] in self.labels.modes(bounded, "nonnegative")
+        return project_samples(source, self._expand(), parts, slot, masks, noise, nonnegative)
 
     def _sample_modes(self) -> Modes:
-        return (self.labels.sample_mode,)
+        return (self.labels.time_mode or 0,)
 
     def _has_scores(self, number: int) -> bool:
         return number > 0
 
     def transform(self, x: Any, dim: Any = None) -> xr.DataArray:
-        """The least-squares scores of new samples along `dim`, from their observed cells, in one pass."""
+        """The least-squares scores of new samples along `dim`, in one pass. The model's constraints hold.
+
+        A sample's missing cells are filled first, from its other cells and the spread of the model's scores.
+        """
         dim = TransformOptions.parse({"dim": dim}).dim
         new = self._sample_modes() if dim is None else tuple(sorted(self.labels.modes(dim, "dim")))
         slots = {part.modes: slot for slot, part in enumerate(self.parts) if self._has_scores(slot)}
@@ -107,9 +105,7 @@ class Decomposition(TensorModel):
         adjustments = steps.for_new_samples(self.preprocessing, labels, new)
         source = self._source(OpenArray.of(samples), adjustments)
         masks = [step.values for step in adjustments if step.kind == "observed"]
-        scores = labels.allowing_missing(
-            source, lambda: project_samples(source, self._expand(), self._score_parts(), slots[new], masks)
-        )
+        scores = labels.allowing_missing(source, lambda view: self.scores_of(view, slots[new], masks))
         _, variable = self._variable(slots[new], Aligned(scores.astype(source.dtype), new))
         return labels.put_on(variable, "scores")
 
@@ -186,7 +182,7 @@ class Truncatable(Decomposition):
             allowed = max(self._allowed_loss(error, bound), 0.0)
         parts, lost = self._truncated(options.rank, allowed)
         new_error = math.sqrt((error or 0) ** 2 + lost) if known else None
-        details = {key: value for key, value in self.info.details.items() if key != "rms_error"}
+        details = {key: value for key, value in self.info.details.items() if not key.endswith("_error")}
         info = replace(
             self.info, method=f"{self.info.method}, truncated", relative_error=new_error, details=details
         )

@@ -12,9 +12,9 @@ from tnd.kernels.boxes import Aligned, Modes, cells
 from tnd.kernels.canonical import train_form
 from tnd.kernels.linalg import double
 from tnd.kernels.preparation import Expand
-from tnd.kernels.train import chain, expand, rounded
+from tnd.kernels.train import expand, rounded
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import DesignMatrices, Truncatable
+from tnd.models.decompositions.base import Truncatable
 
 
 def _expand(*cores: np.ndarray) -> np.ndarray:
@@ -30,14 +30,6 @@ class TtModel(Truncatable):
     @classmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
         return _expand
-
-    @classmethod
-    def design_matrices(cls, slot: int, parts: Sequence[Aligned]) -> DesignMatrices:
-        if slot in (0, len(parts) - 1):
-            return super().design_matrices(slot, parts)
-        cores = [part.array.swapaxes(0, 1) for part in parts]
-        left, right = chain(cores[:slot])[0], chain(cores[slot + 1 :])[..., 0].T
-        return [(tuple(range(slot)), left), (tuple(range(slot + 1, len(parts))), right)]
 
     def _part_names(self) -> list[tuple[str, Sequence[str]]]:
         bonds = [self.labels.free_name(f"bond_{number}") for number in range(len(self.dims) + 1)]

@@ -15,7 +15,7 @@ from tnd.kernels.linalg import double, squared_norm
 from tnd.kernels.preparation import Expand
 from tnd.kernels.tucker import Factors, expand, from_front, project, singular_bases, to_front, trimmed_bases
 from tnd.labels.tensor import Labels
-from tnd.models.decompositions.base import DesignMatrices, Truncatable
+from tnd.models.decompositions.base import Truncatable
 
 
 def _expand(whole: Modes, compressed: Modes, core: np.ndarray, *factors: np.ndarray) -> np.ndarray:
@@ -30,12 +30,6 @@ class TuckerModel(Truncatable):
     @classmethod
     def expander(cls, modes: Sequence[Modes]) -> Expand:
         return partial(_expand, modes[0], tuple(mode for (mode,) in modes[1:]))
-
-    @classmethod
-    def design_matrices(cls, slot: int, parts: Sequence[Aligned]) -> DesignMatrices:
-        return (
-            super().design_matrices(slot, parts) if slot else [(part.modes, part.array) for part in parts[1:]]
-        )
 
     def _compressed_dims(self) -> list[str]:
         return [self.dims[part.modes[0]] for part in self.parts[1:]]

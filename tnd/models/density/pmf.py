@@ -83,6 +83,6 @@ def divergence(
     labels = Labels(dims, tuple(map(len, categories.values())), xr.Coordinates(dict(categories)))
     kernel = partial(_log_likelihood, chain, [dims.index(name) for name in order])
     totals = measure(
-        Source(labels.match(counts)), labels, [Pass(kernel, [position(len(dims))], PassSpec([Total()]))]
+        Source.of(labels.match(counts)), labels, [Pass(kernel, [position(len(dims))], PassSpec([Total()]))]
     )
     return max(0.0, float(-totals.further[0] / totals.total - totals.entropy))

@@ -16,7 +16,7 @@ from tnd.engine.tensors.residuals import Residuals, measure_residuals
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Box, Modes, Shape
-from tnd.kernels.preparation import Adjustment, Expand, restore
+from tnd.kernels.preparation import Adjustment, Expand, Modelled
 from tnd.labels.tensor import Labels
 from tnd.models.base import FitInfo, Model
 from tnd.models.tensor import preprocessing as steps
@@ -27,20 +27,16 @@ from tnd.storage.output.destination import Destination
 
 
 class Expansion(Readable):
-    """A tensor that is computed from its parts wherever it is read."""
+    """A model's tensor, as a store."""
 
-    def __init__(
-        self, shape: Shape, expand: Expand, parts: Sequence[Aligned], adjustments: Sequence[Adjustment] = ()
-    ) -> None:
+    def __init__(self, shape: Shape, dtype: np.dtype, modelled: Modelled) -> None:
         self.shape = shape
-        self.dtype = np.result_type(*(part.array.dtype for part in parts))
+        self.dtype = dtype
         self.units = ((*(1 for _ in shape[:-1]), min(shape[-1], 128)),)
-        self.expand = expand
-        self.parts = parts
-        self.adjustments = adjustments
+        self.modelled = modelled
 
     def read(self, box: Box) -> np.ndarray:
-        return restore(self.expand(*(part.take(box) for part in self.parts)), self.adjustments, box)
+        return self.modelled[box]
 
 
 class TensorModel(Model):
@@ -125,7 +121,9 @@ class TensorModel(Model):
         return self.labels.put_on(variable, name)
 
     def _modelled(self, like: Any = None) -> da.Array:
-        expansion = Expansion(self.shape, self._expand(), self.parts, self.preprocessing)
+        expansion = Expansion(
+            self.shape, self.dtype, Modelled(self._expand(), self.parts, self.preprocessing)
+        )
         return lazy_array(expansion, getattr(like, "chunks", None))
 
     def _like_input(self, values: Any) -> xr.DataArray:
@@ -149,18 +147,15 @@ class TensorModel(Model):
         return self._like_input(da.where(np.isnan(data), self._modelled(data), data))  # type: ignore[arg-type]
 
     def _source(self, data: OpenArray, preprocessing: Sequence[Adjustment]) -> Source:
-        source = Source(data)
-        source.widen_to(self.dtype)
-        source.adjust(preprocessing)
-        if self._expects_missing:
-            source.show_missing()
-        return source
+        source = Source.of(data).adjusted(*preprocessing)
+        source.promote(self.dtype)
+        return source.masked() if self._expects_missing else source
 
     def measure(self, x: Any, along: Modes = ()) -> Residuals:
         """The size of the residual on the observed cells of `x`, from one pass."""
         source = self._source(self.labels.match(x), self.preprocessing)
         return self.labels.allowing_missing(
-            source, lambda: measure_residuals(source, self._expand(), self.parts, along)
+            source, lambda view: measure_residuals(view, self._expand(), self.parts, along)
         )
 
     def relative_error(self, x: Any) -> float:

@@ -1,0 +1,151 @@
+"""The error in hidden cells of real data, beside TensorLy and a ridge that is tuned on those very cells.
+
+python -m benchmarks.missing_cells FOLDER_OF_PUBLIC_DATA [DATA ...]
+"""
+
+import argparse
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+import tensorly as tl
+import xarray as xr
+from tensorly.decomposition import parafac, tucker
+
+import tnd
+from benchmarks.measuring import print_header, print_row
+
+
+def variable(path, name=None):
+    dataset = xr.load_dataset(path, decode_times=False)
+    return dataset[name or max(dataset.data_vars, key=lambda each: dataset[each].size)].values.squeeze()
+
+
+def alboran(folder):
+    path = folder / "fields/alboran.nc"
+    return variable(path, "SST")[:, variable(path, "mask") == 1]
+
+
+def lognormal(folder):
+    rng = np.random.default_rng(0)
+    clean = tl.cp_to_tensor((None, [rng.lognormal(0, 1, (size, 3)) for size in (50, 40, 30)]))
+    return clean * rng.lognormal(-0.045, 0.3, clean.shape)
+
+
+#: Each with a rank that users would try.
+DATA = {
+    "serology": (lambda folder: tl.datasets.load_covid19_serology().tensor, 6),
+    "IL-2": (lambda folder: tl.datasets.load_IL2data().tensor, 4),
+    "amino acids": (lambda folder: np.load(folder / "amino_acids.npy"), 5),
+    "alboran": (alboran, 3),
+    "spikes": (lambda folder: variable(folder / "spikes.nc")[:, :, ::4], 6),
+    "camera": (lambda folder: skimage.data.camera()[::2, ::2], 20),
+    "coins": (lambda folder: skimage.data.coins(), 20),
+    "chelsea": (lambda folder: skimage.data.chelsea()[::3, ::3], 10),
+    "lognormal": (lognormal, 6),
+    "trefht": (lambda folder: variable(folder / "fields/trefht.nc")[::3, ::2, ::2], 6),
+    "t_in_Celsius": (lambda folder: variable(folder / "fields/t_in_Celsius_1.nc")[::2, ::2, ::3], 6),
+    "hgt": (lambda folder: variable(folder / "fields/hgt.nc")[:, ::2, ::2], 6),
+}
+
+
+def hidden_cells(pattern, shape, rng):
+    """A share of the cells, half of the fibres along the last dim, or blocks that cover a third."""
+    if pattern == "fibres":
+        return np.broadcast_to(rng.random((*shape[:-1], 1)) < 0.5, shape)
+    if pattern != "blocks":
+        return rng.random(shape) < float(pattern)
+    hidden, sides = np.zeros(shape, bool), [max(1, size // 4) for size in shape]
+    while hidden.mean() < 1 / 3:
+        corner = rng.integers(np.subtract(shape, sides) + 1)
+        hidden[tuple(map(slice, corner, corner + sides))] = True
+    return hidden
+
+
+def ridge_fits(x, rank, sweeps=30):
+    """CP by exact least squares on each row's observed cells, for several ridges."""
+    seen, values, size = ~np.isnan(x), np.nan_to_num(x), np.sqrt(np.nanmean(x**2))
+    for ridge in np.array([0.01, 0.1, 0.5, 2, 8]) * np.nanstd(x) / size:
+        factors = [
+            0.5 * np.random.default_rng(mode).standard_normal((n, rank)) for mode, n in enumerate(x.shape)
+        ]
+        for mode in [*range(x.ndim)] * sweeps:
+            design = tl.tenalg.khatri_rao(factors, skip_matrix=mode)
+            pairs = (design[:, :, None] * design[:, None]).reshape(len(design), -1)
+            normals = (tl.unfold(seen, mode) @ pairs).reshape(-1, rank, rank) + ridge * np.eye(rank)
+            factors[mode] = np.linalg.solve(normals, (tl.unfold(values, mode) @ design / size)[..., None])[
+                ..., 0
+            ]
+            lengths = [np.linalg.norm(factor, axis=0) + 1e-100 for factor in factors]
+            factors = [
+                f * np.prod(lengths, 0) ** (1 / x.ndim) / n for f, n in zip(factors, lengths, strict=True)
+            ]
+        yield size * tl.cp_to_tensor((None, factors))
+
+
+def tensorly_fit(x, rank, method):
+    """Of five starts, the one with the lowest error on the observed cells."""
+    seen = ~np.isnan(x)
+    start, options = np.where(seen, x, np.nanmean(x)), {"mask": seen, "n_iter_max": 50}
+    fits = []
+    for seed in range(5):
+        options |= {"init": "random" if seed else "svd", "random_state": seed}
+        if method == "tucker":
+            fits.append(tl.tucker_to_tensor(tucker(start, [min(rank, n) for n in x.shape], **options)))
+        else:
+            fits.append(tl.cp_to_tensor(parafac(start, rank, **options)))
+    return min(fits, key=lambda fit: np.nansum((fit - x) ** 2))
+
+
+def row(truth, rank, pattern):
+    x = np.where(hidden_cells(pattern, truth.shape, np.random.default_rng(1)), np.nan, truth)
+    filled = {
+        method: getattr(tnd, method)(x, rank).reconstruct().values
+        for method in (("svd",) if x.ndim == 2 else ("svd", "cp", "tucker", "tt"))
+    }
+
+    def error(fit, method):
+        judged = np.isnan(x) & ~np.isnan(truth + filled[method])  # an index that was never observed is NaN
+        found, by_mean = (
+            np.linalg.norm((each - truth)[judged]) for each in (fit.reshape(x.shape), np.nanmean(x))
+        )
+        return found / by_mean
+
+    cells = dict.fromkeys(("svd", "cp", "tucker", "tt"), "")
+    for method, ours in filled.items():
+        if not np.any(np.isnan(x) & ~np.isnan(truth + ours)):
+            continue
+        given = x.reshape(len(x), -1) if method == "svd" else x
+        errors = [error(ours, method)]
+        if method != "tt":
+            errors.append(error(tensorly_fit(given, rank, method), method))
+        if method in ("svd", "cp"):
+            errors.append(min(error(fit, method) for fit in ridge_fits(given, rank)))
+        cells[method] = ", ".join(f"{each:.2f}" if each < 100 else f"{each:.0e}" for each in errors)
+    return cells.values()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", nargs="*", default=list(DATA), help=f"any of: {', '.join(DATA)}")
+    parser.add_argument("--patterns", nargs="+", default=["0.6", "blocks"], help="shares, fibres or blocks")
+    parser.add_argument("--rank-factor", type=float, default=1, help="multiplies each rank")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    peers = "tnd, TensorLy, ridge"
+    print_header(
+        "Data", "Rank", "Hidden", f"SVD: {peers}", f"CP: {peers}", "Tucker: tnd, TensorLy", "TT: tnd"
+    )
+    for name in arguments.data:
+        load, rank = DATA[name]
+        truth, rank = np.asarray(load(arguments.folder), float), round(rank * arguments.rank_factor)
+        for pattern in arguments.patterns:
+            print_row(name, rank, pattern, *row(truth, rank, pattern))
+
+
+if __name__ == "__main__":
+    main()

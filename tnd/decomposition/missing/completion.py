@@ -1,0 +1,202 @@
+"""Fits a tensor with missing cells: fill them, and give the completed tensor to the ordinary solver.
+
+The fill is the posterior mean of a Bayesian CP model. Where the observed cells are spread evenly and ample,
+that posterior is tight, and the solver's own fit to `guess + (x − guess) / rate` is a far cheaper one.
+While the solver's model predicts held-out cells better than its fill did, it becomes the next fill.
+"""
+
+import math
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tnd.decomposition.convergence import remaining_gain
+from tnd.decomposition.missing.filler import Filler
+from tnd.decomposition.missing.pattern import find_missing
+from tnd.decomposition.missing.sample import HeldOut
+from tnd.decomposition.preprocessing import Preprocessor, table_of, with_table
+from tnd.decomposition.problem import Problem, Solved, as_result, solve
+from tnd.engine.tensors.source import Source
+from tnd.errors import MemoryBudgetError
+from tnd.kernels.boxes import Aligned
+from tnd.kernels.linalg import double, eps, left_singular
+from tnd.kernels.preparation import Adjustment, Modelled
+
+# Rounds go on while they lower the held-out error by this share.
+_LEAST_GAIN, _MOST_ROUNDS = 0.01, 1000
+# A fit is tight if its error on held-out cells is at most this many times that on the others, and no cell has
+# more than this leverage on its own value. A spare component can keep a cell at its first guess for good.
+_TIGHT_ERROR, _TIGHT_LEVERAGE = 1.25, 0.1
+# Any stretch below 2 converges, whatever the pattern of the missing cells.
+_SAFE_STRETCH = 1.8
+# Held-out cells that are a smaller share of the observed ones change no fit enough to repeat it with them.
+_NEGLIGIBLE_SHARE = 1e-3
+# With an error bound the rank doubles. Below the second of these, a flat spectrum can hide the gain.
+_FIRST_RANK, _TELLING_RANK = 4, 16
+
+
+@dataclass(frozen=True)
+class _Fill:
+    #: Of the data less its observed mean.
+    values: Modelled
+    held_out_error: float
+    stretch: float = 1.0
+    #: What made it, unless that was the solver.
+    filler: Filler | None = None
+
+
+class _Rounds(NamedTuple):
+    #: A fit to all but the held-out cells, and that fit as a fill.
+    solved: Solved
+    model: _Fill
+    best_fill: _Fill
+
+
+class Completer:
+    def __init__(
+        self,
+        problem: Problem,
+        preprocessor: Preprocessor,
+        source: Source,
+        preprocessing: Sequence[Adjustment],
+    ) -> None:
+        """`preprocessing` was learned from the observed cells. Its mean is corrected along with each fill."""
+        self._problem = problem
+        self._preprocessor = preprocessor
+        self._source = source
+        self._means = [step for step in preprocessing if step.kind == "mean"]
+        self._units = [step for step in preprocessing if step.kind != "mean"]
+        self._centred = source.adjusted(*self._means)
+        self._pattern = find_missing(
+            self._centred, problem.factor_modes(), problem.land, problem.options.seed
+        )
+        # On exact data the error falls by a steady factor a round, and further digits are not worth it.
+        self._exact = max(5 * eps(source.result_dtype), 1e-9)
+
+    @cached_property
+    def _held_out(self) -> HeldOut:
+        return HeldOut(
+            self._pattern.sample, self._problem.factor_modes(), self._units, self._problem.options.seed
+        )
+
+    def solve(self) -> Solved:
+        problem = self._problem
+        if self._pattern.rate == 1:
+            return self._solve(problem, self._centred, None)[0]
+        if problem.max_error is not None:
+            fill = self._fill_for_bound
+            return _judged(self._solve(problem, self._centred, fill)[0], fill)
+        solved, model, fill = self._fit(problem)
+        if self._held_out.count > _NEGLIGIBLE_SHARE * self._pattern.observed:
+            solved, _ = self._solve(problem, self._centred, self._with_held_out(fill))
+        return _judged(solved, model)
+
+    def _solve(self, problem: Problem, source: Source, fill: _Fill | None) -> tuple[Solved, list[Adjustment]]:
+        """The fit to the source as the fill completes it, and what it adds to the mean."""
+        pattern = self._pattern
+        unseen = [Adjustment("observed", mask) for mask in pattern.rows]
+        corrections, means = [], self._means
+        details: dict[str, Any] = {"missing_cells": source.size - pattern.observed}
+        if fill is not None:
+            source = source.completed(
+                replace(fill.values, adjustments=[*unseen, *fill.values.adjustments]), fill.stretch
+            )
+            corrections = self._preprocessor.corrections(source)
+            means = [
+                with_table(a, table_of(a) + table_of(b)) for a, b in zip(means, corrections, strict=True)
+            ]
+            details["filled"] = True
+        view = source.adjusted(*corrections, *self._units).zero_filled().materialised()
+        observed = self._source.adjusted(*means, *self._units)
+        if fill is not None and problem.max_error is not None:
+            # The squared error on the completed tensor bounds that on the observed cells.
+            problem = copy(problem)
+            problem.max_error = (problem.max_error or 0) * min((observed.norm or 1) / (view.norm or 1), 1)
+        solved = solve(problem, view)
+        solution = replace(
+            solved.solution,
+            exact=solved.solution.exact and fill is None,
+            warnings=[*solved.solution.warnings, *pattern.warnings],
+        )
+        steps = [*means, *self._units, *unseen, *(Adjustment("observed", mask) for mask in pattern.land)]
+        return Solved(view, observed, solved.route, solution, steps, details), corrections
+
+    def _fit(self, problem: Problem) -> _Rounds:
+        pattern, held_out = self._pattern, self._held_out
+        training = self._centred.adjusted(held_out.hiding)
+        if pattern.is_ample_for(problem.unknowns() + sum(table_of(mean).size for mean in self._means)):
+            stretch = 1 / pattern.rate
+            found = self._rounds(problem, training, _Fill(pattern.guess, math.inf, stretch), stretch)
+            if self._is_tight(found.model):
+                return found
+        filler = Filler(self._preprocessor, self._units)
+        values = filler.fit(problem, training, held_out.rest, pattern.observed)
+        fill = _Fill(values, held_out.error(values), filler=filler)
+        return self._rounds(problem, training, fill, min(1 / pattern.rate, _SAFE_STRETCH))
+
+    def _is_tight(self, model: _Fill) -> bool:
+        allowed = _TIGHT_ERROR * self._held_out.other_error(model.values) + self._exact
+        leverage = math.prod(_leverage(part) for part in model.values.parts if part.modes)
+        return model.held_out_error <= allowed and leverage <= _TIGHT_LEVERAGE
+
+    def _rounds(self, problem: Problem, training: Source, fill: _Fill, stretch: float) -> _Rounds:
+        kept = None
+        squares = []
+        for _ in range(_MOST_ROUNDS):
+            solved, corrections = self._solve(problem, training, fill)
+            values = self._modelled(problem, solved, corrections)
+            model = _Fill(values, self._held_out.error(values), stretch)
+            squares.append(model.held_out_error**2)
+            if kept is None or model.held_out_error <= (1 + _LEAST_GAIN) * fill.held_out_error:
+                kept = solved, model
+            if not model.held_out_error < (1 - _LEAST_GAIN) * fill.held_out_error:
+                break
+            fill = model
+            is_level = len(squares) > 2 and remaining_gain(squares, 1) < _LEAST_GAIN * squares[-1]
+            if is_level or model.held_out_error <= self._exact:
+                break
+            problem = problem.starting_at(solved.solution)
+        assert kept is not None
+        return _Rounds(*kept, fill)
+
+    def _modelled(self, problem: Problem, solved: Solved, corrections: list[Adjustment]) -> Modelled:
+        parts = as_result(problem, solved.source, solved.solution)
+        if not all(isinstance(part.array, np.ndarray) for part in parts):
+            raise MemoryBudgetError(
+                "with missing cells, every factor must fit in memory; give more, or lower the rank"
+            )
+        return Modelled(
+            problem.model_type.expander([p.modes for p in parts]), parts, [*corrections, *self._units]
+        )
+
+    def _with_held_out(self, fill: _Fill) -> _Fill:
+        return fill if fill.filler is None else replace(fill, values=fill.filler.refit(self._centred))
+
+    @cached_property
+    def _fill_for_bound(self) -> _Fill:
+        """The best fill of ranks that double until one is as close as the bound, or none is closer."""
+        problem, rank = self._problem, _FIRST_RANK
+        best = self._fit(problem.with_rank(rank)).best_fill
+        while best.held_out_error > (problem.max_error or 0) and problem.allows_above(rank):
+            rank *= 2
+            fill = self._fit(problem.with_rank(rank)).best_fill
+            if fill.held_out_error < (1 - _LEAST_GAIN) * best.held_out_error:
+                best = fill
+            elif rank >= _TELLING_RANK:
+                break
+        return replace(self._with_held_out(best), stretch=1.0)
+
+
+def _leverage(part: Aligned) -> float:
+    """The largest of any of its rows."""
+    vectors, _ = left_singular(double(part.array).reshape(math.prod(part.array.shape[: len(part.modes)]), -1))
+    return float(np.max(np.sum(np.abs(vectors) ** 2, axis=1)))
+
+
+def _judged(solved: Solved, by: _Fill) -> Solved:
+    figures = {} if math.isnan(by.held_out_error) else {"held_out_error": by.held_out_error}
+    return replace(solved, details=solved.details | figures)

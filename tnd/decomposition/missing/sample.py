@@ -1,0 +1,133 @@
+"""A random grid of a tensor's cells that is held in memory, and the cells of it that are held out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tnd.engine.passes import Pass, PassSpec, Sums, Total, position
+from tnd.engine.tensors.source import Source
+from tnd.kernels.boxes import Aligned, Box, Modes, cells, grow, others
+from tnd.kernels.linalg import double, norm
+from tnd.kernels.preparation import Adjustment, Modelled, adjust
+
+#: For each mode, the sorted indices that the sample has. It stands in for a box.
+Indices = Any
+_SAMPLE_CELLS = 2**19
+# The sample, what is computed from it, and each thread's part of it take this much for each cell.
+_BYTES_A_CELL = 256
+# A few thousand cells tell an error to a few percent.
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.04, 3000
+# A row with fewer observed cells might be left with none, which no missing cell's row is.
+_SPARING_ROW = 3
+
+
+def shortest_first(sizes: Sequence[int]) -> list[int]:
+    """Random numbers are drawn in this order, so that transposing a tensor changes none of them."""
+    return sorted(range(len(sizes)), key=sizes.__getitem__)
+
+
+def sample_grid(source: Source, factor_modes: list[Modes], seed: int) -> Indices:
+    """About equally many rows of each factor, or all of a short one."""
+    limit = min(_SAMPLE_CELLS, source.resources.driver_memory // _BYTES_A_CELL)
+    groups = [factor_modes[n] for n in shortest_first([cells(source.shape, m) for m in factor_modes])]
+    lengths = grow([1] * len(groups), [cells(source.shape, modes) for modes in groups], limit)
+    sides: dict[int, int] = {}
+    for modes, length in zip(groups, lengths, strict=True):
+        sides.update(
+            zip(modes, grow([1] * len(modes), [source.shape[m] for m in modes], length), strict=True)
+        )
+    rng = np.random.default_rng([seed, 4])
+    drawn = {m: rng.choice(source.shape[m], sides[m], replace=False) for m in shortest_first(source.shape)}
+    return tuple(np.sort(drawn[mode]) for mode in range(source.order))
+
+
+def _gather(grid: Indices, block: np.ndarray, box: Box) -> Sums:
+    inside = tuple(
+        slice(*np.searchsorted(at, [side.start, side.stop])) for at, side in zip(grid, box, strict=True)
+    )
+    values = np.zeros([len(at) for at in grid], block.dtype)
+    values[inside] = block[
+        np.ix_(*(at[part] - side.start for at, part, side in zip(grid, inside, box, strict=True)))
+    ]
+    return [values]
+
+
+def gathering(grid: Indices) -> Pass:
+    total = Total((), tuple(map(len, grid)), wide=False)
+    return Pass(partial(_gather, grid), [position(len(grid))], PassSpec([total]))
+
+
+@dataclass(frozen=True)
+class Sample:
+    grid: Indices
+    #: NaN where a cell is missing.
+    values: np.ndarray
+
+    @cached_property
+    def kurtosis(self) -> float:
+        """3 for Gaussian values, and infinite if none was observed."""
+        if not (seen := double(self.values[~np.isnan(self.values)])).size:
+            return math.inf
+        seen = seen / (np.abs(seen).max() or 1)
+        squares = np.abs(seen - seen.mean()) ** 2
+        return float(np.mean(squares**2) / (np.mean(squares) ** 2 or 1))
+
+    def adjusted(self, adjustments: Sequence[Adjustment]) -> "Sample":
+        values = double(self.values)
+        for step in adjustments:
+            values = adjust(values, step.kind, step.values.modes, step.values.take(self.grid))
+        return Sample(self.grid, values)
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """Stands for some cells: for a box, it gives the indices of those inside."""
+
+    indices: tuple[np.ndarray, ...]
+    size = 0  # it takes next to no memory
+
+    def __getitem__(self, box: Box) -> tuple[np.ndarray, ...]:
+        pairs = list(zip(self.indices, box, strict=True))
+        inside = np.all([(side.start <= at) & (at < side.stop) for at, side in pairs], axis=0)
+        return tuple(at[inside] - side.start for at, side in pairs)
+
+
+class HeldOut:
+    """A few observed cells of the sample, by which fills and models are judged."""
+
+    def __init__(
+        self, sample: Sample, factor_modes: list[Modes], units: Sequence[Adjustment], seed: int
+    ) -> None:
+        """Errors count as they do after the `units`, which are the scale and the weights."""
+        self._grid = sample.grid
+        order = shortest_first(sample.values.shape)
+        seen = spare = ~np.isnan(sample.values)
+        for modes in factor_modes:
+            spare = spare & (seen.sum(others(seen.ndim, modes), keepdims=True) >= _SPARING_ROW)
+        observed = np.argwhere(spare.transpose(order))
+        self.count = min(int(_HELD_OUT_SHARE * len(observed)), _MOST_HELD_OUT)
+        chosen = np.random.default_rng([seed, 5]).choice(observed, self.count, replace=False)
+        self._cells = tuple(chosen.T[np.argsort(order)])
+        self._values = double(sample.values)
+        self._gains = Sample(self._grid, np.ones(sample.values.shape)).adjusted(units).values
+        #: The sample without them.
+        self.rest = Sample(self._grid, adjust(sample.values, "hidden", (), self._cells))  # type: ignore[arg-type]
+        positions = _Positions(tuple(at[cell] for at, cell in zip(self._grid, self._cells, strict=True)))
+        self.hiding = Adjustment("hidden", Aligned(positions, tuple(range(len(order)))))
+
+    def error(self, fill: Modelled) -> float:
+        """Relative to the cells' own norm; NaN if there are none."""
+        return self._error(fill, self._cells)
+
+    def other_error(self, fill: Modelled) -> float:
+        """The same on the sample's other observed cells."""
+        return self._error(fill, ~np.isnan(self.rest.values))
+
+    def _error(self, fill: Modelled, chosen: Any) -> float:
+        values, gains = self._values[chosen], self._gains[chosen]
+        total = norm(gains * values)
+        return norm(np.nan_to_num(gains * (values - fill[self._grid][chosen]))) / total if total else math.nan
