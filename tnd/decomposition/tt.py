@@ -68,10 +68,10 @@ class _Train:
         rank = goal.rank or min(TYPICAL_RANK, unfolding.largest_rank)
         return [*gram_specs(source, unfolding, goal.width(unfolding)), unfolding.right_spec(rank)]
 
-    def split(self, source: Source, spent: float) -> np.ndarray:
-        """Split off a core for each mode but the last, and return what remains: (rank, last mode)."""
+    def split(self, source: Source, spent: float, most: int) -> np.ndarray:
+        """Split off all modes but the last, up to `most` at once. What remains is (rank, last mode)."""
         while True:
-            *preferred, frugal = self.counts(source, source.order - 1)
+            *preferred, frugal = self.counts(source, min(most, source.order - 1))
             fitting = [count for count in preferred if all(map(source.fits, self.specs(source, count)))]
             for count in [*fitting, frugal]:
                 if (rest := self._split_off(source, count, spent, must=count == frugal)) is not None:
@@ -98,7 +98,8 @@ class _Train:
         else:
             weighted = np.zeros((unfolding.height, max(found.rank, len(found.energies))), found.vectors.dtype)
             weighted[:, : len(found.energies)] = found.vectors * np.sqrt(found.energies)
-            self.split(source.derived(unfolding.fold(weighted)), found.outside)
+            # These vectors are in memory already, so taking several modes at once would save nothing.
+            self.split(source.derived(unfolding.fold(weighted)), found.outside, most=1)
             estimate = self.errors[-1]
             del self.errors[first:]
         basis = chain(self.cores[first:]).reshape(unfolding.height, -1)
@@ -138,7 +139,7 @@ class TtProblem(Problem):
 
     def _solve(self, source: Source) -> Solution:
         train = _Train(self.ranks, partial(self.allowed, source), self.options)
-        last = train.split(source, 0.0)
+        last = train.split(source, 0.0, most=source.order - 1)
         parts = train_parts(train_form([*train.cores, last[:, :, None]], self.longest))
         return Solution(parts, train.errors, worst(train.reasons))
 
