@@ -39,6 +39,7 @@ from tnd.options.decomposition import TtOptions
 class _Train:
     """The cores split off so far, and the squared error that they cost."""
 
+    whole: Source
     ranks: Sequence[int | None]
     allowed: Callable[[], float]
     options: TtOptions
@@ -104,7 +105,7 @@ class _Train:
             del self.errors[first:]
         basis = chain(self.cores[first:]).reshape(unfolding.height, -1)
         rest = np.moveaxis(source.run(unfolding.coefficients(basis))[0], -1, 0)
-        self.errors += [error_after_projection(source, rest, spent, estimate)] * count
+        self.errors += [error_after_projection(self.whole, rest, estimate)] * count
         self.reasons.append(found.stop_reason)
         return rest
 
@@ -131,14 +132,14 @@ class TtProblem(Problem):
         return long_mode_routes(self, source, self._routes)
 
     def _routes(self, source: Source) -> Iterator[Route]:
-        train = _Train(self.ranks, partial(self.allowed, source), self.options)
+        train = _Train(source, self.ranks, partial(self.allowed, source), self.options)
         for count in train.counts(source, source.order - 1):
             unfolding = Unfolding(source.shape, tuple(range(count)))
             passes = 2 + gram_passes(source, unfolding, train.goal(count, 0).width(unfolding))
             yield Route("tt-svd", partial(train.specs, source, count), passes, partial(self._solve, source))
 
     def _solve(self, source: Source) -> Solution:
-        train = _Train(self.ranks, partial(self.allowed, source), self.options)
+        train = _Train(source, self.ranks, partial(self.allowed, source), self.options)
         last = train.split(source, 0.0, most=source.order - 1)
         parts = train_parts(train_form([*train.cores, last[:, :, None]], self.longest))
         return Solution(parts, train.errors, worst(train.reasons))

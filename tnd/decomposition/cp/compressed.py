@@ -102,8 +102,7 @@ def cp_rounds(
         widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
     errors: list[float] = []
     while True:
-        outside = compressed.outside()
-        core = Core(source, compressed.core, compressed.bases, outside, constraints, tol / 10)
+        core = Core(source, compressed.core, compressed.bases, compressed.outside(), constraints, tol / 10)
         small = core.reduced(starts) if errors else opening_starts(starts, core, init)
         if searching and len(errors) < _SEARCHED_ROUNDS:
             fit = search(core, small, rng)
@@ -119,6 +118,7 @@ def cp_rounds(
             2 * np.vdot(factors[m], compressed.beyond(m, mttkrps[m].T).T).real
             for m in constraints.nonnegative
         )
+        outside = compressed.outside(fit.errors[-1] - unseen)
         updates, gains = _updates(factors, mttkrps, constraints, abs(outside + fit.errors[-1] - unseen))
         best = int(np.argmax(gains))
         errors.append(outside + fit.errors[-1] - unseen - gains[best])

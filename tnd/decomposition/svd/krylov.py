@@ -231,11 +231,12 @@ class _Search:
     def _outside(self, energies: np.ndarray, complete: bool) -> float:
         """The energy that no vector has caught."""
         difference = self.energy - float(energies.sum())
-        if complete or difference > self.source.floor:
-            return difference if difference > self.source.floor else 0.0
-        if len(energies) < self.basis.shape[1]:
+        inside = float(energies[self.goal.rank :].sum()) if self.goal.rank else self.allowed
+        if difference + (0.0 if complete else self.goal.spent + inside) > self.source.floor:
+            return max(difference, 0.0)
+        if complete or len(energies) < self.basis.shape[1]:
             return 0.0  # the matrix has no more directions than these
-        # The difference is lost in rounding, but no value outside is much above the last one inside.
+        # The whole error is lost in rounding, but no value outside is much above the last one inside.
         return min(self.source.floor, float(energies[-1]) * math.sqrt(self.unfolding.largest_rank))
 
     def _shortfall(
@@ -270,7 +271,7 @@ def _nonempty(columns: np.ndarray) -> np.ndarray:
     return columns if columns.size else np.zeros((len(columns), 1))
 
 
-def error_after_projection(source: Source, projected: np.ndarray, spent: float, estimate: float) -> float:
+def error_after_projection(source: Source, projected: np.ndarray, estimate: float) -> float:
     """The squared error once the source is replaced by its projection, or `estimate` if that cancels."""
     lost = source.energy - squared_norm(projected)
-    return spent + lost if lost > source.floor or estimate > spent + 2 * source.floor else estimate
+    return max(lost, 0.0) if max(lost, estimate) >= source.floor else estimate

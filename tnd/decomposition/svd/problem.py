@@ -89,7 +89,7 @@ class SvdProblem(Problem):
         long = long.reshape(*(source.shape[mode] for mode in unfolding.columns), -1)
         long *= phases.astype(long.dtype)
         sides = [Aligned(unfolding.fold(short / phases), unfolding.rows), Aligned(long, unfolding.columns)]
-        error = error_after_projection(source, values, 0.0, found.error)
+        error = error_after_projection(source, values, found.error)
         parts = [Aligned(values), *(sides if unfolding.rows == self.rows else sides[::-1])]
         return Solution(parts, [*found.errors, error], found.stop_reason)
 

@@ -100,12 +100,12 @@ class Compression:
         """The part of full-size columns that the mode's basis misses."""
         return matrix - self.bases[mode] @ (adjoint(self.bases[mode]) @ matrix)
 
-    def outside(self) -> float:
-        """The energy that the core lacks."""
+    def outside(self, inside: float = 0.0) -> float:
+        """The energy that the core lacks, to be added to a model's squared error `inside` the core."""
         difference = self.source.energy - squared_norm(self.core)
-        if difference > self.source.floor:
-            return difference
-        # The difference is lost in rounding; this sum is right to first order.
+        if difference + inside > self.source.floor:
+            return max(difference, 0.0)
+        # The whole error is lost in rounding. This sum misses what lies beyond two or more bases.
         return sum(squared_norm(self.beyond(mode, self.matrix(mode))) for mode in self.bases)
 
     def first_bases(self, ranks: Widths, rng: np.random.Generator) -> tuple[dict[int, np.ndarray], bool]:

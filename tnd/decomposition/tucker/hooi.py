@@ -182,7 +182,7 @@ def hooi_rounds(
     errors: list[float] = []
     while True:
         compressed = Compression.take(source, bases)
-        outside = compressed.outside()
+        outside = compressed.outside(allowed() if by_error else 0.0)
         widths = {mode: basis.shape[1] for mode, basis in bases.items()}
         truncated = [mode for mode in ranks if widths[mode] < source.shape[mode]]
         if by_error and truncated and outside > allowed():
@@ -208,7 +208,8 @@ def hooi_rounds(
             continue
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
-        errors.append(outside + fit.error + best.error)
+        inside = fit.error + best.error
+        errors.append(inside + compressed.outside(inside))
         report_error(source, errors[-1])
         gain = -sum(update.error for update in updates.values())
         found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}

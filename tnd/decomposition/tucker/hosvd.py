@@ -89,7 +89,7 @@ def hosvd(
     found = leading_subspaces(source, jobs, options)
     factors = {mode: subspace.basis for mode, subspace in zip(ranks, found, strict=True)}
     core = double(project_source(source, factors))
-    error = error_after_projection(source, core, 0.0, min(source.floor, sum(each.error for each in found)))
+    error = error_after_projection(source, core, sum(each.error for each in found))
     return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
 
 
@@ -118,7 +118,8 @@ def sthosvd(
     """The truncated tensor is kept as soon as it fits in memory; until then, each pass truncates anew."""
     factors: dict[int, np.ndarray] = {}
     pending: dict[int, np.ndarray] = {}
-    spent = estimate = 0.0
+    whole = source
+    estimate = 0.0
     errors, reasons = [], []
     for number, (mode, rank) in enumerate(ranks.items()):
         goal = Goal(rank, allowed, 1 / (len(ranks) - number), estimate)
@@ -130,7 +131,7 @@ def sthosvd(
         spec = projection_spec(source.order, {key: basis.shape[1] for key, basis in pending.items()})
         if len(factors) == len(ranks) or source.fits(spec):
             core = project_source(source, pending)
-            spent = estimate = error_after_projection(source, core, spent, estimate)
+            estimate = error_after_projection(whole, core, estimate)
             source, pending = source.derived(core), {}
         errors.append(estimate)
         reasons.append(found.stop_reason)
