@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorly as tl
 import xarray as xr
+from tensorly.datasets import load_IL2data
 from tensorly.decomposition import non_negative_parafac_hals, non_negative_tucker_hals
 
 import tnd
@@ -75,6 +76,24 @@ def test_a_ridge_shrinks_as_much_with_missing_cells_as_without(method):
     whole, completed = (FITS[method](each, rank=3, ridge=20.0) for each in (x, partial))
     assert whole.weights.sum() < 0.99 * FITS[method](x, rank=3).weights.sum()
     np.testing.assert_allclose(completed.weights, whole.weights, rtol=0.02)
+
+
+@pytest.mark.parametrize(("rank", "best"), [(3, 0.262217), (4, 0.238237), (5, 0.211977)])
+def test_components_that_would_diverge_are_held_at_little_cost(rank, best):
+    """`best` is TensorLy's best of five starts, after 2,000 sweeps with line search or at a tol of 1e-9."""
+    x = np.asarray(load_IL2data().tensor)
+    x = np.where(np.isnan(x), np.nanmean(x), x)
+    model = tnd.cp(x, rank=rank)
+    assert model.info.relative_error == pytest.approx(model_error(x, model), rel=1e-9)
+    assert at_most(model.info.relative_error, best)
+    assert model.weights.max() < (3 if rank < 5 else 20) * np.linalg.norm(x)
+
+
+def test_components_that_cancel_in_noiseless_data_are_found_exactly():
+    rng = np.random.default_rng(0)
+    factors = [rng.standard_normal((size, 1)) + 0.2 * rng.standard_normal((size, 2)) for size in (30, 25, 20)]
+    x = tl.cp_to_tensor((np.array([1.0, -1.0]), factors))
+    assert model_error(x, tnd.cp(x, rank=2)) < 1e-10
 
 
 def test_degeneracy_and_an_early_stop_are_reported(caplog):

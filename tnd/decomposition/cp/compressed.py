@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from tnd.decomposition.convergence import negligible, report_error
-from tnd.decomposition.cp.als import Constraints, CpFit, Starts, alternate
+from tnd.decomposition.cp.als import Constraints, CpFit, Starts, alternate, component_energies
 from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
@@ -39,13 +39,17 @@ def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndar
 
 
 def _updates(
-    factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints, error: float
+    factors: list[np.ndarray],
+    mttkrps: list[np.ndarray],
+    constraints: Constraints,
+    damping: np.ndarray,
+    error: float,
 ) -> tuple[list[np.ndarray], list[float]]:
-    """For each mode on its own, the next full-size factor and what it gains."""
+    """For each mode on its own, the next full-size factor and what it gains, with any penalty."""
     grams = [row_gram(factor) for factor in factors]
     updates, gains = [], []
     for mode, (factor, mttkrp) in enumerate(zip(factors, mttkrps, strict=True)):
-        normal = constraints.penalised(normal_matrix(grams, mode))
+        normal = constraints.penalised(normal_matrix(grams, mode), damping)
         updates.append(constraints.update(mode, normal, mttkrp, factor))
         step = updates[-1] - factor
         gains.append(float(np.vdot(step, 2 * (mttkrp - normal @ factor) - normal @ step).real))
@@ -119,20 +123,27 @@ def cp_rounds(
             for m in constraints.nonnegative
         )
         outside = compressed.outside(fit.errors[-1] - unseen)
-        updates, gains = _updates(factors, mttkrps, constraints, abs(outside + fit.errors[-1] - unseen))
+        error = outside + fit.errors[-1] - unseen
+        damping = constraints.damping(factors, error)
+        updates, gains = _updates(factors, mttkrps, constraints, damping, abs(error))
         best = int(np.argmax(gains))
-        errors.append(outside + fit.errors[-1] - unseen - gains[best])
+        improved = [*factors[:best], updates[best], *factors[best + 1 :]]
+        shrinkage = damping @ (component_energies(factors) - component_energies(improved))
+        errors.append(error - gains[best] + float(shrinkage))
         report_error(source, errors[-1])
         is_level = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
         converged = (fit.converged or is_level) and sum(gains) <= negligible(source, errors[-1], tol / 4)
-        improved = [factor[None] for factor in (*factors[:best], updates[best], *factors[best + 1 :])]
         uncertainty = (
             _uncertainty(compressed, factors, updates[best], best, outside)
             if constraints.nonnegative
             else 0.0
         )
         yield replace(
-            fit, factors=improved, errors=list(errors), converged=converged, uncertainty=uncertainty
+            fit,
+            factors=[factor[None] for factor in improved],
+            errors=list(errors),
+            converged=converged,
+            uncertainty=uncertainty,
         )
         source.promote_if_close(errors[-1])
         widths = (

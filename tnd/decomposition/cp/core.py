@@ -74,7 +74,7 @@ class Core:
         cut = balanced_cut(tensor.shape)
         windows = [tuple(range(cut)), tuple(range(cut, tensor.ndim))]
         contract = partial(contract_outside, np.ascontiguousarray(tensor))
-        return Objective(contract, windows, errors, enough, self.constraints, bases)
+        return Objective(contract, windows, errors, enough, self.constraints, bases, self.outside)
 
 
 def _best_possible_error(core: Core, rank: int) -> float | None:

@@ -48,6 +48,8 @@ _TRUSTED_UNCERTAINTY = 1e-3
 _CORE_BYTES = 48
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
 _DEGENERATE = -0.85
+# A pair that diverges stops where a quarter of this share of the error is left to gain.
+_RESTRAINT = 1.6e-3
 
 
 def _affordable_starts(shape: Shape, rank: int) -> int:
@@ -110,9 +112,8 @@ class CpProblem(Problem):
             yield Route("als", partial(list, specs), passes, partial(self._sweeps, source, windows))
 
     def constraints(self, source: Source) -> Constraints:
-        return Constraints(
-            self.nonnegative, self.options.ridge, lambda: source.rescale.exponent, source.order
-        )
+        restraint = _RESTRAINT if self.options.method == "auto" and not self.penalised else 0.0
+        return Constraints(self.nonnegative, self.options.ridge, restraint, source)
 
     def first_starts(self, source: Source, rng: np.random.Generator) -> Starts:
         shapes = [(self.starts, self.options.rank, size) for size in source.shape]

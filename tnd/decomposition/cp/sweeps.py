@@ -55,5 +55,5 @@ def cp_sweeps(
     def enough(found: np.ndarray) -> np.ndarray:
         return negligible(source, found, tol) + source.floor * tol
 
-    objective = Objective(contract, windows, errors, enough, constraints, {}, source.condensed)
+    objective = Objective(contract, windows, errors, enough, constraints, {}, condensed=source.condensed)
     return alternate(objective, starts, max_sweeps, span, momentum)
