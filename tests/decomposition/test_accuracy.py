@@ -2,9 +2,11 @@
 
 from functools import cache
 
+import dask.array as da
 import numpy as np
 import pytest
 import tensorly as tl
+from tensorly.datasets import load_indian_pines
 from tensorly.decomposition import parafac, partial_tucker, tucker
 
 import tnd
@@ -91,6 +93,26 @@ def test_the_strongest_of_many_like_components_are_kept(
     assert model.info.method == route
     best = best_of_five(x, rank) if method == "cp" else oracles.hooi_error(x, rank, sweeps=10)
     assert at_most(check_reported_error(x, model), best, x.dtype)
+
+
+@pytest.mark.parametrize(("share", "route"), [(100, "compressed-als"), (0.5, "compressed-als"), (0.3, "als")])
+def test_cp_of_indian_pines_is_as_good_in_any_memory(share, route):
+    """0.07648 is the least error found without a penalty; other optima lie up to 0.55% above it."""
+    x = np.asarray(load_indian_pines().tensor, np.float32)
+    with budget(share * x.nbytes):
+        model = tnd.cp(da.from_array(x, chunks=(36, 36, 50)), rank=10)
+    assert model.info.method == route
+    assert at_most(check_reported_error(x, model), 0.07648)
+    assert model.weights.max() < np.linalg.norm(oracles.wide(x))
+
+
+def test_a_start_that_has_no_room_is_refused():
+    """Sweeps at rank 1 fit in this budget, but the HOSVD that they need for their start does not."""
+    x = np.random.default_rng(0).standard_normal((4000, 12, 10))
+    with budget("3MB"):
+        tnd.tucker(x, rank=1, method="hooi-sweeps", max_iter=1)
+        with pytest.raises(tnd.MemoryBudgetError):
+            tnd.tucker(x, rank=1)
 
 
 @pytest.mark.parametrize("method", ["cp", "als"])

@@ -12,14 +12,11 @@ import numpy as np
 
 from tnd.decomposition.convergence import negligible, report_error
 from tnd.decomposition.cp.als import Constraints, CpFit, Starts, alternate, component_energies
-from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
+from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, random_starts, search
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
-from tnd.decomposition.tucker.hosvd import strongest_bases
-from tnd.engine.tensors.source import Source
 from tnd.kernels.cp import contract_outside, normal_matrix, row_gram, unit_rows
 from tnd.kernels.linalg import orthonormal, widen
-from tnd.options.decomposition import CpOptions
 
 # The bases follow the best start, so few others can catch up.
 _FINALISTS = 3
@@ -68,46 +65,33 @@ def _uncertainty(
     return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
 
 
-def _first_compression(
-    source: Source, ranks: dict[int, int], searching: bool, rng: np.random.Generator, options: CpOptions
-) -> Compression:
-    """In bases from a sketch, or from the HOSVD where the sketch may have missed a strong component."""
-    sketch = Compression.sketch(source, compression.narrow(source, ranks), rng)
-    bases, is_clean = sketch.first_bases(ranks, rng)
-    compressed = Compression.take(source, bases)
-    widest = compression.wide(source, ranks)
-    # Bases this narrow have no room for the components that a sketch has passed over.
-    is_narrow = any(widest[m] < min(rank + max(rank, 10), source.shape[m]) for m, rank in ranks.items())
-    needs_gap = is_narrow and searching
-    if not needs_gap or is_clean or compression.has_clean_gaps(compressed.core, ranks, source.shape):
-        return compressed
-    strongest = strongest_bases(source, ranks, widest, options)
-    return Compression.take(source, strongest) if strongest else compressed
-
-
 def cp_rounds(
-    source: Source,
     starts: Starts,
+    compressed: Compression | None,
     init: str,
     constraints: Constraints,
     rng: np.random.Generator,
-    options: CpOptions,
+    tol: float,
 ) -> Iterator[CpFit]:
-    """The fit after each pass. `init` is "svd", "random", or "given" to keep the first start as it is."""
+    """The fit after each pass. Without a first `compressed` tensor, bases are built on the first start."""
+    source = constraints.source
     ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
+    shapes = [factor.shape for factor in starts]
     searching = len(starts[0]) > 1
-    tol = options.tol
-    if init == "given":
-        widths = compression.wide(source, ranks)
+    if compressed is None:
+        init, widths = "given", compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
         compressed = Compression.take(source, bases)
-    else:
-        compressed = _first_compression(source, ranks, searching, rng, options)
-        widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
+    widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
     errors: list[float] = []
+    searches_anew = False
     while True:
         core = Core(source, compressed.core, compressed.bases, compressed.outside(), constraints, tol / 10)
         small = core.reduced(starts) if errors else opening_starts(starts, core, init)
+        if searches_anew:
+            fresh = opening_starts(random_starts(rng, shapes, source.dtype, constraints), core, "svd")
+            pairs = zip(small, fresh, strict=True)
+            small = [np.concatenate([best[:1], others]) for best, others in pairs]
         if searching and len(errors) < _SEARCHED_ROUNDS:
             fit = search(core, small, rng)
         else:
@@ -150,7 +134,8 @@ def cp_rounds(
             widths if len(errors) == 1 and not constraints.nonnegative else compression.wide(source, ranks)
         )
         wanted = zip(unit_rows(mttkrps)[1], unit_rows(factors)[1], strict=True)
-        bases = {
-            m: compressed.next_basis(m, [new.T, old.T], widths[m], rng) for m, (new, old) in enumerate(wanted)
-        }
+        # The first bases are rough, so the start that won in them gets no room of its own, and new rivals.
+        searches_anew = searching and len(errors) == 1
+        blocks = [[new.T] if searches_anew else [new.T, old.T] for new, old in wanted]
+        bases = {mode: compressed.next_basis(mode, blocks[mode], widths[mode], rng) for mode in ranks}
         compressed = Compression.take(source, bases)

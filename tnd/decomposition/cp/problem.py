@@ -23,8 +23,10 @@ from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
 from tnd.decomposition.svd.long_mode import long_mode_routes
 from tnd.decomposition.tucker import compression
-from tnd.decomposition.tucker.hosvd import project_source, strongest_bases
+from tnd.decomposition.tucker.compression import Compression, Widths
+from tnd.decomposition.tucker.hosvd import project_source
 from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
+from tnd.decomposition.tucker.start import starting_bases
 from tnd.decomposition.tucker.sweeps import window_choices
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
@@ -33,6 +35,7 @@ from tnd.kernels.boxes import Modes, Shape, cells
 from tnd.kernels.canonical import cp_form
 from tnd.kernels.cp import unit_rows
 from tnd.kernels.linalg import double, squared_norm
+from tnd.kernels.tucker import Factors
 from tnd.labels.tensor import Labels
 from tnd.models.decompositions.cp import CpModel, cp_parts
 from tnd.options.decomposition import CpOptions
@@ -57,7 +60,7 @@ def _affordable_starts(shape: Shape, rank: int) -> int:
     return int(np.clip(_STARTS_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
 
 
-def _core_fits(source: Source, widths: dict[int, int]) -> bool:
+def _core_fits(source: Source, widths: Widths) -> bool:
     return source.fits(PassSpec(held=_CORE_BYTES * math.prod(widths.values())))
 
 
@@ -124,40 +127,62 @@ class CpProblem(Problem):
 
     def _compressed(self, source: Source) -> Solution:
         rng = np.random.default_rng(self.options.seed)
+        ranks = dict.fromkeys(range(source.order), self.options.rank)
         starts = self.first_starts(source, rng)
-        rounds = cp_rounds(source, starts, self.init, self.constraints(source), rng, self.options)
+        first = None
+        if self.given is None:
+            sketch = Compression.sketch(source, compression.narrow(source, ranks), rng)
+            first = Compression.take(source, sketch.first_bases(ranks, rng))
+            bases = starting_bases(source, ranks, first, self.options)
+            if bases is not first.bases:
+                has_room = compression.wide(source, ranks) == compression.ample(source, ranks)
+                first = Compression.take(source, bases) if has_room else None
+                starts = starts if has_room else self._searched_starts(source, bases, starts, rng)
+        rounds = cp_rounds(starts, first, self.init, self.constraints(source), rng, self.options.tol)
         return self.canonical(source, first_converged(rounds, self.options.rounds))
 
-    def _searched_start(self, source: Source, rng: np.random.Generator) -> tuple[Starts, int]:
-        """The best start in a Tucker core, and the number of sweeps by which to judge its progress."""
-        ranks = {mode: min(self.options.rank, size) for mode, size in enumerate(source.shape)}
-        narrow = compression.narrow(source, ranks)
-        starts = self.first_starts(source, rng)
-        constraints = self.constraints(source)
-        widths = narrow if _core_fits(source, narrow) else ranks
-        opening = SketchedSweeps.if_room(source, ranks, rng) if widths is narrow else None
-        if opening and opening.finds_clean_gaps():
-            bases, tensor, span = opening.factors, opening.core, 1
-        elif (strongest := strongest_bases(source, ranks, widths, self.options)) is None:
-            return constraints.sized(starts, source.energy), 2
-        elif _core_fits(source, widths):
-            bases, tensor, span = strongest, double(project_source(source, strongest)), 2
-        else:
-            return constraints.sized(led_by(starts, strongest, self.nonnegative), source.energy), 2
+    def _best_within(
+        self, source: Source, bases: Factors, tensor: np.ndarray, starts: Starts, rng: np.random.Generator
+    ) -> Starts:
+        """The best start in these bases, whose core is `tensor`."""
         outside = max(source.energy - squared_norm(tensor), 0.0)
-        core = Core(source, tensor, bases, outside, constraints, self.options.tol / 10)
+        core = Core(source, tensor, dict(bases), outside, self.constraints(source), self.options.tol / 10)
         fit = search(core, opening_starts(starts, core, self.init), rng)
-        return core.full([factor[:1] for factor in fit.factors]), span
+        return core.full([factor[:1] for factor in fit.factors])
+
+    def _searched_starts(
+        self, source: Source, bases: Factors, starts: Starts, rng: np.random.Generator
+    ) -> Starts:
+        """The best start in the bases. Where memory cuts their core down, the others go on beside it."""
+        wanted = {mode: basis.shape[1] for mode, basis in bases.items()}
+        least = {mode: min(width, self.options.rank) for mode, width in wanted.items()}
+        widths = compression.shrunk(source, wanted, least, partial(_core_fits, source))
+        bases = {mode: bases[mode][:, :width] for mode, width in widths.items()}
+        if _core_fits(source, widths):
+            best = self._best_within(source, bases, double(project_source(source, bases)), starts, rng)
+            if widths == wanted:
+                return best
+            bases = {mode: factor[0].T for mode, factor in enumerate(best)}
+        return self.constraints(source).sized(led_by(starts, bases, self.nonnegative), source.energy)
 
     def _sweeps(self, source: Source, windows: list[Modes]) -> Solution:
         options = self.options
         constraints = self.constraints(source)
         rng = np.random.default_rng(options.seed)
         span = 2
+        starts = self.first_starts(source, rng)
         if options.method == "auto" and self.given is None:
-            starts, span = self._searched_start(source, rng)
+            ranks = {mode: min(options.rank, size) for mode, size in enumerate(source.shape)}
+            has_room = _core_fits(source, compression.narrow(source, ranks))
+            sketch = SketchedSweeps.if_room(source, ranks, rng) if has_room else None
+            if sketch and sketch.finds_clean_gaps():
+                span = 1
+            bases = starting_bases(source, ranks, sketch, options)
+            if sketch and bases is sketch.bases:
+                starts = self._best_within(source, bases, sketch.core, starts, rng)
+            else:
+                starts = self._searched_starts(source, bases, starts, rng)
         else:
-            starts = self.first_starts(source, rng)
             if self.init == "svd" and source.is_small:
                 starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
             if self.nonnegative or self.penalised:

@@ -5,7 +5,7 @@ hold a small core Yₙ ×ₙ Qₙᴴ to fit a model to, and for that model the e
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -14,8 +14,8 @@ import numpy as np
 from tnd.decomposition.tucker.sweeps import random_factors
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
 from tnd.engine.tensors.source import Source
-from tnd.kernels.boxes import Aligned, Modes, Shape, others
-from tnd.kernels.linalg import adjoint, leading_subspace, left_singular, orthonormal, squared_norm, unfold
+from tnd.kernels.boxes import Aligned, Modes, others
+from tnd.kernels.linalg import adjoint, leading_subspace, orthonormal, squared_norm, unfold
 from tnd.kernels.tucker import Factors, from_front, project, project_all_but_one, to_front
 
 Widths = Mapping[int, int]
@@ -45,12 +45,6 @@ def gap(energies: np.ndarray, rank: int, size: int) -> float:
     return float(energies[rank] / energies[rank - 1]) if rank < len(energies) and energies[rank - 1] else 1.0
 
 
-def has_clean_gaps(core: np.ndarray, ranks: Widths, shape: Shape) -> bool:
-    """At a high order a sketch blurs the gaps, which a core then shows."""
-    spectra = {mode: left_singular(unfold(core, (mode,)))[1] for mode in ranks}
-    return all(gap(spectra[mode], rank, shape[mode]) <= CLEAN_GAP for mode, rank in ranks.items())
-
-
 def random_bases(source: Source, widths: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:
     return dict(random_factors(source.shape, dict(sorted(widths.items())), source.dtype, rng))
 
@@ -60,12 +54,28 @@ def is_cheap(source: Source, widths: Widths) -> bool:
     return spec(source.order, widths).nbytes(source.shape, np.dtype(float)) <= max(2 * source.size, 2**25)
 
 
-def affordable(source: Source, wanted: Widths, least: Widths) -> dict[int, int]:
-    """The wanted widths, shrunk towards the least ones until the pass is cheap and fits."""
+def shrunk(source: Source, wanted: Widths, least: Widths, serves: Callable[[Widths], bool]) -> dict[int, int]:
+    """The wanted widths, shrunk towards the least ones until they serve."""
     widths = {mode: min(max(width, least[mode]), source.shape[mode]) for mode, width in wanted.items()}
-    while widths != least and not (is_cheap(source, widths) and source.fits(spec(source.order, widths))):
+    while widths != least and not serves(widths):
         widths = {mode: max(least[mode], math.floor(0.85 * width)) for mode, width in widths.items()}
     return widths
+
+
+def affordable(source: Source, wanted: Widths, least: Widths) -> dict[int, int]:
+    """Widths at which the pass is cheap and fits."""
+    return shrunk(source, wanted, least, lambda w: is_cheap(source, w) and source.fits(spec(source.order, w)))
+
+
+def ample(source: Source, ranks: Widths) -> dict[int, int]:
+    """Room for the factor, its update, and some of the projection's leading vectors, whatever the budget."""
+    wanted = {mode: 2 * rank + 10 for mode, rank in ranks.items()}
+    return shrunk(source, wanted, narrow(source, ranks), partial(is_cheap, source))
+
+
+def wide(source: Source, ranks: Widths) -> dict[int, int]:
+    """The ample widths, as far as memory allows."""
+    return affordable(source, ample(source, ranks), narrow(source, ranks))
 
 
 @dataclass(frozen=True)
@@ -108,8 +118,8 @@ class Compression:
         # The whole error is lost in rounding. This sum misses what lies beyond two or more bases.
         return sum(squared_norm(self.beyond(mode, self.matrix(mode))) for mode in self.bases)
 
-    def first_bases(self, ranks: Widths, rng: np.random.Generator) -> tuple[dict[int, np.ndarray], bool]:
-        """From a sketch: bases whose widths follow each mode's spectrum, and whether all gaps are clean."""
+    def first_bases(self, ranks: Widths, rng: np.random.Generator) -> dict[int, np.ndarray]:
+        """From a sketch: bases whose widths follow each mode's spectrum."""
         least = narrow(self.source, ranks)
         widest = wide(self.source, ranks)
         vectors, clean, tails = {}, {}, []
@@ -119,8 +129,7 @@ class Compression:
             clean[mode] = gap(energies, rank, len(matrix)) <= CLEAN_GAP
             tails.append(1 - energies[:rank].sum() / (squared_norm(matrix) or 1))
         self.source.promote_if_close(max(tails) * self.source.energy)
-        bases = {m: self.next_basis(m, [vectors[m]], (least if clean[m] else widest)[m], rng) for m in ranks}
-        return bases, all(clean.values())
+        return {m: self.next_basis(m, [vectors[m]], (least if clean[m] else widest)[m], rng) for m in ranks}
 
     def next_basis(
         self, mode: int, wanted: Sequence[np.ndarray], width: int, rng: np.random.Generator
@@ -135,8 +144,3 @@ class Compression:
         matrix = self.matrix(mode)
         extra, _ = leading_subspace(matrix - basis @ (adjoint(basis) @ matrix), width - basis.shape[1], rng)
         return orthonormal(np.hstack([basis, extra]))
-
-
-def wide(source: Source, ranks: Widths) -> dict[int, int]:
-    """Room for the factor, its update, and some of the projection's leading vectors."""
-    return affordable(source, {mode: 2 * rank + 10 for mode, rank in ranks.items()}, narrow(source, ranks))

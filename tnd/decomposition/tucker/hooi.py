@@ -16,8 +16,9 @@ import numpy as np
 from tnd.decomposition.convergence import first_converged, negligible, report_error
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
-from tnd.decomposition.tucker.hosvd import Ranks, Tucker, planned, strongest_bases
+from tnd.decomposition.tucker.hosvd import Ranks, Tucker, planned
 from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
+from tnd.decomposition.tucker.start import starting_bases
 from tnd.decomposition.tucker.sweeps import hooi_fits, is_level, random_factors, sweep
 from tnd.engine.tensors.source import Source
 from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
@@ -29,8 +30,6 @@ _CORE_SWEEPS = 200
 _SEARCHED_ROUNDS = 2
 # A large core gets fewer sweeps between passes: about this many cells are visited in all.
 _CORE_WORK = 2e7
-# A spectrum is flat if this share of the last wanted energy is left halfway through the spare columns.
-_FLAT = 0.25
 # With an error bound, a gain below this share of it would not lower a rank.
 _GAIN_WITHIN_BOUND = 0.05
 
@@ -128,7 +127,7 @@ def _first_bases(
         }
     sketch = sketch or Compression.sketch(source, compression.narrow(source, sizes), rng)
     if None not in ranks.values():
-        return sketch.first_bases(sizes, rng)[0]
+        return sketch.first_bases(sizes, rng)
     return _leading_bases(sketch, _ranks_for(sketch, allowed()))
 
 
@@ -144,20 +143,6 @@ def _best_fit(compressed: Compression, outside: float, starts: list[Factors], to
     return next(
         fit for fit in fits if fit.error <= least + negligible(compressed.source, outside + least, tol)
     )
-
-
-def _has_flat_tail(compressed: Compression, fit: _CoreFit, outside: float, tol: float) -> bool:
-    """Whether components that the bases lack might be stronger than the model's weakest, and that matters."""
-    source = compressed.source
-    for mode, small in fit.factors.items():
-        width, rank = small.shape
-        energies = left_singular(unfold(compressed.core, (mode,)))[1]
-        later = energies[min((rank + width) // 2, len(energies) - 1)]
-        weakest = left_singular(unfold(fit.core, (mode,)))[1][-1]
-        matters = weakest > negligible(source, outside + fit.error, tol)
-        if width < source.shape[mode] and later > _FLAT * energies[rank - 1] and matters:
-            return True
-    return False
 
 
 def hooi_rounds(
@@ -177,17 +162,22 @@ def hooi_rounds(
     if sweeps and (sketch := sweeps.sketch_unless_clean()) is None:
         if sweeps.finds_clean_gaps():
             yield from sweeps.rounds(options.tol)
-        start = {mode: factor[:, : sizes[mode]] for mode, factor in sweeps.factors.items()}
-    bases = _first_bases(source, ranks, allowed, start, sketch, rng)
+        start = {mode: factor[:, : sizes[mode]] for mode, factor in sweeps.bases.items()}
+    compressed = Compression.take(source, _first_bases(source, ranks, allowed, start, sketch, rng))
+    if sketched and (bases := starting_bases(source, sizes, compressed, options)) is not compressed.bases:
+        start = {mode: bases[mode][:, : sizes[mode]] for mode in ranks}
+        widths = compression.wide(source, sizes)
+        compressed = Compression.take(source, {mode: bases[mode][:, : widths[mode]] for mode in ranks})
     errors: list[float] = []
     while True:
-        compressed = Compression.take(source, bases)
+        bases = compressed.bases
         outside = compressed.outside(allowed() if by_error else 0.0)
         widths = {mode: basis.shape[1] for mode, basis in bases.items()}
         truncated = [mode for mode in ranks if widths[mode] < source.shape[mode]]
         if by_error and truncated and outside > allowed():
             needed = _ranks_for(compressed, allowed() / len(ranks))
             bases = _leading_bases(compressed, {m: max(w, min(needed[m], 2 * w)) for m, w in widths.items()})
+            compressed = Compression.take(source, bases)
             continue
         starts: list[Factors] = []
         if start is not None and not by_error:
@@ -198,14 +188,6 @@ def hooi_rounds(
             # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
             starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
         fit = _best_fit(compressed, outside, starts, options.tol / 10)
-        needs_hosvd = sketched and _has_flat_tail(compressed, fit, outside, options.tol)
-        sketched = False
-        if needs_hosvd and (
-            strongest := strongest_bases(source, sizes, compression.wide(source, sizes), options)
-        ):
-            bases = strongest
-            start = {mode: strongest[mode][:, : sizes[mode]] for mode in ranks}
-            continue
         updates = _updates(compressed, fit)
         best = min(updates.values(), key=lambda update: update.error)
         inside = fit.error + best.error
@@ -227,3 +209,4 @@ def hooi_rounds(
         bases = {
             m: compressed.next_basis(m, [updates[m].factors[m], start[m]], widths[m], rng) for m in ranks
         }
+        compressed = Compression.take(source, bases)

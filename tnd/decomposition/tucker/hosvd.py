@@ -17,14 +17,12 @@ from tnd.decomposition.svd.unfolding import Unfolding, gram_specs
 from tnd.engine.passes import Pass, PassSpec, Total
 from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Aligned, Shape, others
-from tnd.kernels.linalg import double, widen
+from tnd.kernels.linalg import double
 from tnd.kernels.tucker import Factors, from_front, project, projection_kernel
 from tnd.options.decomposition import DecompositionOptions
 
 #: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
 Ranks = Mapping[int, int | None]
-# A start is improved anyway, so it gets few passes.
-_FOR_A_START = {"max_iter": 4, "tol": 4e-4}
 
 
 @dataclass(frozen=True)
@@ -91,25 +89,6 @@ def hosvd(
     core = double(project_source(source, factors))
     error = error_after_projection(source, core, sum(each.error for each in found))
     return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
-
-
-def strongest_bases(
-    source: Source, ranks: Mapping[int, int], widths: Mapping[int, int], options: DecompositionOptions
-) -> dict[int, np.ndarray] | None:
-    """The HOSVD's factors and spare columns, as a start; None where memory has no room to find them.
-
-    A sketch is cheaper, but among many components of like strength it keeps any, and iteration stays there.
-    """
-    ranks = {mode: min(rank, source.shape[mode]) for mode, rank in ranks.items()}
-    _, *each, together = specs(source, ranks, sequential=False)
-    if not all(map(source.fits, each)):
-        return None
-    options = options.model_copy(update=_FOR_A_START)
-    rng = np.random.default_rng(options.seed)
-    jobs = [(Unfolding(source.shape, (mode,)), Goal(rank, float)) for mode, rank in ranks.items()]
-    groups = [jobs] if source.fits(together) else [[job] for job in jobs]
-    found = (subspace for group in groups for subspace in leading_subspaces(source, group, options))
-    return {mode: widen(each.vectors, widths[mode], rng) for mode, each in zip(ranks, found, strict=True)}
 
 
 def sthosvd(

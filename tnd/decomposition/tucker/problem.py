@@ -16,6 +16,7 @@ from tnd.decomposition.tucker.hooi import dense_hooi, hooi_rounds
 from tnd.decomposition.tucker.hosvd import Tucker
 from tnd.decomposition.tucker.nonnegative import first_guess, fit_nonnegative
 from tnd.decomposition.tucker.sketched_sweeps import SketchedSweeps
+from tnd.decomposition.tucker.start import starting_bases
 from tnd.decomposition.tucker.sweeps import hooi_sweeps, random_factors, window_choices, window_spec
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
@@ -121,9 +122,8 @@ class TuckerProblem(Problem):
             if factors is None and options.method == "hooi":
                 if (opening := SketchedSweeps.if_room(source, sizes, rng)) and opening.finds_clean_gaps():
                     yield from opening.rounds(options.tol)
-                    factors = opening.factors
-                else:
-                    factors = hosvd.strongest_bases(source, sizes, sizes, options)
+                bases = starting_bases(source, sizes, opening, options)
+                factors = {mode: bases[mode][:, :rank] for mode, rank in sizes.items()}
             yield from hooi_sweeps(source, factors or self._random(source), windows, options.tol)
 
         if options.method in ("hosvd", "sthosvd") or len(ranks) == 1:

@@ -19,7 +19,7 @@ from tnd.decomposition.tucker.sweeps import streamed_fits, update_window, window
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Modes
-from tnd.kernels.linalg import double, leading_subspace, squared_norm
+from tnd.kernels.linalg import double, leading_subspace, left_singular, squared_norm, unfold
 from tnd.kernels.tucker import project_all_but_one, without
 
 # A window's projection goes to the driver, so it must be far smaller than the data, and quick to send.
@@ -38,12 +38,12 @@ def _windows(source: Source, widths: Widths) -> Iterator[list[Modes]]:
 
 
 class SketchedSweeps:
-    """Its `factors` keep their spare columns until the first sweep has ended."""
+    """Its `bases` keep their spare columns until the first sweep has ended."""
 
     def __init__(self, source: Source, ranks: Widths, windows: Sequence[Modes], rng: np.random.Generator):
         self.source, self.ranks, self.windows, self.rng = source, ranks, windows, rng
         self.widths = compression.narrow(source, ranks)
-        self.factors = compression.random_bases(source, self.widths, rng)
+        self.bases = compression.random_bases(source, self.widths, rng)
         #: The least clean of the gaps that have been seen.
         self.gap = 0.0
         self._unseen = list(windows)
@@ -74,7 +74,7 @@ class SketchedSweeps:
 
     def sketch_unless_clean(self) -> Compression | None:
         """Visit the first window. If it shows no gap, the same read gives the sketch that is needed then."""
-        random = dict(self.factors)
+        random = dict(self.bases)
         by_window = project_on_each(self.source, [without(random, *window) for window in self.windows])
         first = next(by_window)
         self._first_visit(first)
@@ -87,13 +87,13 @@ class SketchedSweeps:
         return Compression(self.source, random, projections)
 
     def _project(self, window: Modes) -> np.ndarray:
-        return project_source(self.source, without(self.factors, *window))
+        return project_source(self.source, without(self.bases, *window))
 
     def _leading(self, matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         return leading_subspace(matrix, count, self.rng)
 
     def _update(self, projected: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        return update_window(projected, self.factors, widths, self._leading)
+        return update_window(projected, self.bases, widths, self._leading)
 
     def _first_visit(self, projected: np.ndarray) -> None:
         widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}
@@ -107,12 +107,17 @@ class SketchedSweeps:
         """End the first sweep, and look at its core."""
         while self._unseen:
             self._first_visit(self._project(self._unseen[0]))
-        return self.is_clean or compression.has_clean_gaps(self.core, self.ranks, self.source.shape)
+        # At a high order a sketch blurs the gaps, which the core then shows.
+        return self.is_clean or all(
+            compression.gap(left_singular(unfold(self.core, (m,)))[1], rank, self.source.shape[m])
+            <= CLEAN_GAP
+            for m, rank in self.ranks.items()
+        )
 
     def rounds(self, tol: float) -> Iterator[Tucker]:
         """Where the gaps are clean: the fit after the first sweep, and after each further window."""
         source = self.source
-        self.factors = {mode: factor[:, : self.ranks[mode]] for mode, factor in self.factors.items()}
+        self.bases = {mode: factor[:, : self.ranks[mode]] for mode, factor in self.bases.items()}
 
         def cores() -> Iterator[np.ndarray]:
             core = self.core[tuple(slice(self.ranks.get(mode)) for mode in range(source.order))]
@@ -130,4 +135,4 @@ class SketchedSweeps:
                 and abs(errors[-2] - errors[-1]) * self.gap <= negligible(source, errors[-1], tol / 4)
             )
 
-        return streamed_fits(source, cores(), self.factors, has_converged)
+        return streamed_fits(source, cores(), self.bases, has_converged)
