@@ -28,9 +28,12 @@ from tnd.kernels.preparation import Adjustment, Modelled
 
 # Rounds go on while they lower the held-out error by this share.
 _LEAST_GAIN, _MOST_ROUNDS = 0.01, 1000
-# A fit is tight if its error on held-out cells is at most this many times that on the others, and no cell has
-# more than this leverage on its own value. A spare component can keep a cell at its first guess for good.
-_TIGHT_ERROR, _TIGHT_LEVERAGE = 1.25, 0.1
+# A fit is tight if its error on held-out cells is at most this many times that on the others.
+_TIGHT_ERROR = 1.25
+# Above this leverage, a spare component may be keeping a missing cell at its first guess.
+_TIGHT_LEVERAGE = 0.1
+# That is harmless if such cells can add no more than this share to the missing cells' squared error.
+_HARMLESS = 0.1
 # Any stretch below 2 converges, whatever the pattern of the missing cells.
 _SAFE_STRETCH = 1.8
 # Held-out cells that are a smaller share of the observed ones change no fit enough to repeat it with them.
@@ -131,17 +134,22 @@ class Completer:
         if pattern.is_ample_for(problem.unknowns() + sum(table_of(mean).size for mean in self._means)):
             stretch = 1 / pattern.rate
             found = self._rounds(problem, training, _Fill(pattern.guess, math.inf, stretch), stretch)
-            if self._is_tight(found.model):
+            if self._is_tight(found.model, problem.components):
                 return found
         filler = Filler(self._preprocessor, self._units)
         values = filler.fit(problem, training, held_out.rest, pattern.observed)
         fill = _Fill(values, held_out.error(values), filler=filler)
         return self._rounds(problem, training, fill, min(1 / pattern.rate, _SAFE_STRETCH))
 
-    def _is_tight(self, model: _Fill) -> bool:
-        allowed = _TIGHT_ERROR * self._held_out.other_error(model.values) + self._exact
-        leverage = math.prod(_leverage(part) for part in model.values.parts if part.modes)
-        return model.held_out_error <= allowed and leverage <= _TIGHT_LEVERAGE
+    def _is_tight(self, model: _Fill, components: int) -> bool:
+        error, pattern = model.held_out_error, self._pattern
+        if not error <= _TIGHT_ERROR * self._held_out.other_error(model.values) + self._exact:
+            return False
+        missing = pattern.observed * (1 / pattern.rate - 1)
+        is_harmless = components * pattern.sample.crest**2 <= _HARMLESS * missing * error**2
+        return (
+            is_harmless or math.prod(_leverage(p) for p in model.values.parts if p.modes) <= _TIGHT_LEVERAGE
+        )
 
     def _rounds(self, problem: Problem, training: Source, fill: _Fill, stretch: float) -> _Rounds:
         kept = None

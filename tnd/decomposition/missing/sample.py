@@ -76,6 +76,12 @@ class Sample:
         squares = np.abs(seen - seen.mean()) ** 2
         return float(np.mean(squares**2) / (np.mean(squares) ** 2 or 1))
 
+    @property
+    def crest(self) -> float:
+        """The largest magnitude, as a multiple of the RMS."""
+        sizes = np.abs(self.values[~np.isnan(self.values)])
+        return float(sizes.max(initial=0)) * math.sqrt(sizes.size) / (norm(sizes) or 1)
+
     def adjusted(self, adjustments: Sequence[Adjustment]) -> "Sample":
         values = double(self.values)
         for step in adjustments:
