@@ -85,9 +85,9 @@ class Fit:
 
     def solver(self, source: Source) -> Callable[[], Solved]:
         """Learn the preprocessing from the source, or from the view of it that shows missing cells."""
-        steps = self.preprocessor.learn(source)
         if source.has_missing:
-            return Completer(self.problem, self.preprocessor, source, steps).solve
+            return Completer(self.problem, self.preprocessor, source).solve
+        steps = self.preprocessor.learn(source)
         view = source.adjusted(*steps)
         return lambda: replace(solve(self.problem, view, None if steps else self.route), preprocessing=steps)
 
@@ -134,9 +134,8 @@ def finish(problem: Problem, solved: Solved, error: float, rms: float | None, no
         details=details,
         options=problem.options.record(),
     )
-    return problem.model_type(
-        problem.labels, as_result(problem, source, solution), solved.preprocessing, info
-    )
+    parts = as_result(problem, source, solution)
+    return problem.model_type(problem.labels, parts, solved.preprocessing, info)
 
 
 def _may_have_cancelled(error: float, max_error: float | None, source: Source) -> bool:

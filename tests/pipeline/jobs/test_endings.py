@@ -100,7 +100,7 @@ def test_a_signal_that_arrives_in_a_finalizer(tmp_path):
 
 
 def test_an_interrupt_that_breaks_a_lock(data, earlier, monkeypatch, capsys):
-    def wait(self):
+    def wait(self, source):
         with (lock := threading.Lock()):
             lock.release()  # as a wait does, until it is woken
             raise KeyboardInterrupt
@@ -200,7 +200,7 @@ def test_a_read_only_output(data, earlier, tmp_path, words):
 
 
 def test_an_unforeseen_error_shows_its_traceback_only_on_request(data, earlier, monkeypatch, capsys):
-    monkeypatch.setattr("tnd.decomposition.method.Fit.run", lambda self: 1 / 0)
+    monkeypatch.setattr("tnd.decomposition.method.Fit.run", lambda self, source: 1 / 0)
     arguments = ["cp", str(data), "--rank=1", "-o", str(earlier), "--overwrite"]
     assert main(arguments) == 1
     assert capsys.readouterr().err.startswith("tnd: ZeroDivisionError: division by zero (set TND_DEBUG=1")

@@ -6,7 +6,6 @@ While the solver's model predicts held-out cells better than its fill did, it be
 """
 
 import math
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,31 +59,20 @@ class _Rounds(NamedTuple):
 
 
 class Completer:
-    def __init__(
-        self,
-        problem: Problem,
-        preprocessor: Preprocessor,
-        source: Source,
-        preprocessing: Sequence[Adjustment],
-    ) -> None:
-        """`preprocessing` was learned from the observed cells. Its mean is corrected along with each fill."""
+    def __init__(self, problem: Problem, preprocessor: Preprocessor, source: Source) -> None:
+        """The preprocessing is learned from the observed cells. Each fill then corrects its mean."""
         self._problem = problem
         self._preprocessor = preprocessor
         self._source = source
-        self._means = [step for step in preprocessing if step.kind == "mean"]
-        self._units = [step for step in preprocessing if step.kind != "mean"]
+        steps = preprocessor.learn(source)
+        self._means = [step for step in steps if step.kind == "mean"]
+        self._units = [step for step in steps if step.kind != "mean"]
         self._centred = source.adjusted(*self._means)
-        self._pattern = find_missing(
-            self._centred, problem.factor_modes(), problem.land, problem.options.seed
-        )
+        groups, seed = problem.factor_modes(), problem.options.seed
+        self._pattern = find_missing(self._centred, groups, problem.land, seed)
+        self._held_out = HeldOut(self._pattern.sample, groups, self._units, seed)
         # On exact data the error falls by a steady factor a round, and further digits are not worth it.
         self._exact = max(5 * eps(source.result_dtype), 1e-9)
-
-    @cached_property
-    def _held_out(self) -> HeldOut:
-        return HeldOut(
-            self._pattern.sample, self._problem.factor_modes(), self._units, self._problem.options.seed
-        )
 
     def solve(self) -> Solved:
         problem = self._problem
@@ -105,13 +93,10 @@ class Completer:
         corrections, means = [], self._means
         details: dict[str, Any] = {"missing_cells": source.size - pattern.observed}
         if fill is not None:
-            source = source.completed(
-                replace(fill.values, adjustments=[*unseen, *fill.values.adjustments]), fill.stretch
-            )
+            values = replace(fill.values, adjustments=[*unseen, *fill.values.adjustments])
+            source = source.completed(values, fill.stretch)
             corrections = self._preprocessor.corrections(source)
-            means = [
-                with_table(a, table_of(a) + table_of(b)) for a, b in zip(means, corrections, strict=True)
-            ]
+            means = list(map(_corrected, means, corrections))
             details["filled"] = True
         view = source.adjusted(*corrections, *self._units).zero_filled().materialised()
         observed = self._source.adjusted(*means, *self._units)
@@ -147,9 +132,8 @@ class Completer:
             return False
         missing = pattern.observed * (1 / pattern.rate - 1)
         is_harmless = components * pattern.sample.crest**2 <= _HARMLESS * missing * error**2
-        return (
-            is_harmless or math.prod(_leverage(p) for p in model.values.parts if p.modes) <= _TIGHT_LEVERAGE
-        )
+        leverages = (_leverage(part) for part in model.values.parts if part.modes)
+        return is_harmless or math.prod(leverages) <= _TIGHT_LEVERAGE
 
     def _rounds(self, problem: Problem, training: Source, fill: _Fill, stretch: float) -> _Rounds:
         kept = None
@@ -177,9 +161,8 @@ class Completer:
             raise MemoryBudgetError(
                 "with missing cells, every factor must fit in memory; give more, or lower the rank"
             )
-        return Modelled(
-            problem.model_type.expander([p.modes for p in parts]), parts, [*corrections, *self._units]
-        )
+        expand = problem.model_type.expander([part.modes for part in parts])
+        return Modelled(expand, parts, [*corrections, *self._units])
 
     def _with_held_out(self, fill: _Fill) -> _Fill:
         return fill if fill.filler is None else replace(fill, values=fill.filler.refit(self._centred))
@@ -197,6 +180,10 @@ class Completer:
             elif rank >= _TELLING_RANK:
                 break
         return replace(self._with_held_out(best), stretch=1.0)
+
+
+def _corrected(mean: Adjustment, correction: Adjustment) -> Adjustment:
+    return with_table(mean, table_of(mean) + table_of(correction))
 
 
 def _leverage(part: Aligned) -> float:

@@ -36,18 +36,16 @@ class Filler:
         sizes = [cells(source.shape, modes) for modes in groups]
         wanted = math.ceil(_RANK_SHARE * problem.components) + _SPARE_RANK
         rank = min(wanted, _HIGHEST_RANK, math.prod(sizes) // max(sizes))
-        density = np.count_nonzero(~np.isnan(sample.values)) / sum(
-            cells(sample.values.shape, g) for g in groups
-        )
-        is_ample = density >= min(_AMPLE_SAMPLE * rank, observed / sum(sizes) / 2)
+        rows = sum(cells(sample.values.shape, modes) for modes in groups)
+        needed = rows * min(_AMPLE_SAMPLE * rank, observed / sum(sizes) / 2)
         self._posterior = BayesianCp(sample.values, groups, rank, problem.options.seed)
-        if sample.values.shape != source.shape and is_ample:
+        limits = _FROM_SCRATCH
+        if sample.values.shape != source.shape and np.count_nonzero(~np.isnan(sample.values)) >= needed:
             in_memory = Source.of(OpenArray(sample.values)).masked()
-            self._posterior.fit(lambda: in_memory, *_FROM_SCRATCH)
-            self._posterior.spread(sample.grid, source.shape)
-            return self.refit(source)
+            self._posterior.fit(lambda: in_memory, *limits)
+            limits = _WITH_MORE_CELLS
         self._posterior.spread(sample.grid, source.shape)
-        return self.refit(source, _FROM_SCRATCH)
+        return self.refit(source, limits)
 
     def refit(self, source: Source, limits: tuple[int, float, int] = _WITH_MORE_CELLS) -> Modelled:
         """Go on with the cells of this source, and return the posterior mean."""
