@@ -8,7 +8,7 @@ import numpy as np
 from tnd.engine import progress
 from tnd.engine.tensors.residuals import relative_error
 from tnd.engine.tensors.source import Source
-from tnd.kernels.linalg import eps
+from tnd.kernels.linalg import eps, squared_norm
 
 # Gains that do not slow would promise an endless fall, so each is taken to be at most this share of the last.
 _SLOWEST_RATE = 0.98
@@ -35,6 +35,12 @@ def worst(stop_reasons: Iterable[str]) -> str:
 
 def report_error(source: Source, error: float) -> None:
     progress.current().note(f"error {relative_error(error, source.energy):.6g}")
+
+
+def error_after_projection(source: Source, projected: np.ndarray, estimate: float) -> float:
+    """The squared error once the source is replaced by its projection, or `estimate` if that cancels."""
+    lost = source.energy - squared_norm(projected)
+    return max(lost, 0.0) if max(lost, estimate) >= source.floor else estimate
 
 
 def remaining_gain(errors: Any, span: int) -> Any:
@@ -75,9 +81,8 @@ class Momentum:
         ahead = self.arrays
         if self._streak.any():
             weight = momentum_weight(self._streak)
-            ahead = [
-                x + _per_fit(weight, x) * (x - old) for x, old in zip(ahead, self._previous, strict=True)
-            ]
+            pairs = zip(ahead, self._previous, strict=True)
+            ahead = [x + _per_fit(weight, x) * (x - old) for x, old in pairs]
         proposed, error = sweep(ahead)
         undone = False
         if self.error is None or not self._enabled:

@@ -13,16 +13,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from tnd.decomposition.convergence import worst
+from tnd.decomposition.convergence import error_after_projection, worst
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution
-from tnd.decomposition.svd.krylov import (
-    TYPICAL_RANK,
-    Goal,
-    error_after_projection,
-    from_the_short_side,
-    leading_subspaces,
-)
+from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, from_the_short_side, leading_subspaces
 from tnd.decomposition.svd.long_mode import long_mode_routes
 from tnd.decomposition.svd.unfolding import Unfolding, gram_passes, gram_specs
 from tnd.engine.passes import PassSpec

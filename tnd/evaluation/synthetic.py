@@ -39,9 +39,8 @@ class _Planted(Expansion):
         for part in split(box, unit) if self.deviation else ():
             corner = [side.start - side.start % size for side, size in zip(part, unit, strict=True)]
             noise = np.random.default_rng([self.seed, 1, *corner]).standard_normal(unit, self.dtype)
-            values[within(part, box)] += (
-                self.deviation * noise[within(part, tuple(slice(c, None) for c in corner))]
-            )
+            whole_unit = tuple(slice(start, None) for start in corner)
+            values[within(part, box)] += self.deviation * noise[within(part, whole_unit)]
         return np.where(self.observed[box], values, np.nan) if self.observed.fraction else values
 
 

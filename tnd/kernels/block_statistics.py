@@ -40,7 +40,6 @@ def block_statistics(block: np.ndarray, raw: np.ndarray, box: Box, allows_missin
     finite = ~np.isinf(raw) if allows_missing else np.isfinite(raw)
     if not finite.all():
         index = np.unravel_index(np.argmin(finite), raw.shape)
-        raise BadCellError(
-            tuple(int(side.start + i) for side, i in zip(box, index, strict=True)), raw[index].item()
-        )
+        cell = tuple(int(side.start + i) for side, i in zip(box, index, strict=True))
+        raise BadCellError(cell, raw[index].item())
     return [np.array(energy), np.array(float(np.abs(block).max()))]

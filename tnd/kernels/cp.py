@@ -5,6 +5,7 @@ Here a factor has one row for each component, so that several starts stack into 
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -76,10 +77,7 @@ def row_gram(factor: np.ndarray) -> np.ndarray:
 
 def normal_matrix(grams: Sequence[np.ndarray], mode: int) -> np.ndarray:
     """The elementwise product of the other modes' Gram matrices."""
-    product, *rest = (gram for other, gram in enumerate(grams) if other != mode)
-    for gram in rest:
-        product = product * gram
-    return product
+    return reduce(np.multiply, (gram for other, gram in enumerate(grams) if other != mode))
 
 
 def unit_rows(factors: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:

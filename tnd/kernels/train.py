@@ -32,10 +32,8 @@ def rounded(
     cores, lost = list(cores), 0.0
     for mode in range(len(cores) - 1, 0, -1):
         basis, triangle = np.linalg.qr(cores[mode].reshape(len(cores[mode]), -1).T)
-        cores[mode], cores[mode - 1] = (
-            basis.T.reshape(-1, *cores[mode].shape[1:]),
-            cores[mode - 1] @ triangle.T,
-        )
+        cores[mode] = basis.T.reshape(-1, *cores[mode].shape[1:])
+        cores[mode - 1] = cores[mode - 1] @ triangle.T
     for mode in range(len(cores) - 1):
         matrix = cores[mode].reshape(-1, cores[mode].shape[2])
         vectors, energies = left_singular(matrix, ranks[mode] if ranks else None)

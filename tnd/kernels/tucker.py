@@ -56,9 +56,8 @@ def project_all_but_one(tensor: np.ndarray, bases: Factors) -> dict[int, np.ndar
     if len(modes) == 1:
         return {modes[0]: tensor}
     first, second = without(bases, *modes[1::2]), without(bases, *modes[::2])
-    return project_all_but_one(project(tensor, first), second) | project_all_but_one(
-        project(tensor, second), first
-    )
+    found = project_all_but_one(project(tensor, first), second)
+    return found | project_all_but_one(project(tensor, second), first)
 
 
 def to_front(tensor: np.ndarray, modes: Sequence[int]) -> np.ndarray:

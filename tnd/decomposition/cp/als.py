@@ -25,7 +25,7 @@ import numpy as np
 
 from tnd.decomposition.convergence import Momentum, remaining_gain
 from tnd.engine.tensors.source import Source
-from tnd.kernels.boxes import Modes
+from tnd.kernels.boxes import Modes, others
 from tnd.kernels.cp import contract_inside, normal_matrix, row_gram, unit_rows
 from tnd.kernels.least_squares import damped_solve, hals
 
@@ -35,10 +35,6 @@ Starts = list[np.ndarray]
 _CATCH_UP = 100
 # The restraint takes weaker components to have about this w, so that it cannot crush them.
 _LEAST_SHARE = 0.01
-
-
-def stacked(factor: np.ndarray) -> np.ndarray:
-    return factor.reshape(-1, factor.shape[-1])
 
 
 def component_energies(factors: Starts) -> np.ndarray:
@@ -148,12 +144,11 @@ def _updated(objective: Objective, start: Starts, damping: np.ndarray) -> list[n
     constraints, bases = objective.constraints, objective.bases
 
     def projected(mode: int) -> np.ndarray:
-        return stacked(factors[mode]) @ bases[mode] if mode in bases else stacked(factors[mode])
+        stacked = factors[mode].reshape(-1, factors[mode].shape[-1])
+        return stacked @ bases[mode] if mode in bases else stacked
 
     for window in objective.windows:
-        contracted = objective.contract(
-            window, [projected(mode) for mode in range(len(factors)) if mode not in window]
-        )
+        contracted = objective.contract(window, [projected(m) for m in others(len(factors), window)])
         for position, mode in enumerate(window):
             mttkrp = contract_inside(contracted, [projected(m) for m in window], position)
             mttkrp = (mttkrp @ bases[mode].T if mode in bases else mttkrp).reshape(factors[mode].shape)
@@ -212,6 +207,5 @@ def alternate(
     surcharge = objective.constraints.surcharge(final)
     final_errors = (final_errors - objective.outside * surcharge) / (1 + surcharge)
     best[-1] = float(final_errors[order[0]])
-    return CpFit(
-        [factor[order] for factor in final], best, bool(converged[order[0]]), final_errors[order].tolist()
-    )
+    ranked = [factor[order] for factor in final]
+    return CpFit(ranked, best, bool(converged[order[0]]), final_errors[order].tolist())

@@ -6,7 +6,6 @@ full problem. Factors here have shape (rank, size), or (starts, rank, size).
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -35,14 +34,11 @@ def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndar
     ]
 
 
-def _updates(
-    factors: list[np.ndarray],
-    mttkrps: list[np.ndarray],
-    constraints: Constraints,
-    damping: np.ndarray,
-    error: float,
-) -> tuple[list[np.ndarray], list[float]]:
-    """For each mode on its own, the next full-size factor and what it gains, with any penalty."""
+def _improved(
+    factors: list[np.ndarray], mttkrps: list[np.ndarray], constraints: Constraints, error: float
+) -> tuple[list[np.ndarray], float, float]:
+    """The factors after the best full-size update of one mode, their error, and all modes' gains in sum."""
+    damping = constraints.damping(factors, error)
     grams = [row_gram(factor) for factor in factors]
     updates, gains = [], []
     for mode, (factor, mttkrp) in enumerate(zip(factors, mttkrps, strict=True)):
@@ -50,16 +46,17 @@ def _updates(
         updates.append(constraints.update(mode, normal, mttkrp, factor))
         step = updates[-1] - factor
         gains.append(float(np.vdot(step, 2 * (mttkrp - normal @ factor) - normal @ step).real))
-        if gains[-1] > 2 * error:  # only rounding, blown up by components that duplicate each other
+        if gains[-1] > 2 * abs(error):  # only rounding, blown up by components that duplicate each other
             updates[-1], gains[-1] = factor, 0.0
-    return updates, gains
+    best = int(np.argmax(gains))
+    improved = [*factors[:best], updates[best], *factors[best + 1 :]]
+    shrinkage = damping @ (component_energies(factors) - component_energies(improved))
+    return improved, error - gains[best] + float(shrinkage), sum(gains)
 
 
-def _uncertainty(
-    compressed: Compression, factors: list[np.ndarray], update: np.ndarray, mode: int, outside: float
-) -> float:
+def _uncertainty(compressed: Compression, factors: list[np.ndarray], outside: float) -> float:
     """A bound on the model's overlap with the data beyond two or more bases, which no pass has seen."""
-    weights, units = unit_rows([*factors[:mode], update, *factors[mode + 1 :]])
+    weights, units = unit_rows(factors)
     beyond = np.array([np.linalg.norm(compressed.beyond(m, unit.T), axis=0) for m, unit in enumerate(units)])
     pairs = np.prod(1 + beyond, axis=0) - 1 - beyond.sum(axis=0)
     return 2 * float(np.sqrt(max(outside, 0)) * (weights @ pairs))
@@ -96,9 +93,8 @@ def cp_rounds(
             fit = search(core, small, rng)
         else:
             fit = alternate(core.objective, small, CORE_SWEEPS, SPAN, momentum=True)
-        starts = core.full(
-            [factor[: _FINALISTS if len(errors) < _RACING_ROUNDS else 1] for factor in fit.factors]
-        )
+        finalists = _FINALISTS if len(errors) < _RACING_ROUNDS else 1
+        starts = core.full([factor[:finalists] for factor in fit.factors])
         factors = [factor[0] for factor in starts]
         mttkrps = _mttkrps(compressed, factors)
         # A non-negative factor may have left its basis, where the core saw no data.
@@ -107,32 +103,16 @@ def cp_rounds(
             for m in constraints.nonnegative
         )
         outside = compressed.outside(fit.errors[-1] - unseen)
-        error = outside + fit.errors[-1] - unseen
-        damping = constraints.damping(factors, error)
-        updates, gains = _updates(factors, mttkrps, constraints, damping, abs(error))
-        best = int(np.argmax(gains))
-        improved = [*factors[:best], updates[best], *factors[best + 1 :]]
-        shrinkage = damping @ (component_energies(factors) - component_energies(improved))
-        errors.append(error - gains[best] + float(shrinkage))
+        improved, error, gain = _improved(factors, mttkrps, constraints, outside + fit.errors[-1] - unseen)
+        errors.append(error)
         report_error(source, errors[-1])
         is_level = len(errors) > 1 and abs(errors[-2] - errors[-1]) <= negligible(source, errors[-1], 5 * tol)
-        converged = (fit.converged or is_level) and sum(gains) <= negligible(source, errors[-1], tol / 4)
-        uncertainty = (
-            _uncertainty(compressed, factors, updates[best], best, outside)
-            if constraints.nonnegative
-            else 0.0
-        )
-        yield replace(
-            fit,
-            factors=[factor[None] for factor in improved],
-            errors=list(errors),
-            converged=converged,
-            uncertainty=uncertainty,
-        )
+        converged = (fit.converged or is_level) and gain <= negligible(source, errors[-1], tol / 4)
+        uncertainty = _uncertainty(compressed, improved, outside) if constraints.nonnegative else 0.0
+        yield CpFit([f[None] for f in improved], list(errors), converged, fit.final_errors, uncertainty)
         source.promote_if_close(errors[-1])
-        widths = (
-            widths if len(errors) == 1 and not constraints.nonnegative else compression.wide(source, ranks)
-        )
+        if len(errors) > 1 or constraints.nonnegative:
+            widths = compression.wide(source, ranks)
         wanted = zip(unit_rows(mttkrps)[1], unit_rows(factors)[1], strict=True)
         # The first bases are rough, so the start that won in them gets no room of its own, and new rivals.
         searches_anew = searching and len(errors) == 1

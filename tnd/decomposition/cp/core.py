@@ -44,9 +44,7 @@ class Core:
 
     def reduced(self, starts: Starts) -> Starts:
         free = self.bases.keys() - self.constraints.nonnegative
-        return [
-            factor @ self.bases[mode].conj() if mode in free else factor for mode, factor in enumerate(starts)
-        ]
+        return [f @ self.bases[mode].conj() if mode in free else f for mode, f in enumerate(starts)]
 
     def full(self, starts: Starts) -> Starts:
         free = self.bases.keys() - self.constraints.nonnegative
@@ -54,6 +52,13 @@ class Core:
 
     def sized(self, starts: Starts) -> Starts:
         return self.constraints.sized(starts, squared_norm(self.tensor))
+
+    def with_singular_start(self, starts: Starts) -> Starts:
+        counts = {mode: min(starts[0].shape[1], size) for mode, size in enumerate(self.tensor.shape)}
+        vectors = singular_bases(self.tensor, counts)
+        nonnegative = self.constraints.nonnegative
+        at_full_size = {mode: self.bases[mode] @ vectors[mode] for mode in nonnegative & self.bases.keys()}
+        return led_by(starts, vectors | at_full_size, nonnegative)
 
     @cached_property
     def objective(self) -> Objective:
@@ -104,18 +109,10 @@ def led_by(starts: Starts, vectors: Factors, nonnegative: frozenset[int]) -> Sta
     return starts
 
 
-def with_singular_start(starts: Starts, core: Core) -> Starts:
-    counts = {mode: min(starts[0].shape[1], size) for mode, size in enumerate(core.tensor.shape)}
-    vectors = singular_bases(core.tensor, counts)
-    nonnegative = core.constraints.nonnegative
-    at_full_size = {mode: core.bases[mode] @ vectors[mode] for mode in nonnegative & core.bases.keys()}
-    return led_by(starts, vectors | at_full_size, nonnegative)
-
-
 def opening_starts(starts: Starts, core: Core, init: str) -> Starts:
     """Full-size starts, as a first search in the core takes them."""
     small = core.reduced(starts)
-    return core.sized(with_singular_start(small, core) if init == "svd" else small)
+    return core.sized(core.with_singular_start(small) if init == "svd" else small)
 
 
 def random_starts(

@@ -9,15 +9,7 @@ import numpy as np
 from tnd.decomposition.convergence import first_converged
 from tnd.decomposition.cp.als import Constraints, CpFit, Starts
 from tnd.decomposition.cp.compressed import cp_rounds
-from tnd.decomposition.cp.core import (
-    Core,
-    led_by,
-    most_cancelling,
-    opening_starts,
-    random_starts,
-    search,
-    with_singular_start,
-)
+from tnd.decomposition.cp.core import Core, led_by, most_cancelling, opening_starts, random_starts, search
 from tnd.decomposition.cp.sweeps import cp_sweeps, window_spec
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
@@ -31,7 +23,7 @@ from tnd.decomposition.tucker.sweeps import window_choices
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
-from tnd.kernels.boxes import Modes, Shape, cells
+from tnd.kernels.boxes import Modes, Shape, cells, others
 from tnd.kernels.canonical import cp_form
 from tnd.kernels.cp import unit_rows
 from tnd.kernels.linalg import double, squared_norm
@@ -102,9 +94,8 @@ class CpProblem(Problem):
     def _routes(self, source: Source) -> Iterator[Route]:
         options, modes = self.options, tuple(range(source.order))
         components = self.starts * options.rank
-        held = PassSpec(
-            held=_FACTOR_COPIES * 8 * components * (sum(source.shape) + source.order * options.rank)
-        )
+        numbers = components * (sum(source.shape) + source.order * options.rank)
+        held = PassSpec(held=_FACTOR_COPIES * 8 * numbers)
         narrow = compression.narrow(source, dict.fromkeys(modes, options.rank))
         if options.method == "auto" and compression.is_cheap(source, narrow):
             spec = PassSpec.join([compression.spec(source.order, narrow), held])
@@ -184,19 +175,16 @@ class CpProblem(Problem):
                 starts = self._searched_starts(source, bases, starts, rng)
         else:
             if self.init == "svd" and source.is_small:
-                starts = with_singular_start(starts, Core(source, source.dense(), {}, 0, constraints, 0))
+                starts = Core(source, source.dense(), {}, 0, constraints, 0).with_singular_start(starts)
             if self.nonnegative or self.penalised:
                 starts = constraints.sized(starts, source.energy)
-        momentum = options.method == "auto"
-        result = cp_sweeps(source, starts, windows, constraints, options.sweeps, span, options.tol, momentum)
-        return self.canonical(source, result)
+        return self.canonical(source, cp_sweeps(starts, windows, constraints, span, options))
 
     def canonical(self, source: Source, result: CpFit, start: int = 0) -> Solution:
         """Unit columns in falling order of weight, with signs fixed."""
         fitted = [factor[start] for factor in result.factors]
-        signed = sorted(
-            set(range(source.order)) - self.nonnegative, key=lambda mode: (-self.labels.shape[mode], mode)
-        )
+        unbounded = others(source.order, self.nonnegative)
+        signed = sorted(unbounded, key=lambda mode: (-self.labels.shape[mode], mode))
         weights, factors = cp_form(np.ones(len(fitted[0])), [factor.T for factor in fitted], signed)
         return Solution(
             cp_parts(weights, factors),

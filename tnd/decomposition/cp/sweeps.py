@@ -8,10 +8,10 @@ import numpy as np
 from tnd.decomposition.convergence import negligible, report_error
 from tnd.decomposition.cp.als import Constraints, CpFit, Objective, Starts, alternate
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
-from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Aligned, Modes, others
 from tnd.kernels.cp import contract_outside
 from tnd.kernels.linalg import double
+from tnd.options.decomposition import CpOptions
 
 
 def window_spec(components: int, window: Modes) -> PassSpec:
@@ -23,15 +23,9 @@ def _kernel(window: Modes, block: np.ndarray, *factors: np.ndarray) -> Sums:
 
 
 def cp_sweeps(
-    source: Source,
-    starts: Starts,
-    windows: Sequence[Modes],
-    constraints: Constraints,
-    max_sweeps: int,
-    span: int,
-    tol: float,
-    momentum: bool,
+    starts: Starts, windows: Sequence[Modes], constraints: Constraints, span: int, options: CpOptions
 ) -> CpFit:
+    source = constraints.source
     sweeps = 0
 
     def contract(window: Modes, factors: list[np.ndarray]) -> np.ndarray:
@@ -48,12 +42,12 @@ def cp_sweeps(
         sweeps += 1
         found = np.maximum(source.energy - explained, 0)
         report_error(source, found.min())
-        if sweeps < max_sweeps:
+        if sweeps < options.sweeps:
             source.promote_if_close(found.min())
         return found
 
     def enough(found: np.ndarray) -> np.ndarray:
-        return negligible(source, found, tol) + source.floor * tol
+        return negligible(source, found, options.tol) + source.floor * options.tol
 
     objective = Objective(contract, windows, errors, enough, constraints, {}, condensed=source.condensed)
-    return alternate(objective, starts, max_sweeps, span, momentum)
+    return alternate(objective, starts, options.sweeps, span, momentum=options.method == "auto")

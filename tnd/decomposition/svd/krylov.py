@@ -23,7 +23,6 @@ from tnd.kernels.linalg import (
     left_singular,
     orthonormal,
     rank_within,
-    squared_norm,
     thin_svd,
     whitening,
     widen,
@@ -114,11 +113,9 @@ def from_the_short_side(
     (coefficients,) = source.run(flipped.coefficients(found.vectors))
     vectors, values, _ = thin_svd(double(coefficients).reshape(unfolding.height, -1))
     gained = float(np.sum(values**2) - found.energies.sum())
-    outside = (
-        max(goal.spent, found.outside - gained)
-        if found.outside > goal.spent + source.floor
-        else found.outside
-    )
+    outside = found.outside
+    if outside > goal.spent + source.floor:
+        outside = max(goal.spent, outside - gained)
     return replace(found, vectors=vectors, energies=values**2, outside=outside)
 
 
@@ -177,7 +174,8 @@ class _Search:
         self.basis = np.hstack([self.basis, self.block])
         self.images = np.hstack([self.images, image])
         to_basis = whitening(self.inner, 100 * eps(self.source.dtype))
-        vectors, energies = left_singular(self.images @ _nonempty(to_basis))
+        whitened = self.images @ (to_basis if to_basis.size else np.zeros((len(to_basis), 1)))
+        vectors, energies = left_singular(whitened)
         width = self.block.shape[1]
         complete = self.basis.shape[1] >= self.unfolding.largest_rank
         outside = self._outside(energies, complete)
@@ -193,9 +191,8 @@ class _Search:
         converged = self._is_small(shortfall * rate, energies)
         if converged or len(self.errors) >= self.options.rounds:
             reason = "converged" if converged else "max_iter"
-            self.found = Subspace(
-                vectors, energies, rank, self.goal.spent + outside, reason, self.errors[:-1]
-            )
+            outside += self.goal.spent
+            self.found = Subspace(vectors, energies, rank, outside, reason, self.errors[:-1])
             usable = self.goal.both_sides and self.basis.shape[1] == width == to_basis.shape[1] >= rank
             if usable and self.errors[-1] > self.source.floor and self._is_small(shortfall, energies):
                 self.found.right_vectors = self._right_vectors(products, to_basis, vectors[:, :rank])
@@ -208,9 +205,8 @@ class _Search:
         else:
             if not resolved:
                 self.source.promote()
-            self._restart(
-                vectors, self.unfolding.largest_rank if self.unfolding.largest_rank < 2 * width else width
-            )
+            most = self.unfolding.largest_rank
+            self._restart(vectors, most if most < 2 * width else width)
 
     def _right_vectors(
         self, products: Products, to_basis: np.ndarray, vectors: np.ndarray
@@ -260,18 +256,7 @@ class _Search:
         tol, values = self.options.tol, energies[: len(shortfall)]
         if self.goal.rank is None and not self.goal.values:
             return bool(shortfall.sum() <= _SHORTFALL_WITHIN_BOUND * self.allowed)
-        if self.goal.values and np.any(
-            shortfall > min(10 * tol, 1e-3) * values + negligible(self.source, 0, tol)
-        ):
+        tolerated = min(10 * tol, 1e-3) * values + negligible(self.source, 0, tol)
+        if self.goal.values and np.any(shortfall > tolerated):
             return False
         return bool(shortfall.sum() <= negligible(self.source, self.errors[-1], tol))
-
-
-def _nonempty(columns: np.ndarray) -> np.ndarray:
-    return columns if columns.size else np.zeros((len(columns), 1))
-
-
-def error_after_projection(source: Source, projected: np.ndarray, estimate: float) -> float:
-    """The squared error once the source is replaced by its projection, or `estimate` if that cancels."""
-    lost = source.energy - squared_norm(projected)
-    return max(lost, 0.0) if max(lost, estimate) >= source.floor else estimate

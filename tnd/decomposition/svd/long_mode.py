@@ -30,13 +30,10 @@ def long_mode_routes(problem: Problem, source: Source, routes: Routes) -> Iterat
     if length < _LONG or height > _MOST_CELLS or not problem.can_shorten(height):
         yield from routes(source)
         return
-    inner = next(routes(source))
-    shortened = Route(
-        f"{inner.name}, long mode folded away",
-        partial(gram_specs, source, unfolding, height),
-        1 + gram_passes(source, unfolding, height),
-        partial(_solve, source, unfolding, routes),
-    )
+    name = f"{next(routes(source)).name}, long mode folded away"
+    specs = partial(gram_specs, source, unfolding, height)
+    passes = 1 + gram_passes(source, unfolding, height)
+    shortened = Route(name, specs, passes, partial(_solve, source, unfolding, routes))
     yield from [shortened, *routes(source)] if height <= _QUICK_CELLS else [*routes(source), shortened]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tnd.decomposition.convergence import error_after_projection
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution
-from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, leading_subspaces
 from tnd.decomposition.svd.unfolding import Unfolding, apply_gram, gram_passes, gram_specs
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.source import Source
@@ -40,11 +41,9 @@ class SvdProblem(Problem):
         self.unfolding = Unfolding(labels.shape, self.rows if height < length else columns)
 
     def centred(self) -> tuple[str | int, ...]:
-        return (
-            tuple(self.labels.dims[mode] for mode in self.rows)
-            if self.options.center is True
-            else super().centred()
-        )
+        if self.options.center is True:
+            return tuple(self.labels.dims[mode] for mode in self.rows)
+        return super().centred()
 
     def factor_modes(self) -> list[Modes]:
         return [self.rows, others(len(self.labels.dims), self.rows)]
@@ -67,12 +66,8 @@ class SvdProblem(Problem):
             last = self.unfolding.right_spec(goal.rank or TYPICAL_RANK)
             return [*gram_specs(source, self.unfolding, width), *([last] if source.fits(last) else [])]
 
-        yield Route(
-            "krylov",
-            specs,
-            2 + gram_passes(source, self.unfolding, width),
-            partial(self._solve, source, goal),
-        )
+        passes = 2 + gram_passes(source, self.unfolding, width)
+        yield Route("krylov", specs, passes, partial(self._solve, source, goal))
 
     def _solve(self, source: Source, goal: Goal) -> Solution:
         unfolding = self.unfolding

@@ -55,9 +55,6 @@ class Unfolding:
         """Columns as long as A's, with an axis for each row mode."""
         return basis.reshape(*(self.shape[mode] for mode in self.rows), -1)
 
-    def _along_rows(self, basis: np.ndarray) -> Aligned:
-        return Aligned(self.fold(basis), self.rows)
-
     def left_spec(self, width: int) -> PassSpec:
         held = BASIS_COPIES * 8 * self.height * width
         return PassSpec([Total(self.rows, (width,))], held=held, preferred=self.rows)
@@ -67,9 +64,8 @@ class Unfolding:
 
     def both_spec(self, width: int, keep: bool = False) -> PassSpec:
         left, kept = self.left_spec(width), self.right_spec(width).totals if keep else []
-        return PassSpec(
-            [*left.totals, Total((), (width, width)), *kept], (*self.rows, *self.reduced), left.held
-        )
+        totals = [*left.totals, Total((), (width, width)), *kept]
+        return PassSpec(totals, (*self.rows, *self.reduced), left.held)
 
     def sketch(self, width: int, seed: int) -> Pass:
         """A Ω for a random Ω, and the energy of A where that is not the tensor's."""
@@ -79,7 +75,9 @@ class Unfolding:
 
     def coefficients(self, basis: np.ndarray) -> Pass:
         """Z = (Qᴴ A)ᵀ, with a row for each column of A."""
-        return self._pass(_coefficients, self._along_rows(basis), self.right_spec(basis.shape[1]))
+        return self._pass(
+            _coefficients, Aligned(self.fold(basis), self.rows), self.right_spec(basis.shape[1])
+        )
 
     def image(self, coefficients: np.ndarray, region: Box, width: int) -> Pass:
         """A Z̄ over a region, which is A Aᴴ Q."""
@@ -88,16 +86,16 @@ class Unfolding:
 
     def both(self, basis: np.ndarray, keep: bool = False) -> Pass:
         """A Aᴴ Q and Qᴴ A Aᴴ Q, and Z if it is to be kept, from one read of blocks that span the rows."""
-        return self._pass(partial(_both, keep), self._along_rows(basis), self.both_spec(basis.shape[1], keep))
+        operand = Aligned(self.fold(basis), self.rows)
+        return self._pass(partial(_both, keep), operand, self.both_spec(basis.shape[1], keep))
 
     def both_by_strips(self, basis: np.ndarray, keep: bool = False) -> Pass:
         """The same from two reads of each strip of columns, so that Z need not travel between them."""
         first = self.coefficients(basis)
         spec = replace(self.both_spec(basis.shape[1], keep), spanning=(), interim=first.spec.totals[0])
         kernel = partial(_after_coefficients, keep, self.rows, tuple(self.reduced))
-        return Pass(
-            kernel, [position(len(self.shape)), *first.operands], spec, partial(_anywhere, first.kernel)
-        )
+        operands = [position(len(self.shape)), *first.operands]
+        return Pass(kernel, operands, spec, partial(_anywhere, first.kernel))
 
 
 @dataclass(frozen=True)
@@ -123,21 +121,15 @@ def _matrix(rows: Modes, reduced: Modes, block: np.ndarray, bases: Sequence[np.n
 
 
 def _on_matrix(
-    kernel: Callable[..., Sums],
-    rows: Modes,
-    reduced: Modes,
-    block: np.ndarray,
-    operand: object,
-    *bases: np.ndarray,
+    kernel: Callable[..., Sums], rows: Modes, reduced: Modes, block: np.ndarray, *operands: np.ndarray
 ) -> Sums:
+    operand, *bases = operands
     return kernel(_matrix(rows, reduced, block, bases), operand)
 
 
 def _sketch(measure: bool, matrix: np.ndarray, random: np.ndarray) -> Sums:
-    return [
-        matrix @ random.astype(matrix.dtype, copy=False),
-        np.array(squared_norm(matrix) if measure else 0.0),
-    ]
+    energy = squared_norm(matrix) if measure else 0.0
+    return [matrix @ random.astype(matrix.dtype, copy=False), np.array(energy)]
 
 
 def _coefficients(matrix: np.ndarray, basis: np.ndarray) -> Sums:
@@ -166,12 +158,9 @@ def _after_coefficients(
 ) -> Sums:
     _, *bases, coefficients = operands
     matrix = _matrix(rows, reduced, block, bases)
+    coefficients = coefficients.reshape(matrix.shape[1], -1)
     is_first = not any(side.start for side in pick(box, (*rows, *reduced)))
-    once = (
-        _of_coefficients(keep, coefficients.reshape(matrix.shape[1], -1))
-        if is_first
-        else [NOTHING] * (1 + keep)
-    )
+    once = _of_coefficients(keep, coefficients) if is_first else [NOTHING] * (1 + keep)
     return [*_image(matrix, coefficients), *once]
 
 
@@ -190,32 +179,20 @@ def gram_passes(source: Source, unfolding: Unfolding, width: int) -> int:
 
 def apply_gram(source: Source, jobs: Jobs, keep: bool = False) -> list[Products]:
     """The products for each unfolding and basis, in as few reads as memory allows."""
-    return (
-        _in_one_read(source, jobs, keep)
-        or _by_strips(source, jobs, keep)
-        or _in_two_passes(source, jobs, keep)
-    )
-
-
-def _in_one_read(source: Source, jobs: Jobs, keep: bool) -> list[Products] | None:
-    """Where blocks can span the rows."""
+    # In one read, where blocks can span the rows.
     for keeping in dict.fromkeys([keep, False]):
         fused = Pass.join([unfolding.both(basis, keeping) for unfolding, basis in jobs])
         if source.can_span(fused.spec):
             groups = partition(len(fused.spec.totals) // len(jobs), source.run(fused))
             return [Products(_as_matrix(image), *rest) for image, *rest in groups]
-    return None
-
-
-def _by_strips(source: Source, jobs: Jobs, keep: bool) -> list[Products] | None:
-    """For one unfolding, where tasks can read their strips twice."""
+    # For one unfolding, where tasks can read their strips twice.
     (unfolding, basis), *more = jobs
     for keeping in () if more else dict.fromkeys([keep, False]):
         work = unfolding.both_by_strips(basis, keeping)
         if source.can_reread(work.spec):
             image, *rest = source.run(work)
             return [Products(_as_matrix(image), *rest)]
-    return None
+    return _in_two_passes(source, jobs, keep)
 
 
 def _in_two_passes(source: Source, jobs: Jobs, keep: bool) -> list[Products]:

@@ -23,7 +23,7 @@ from tnd.decomposition.tucker.sweeps import hooi_fits, is_level, random_factors,
 from tnd.engine.tensors.source import Source
 from tnd.kernels.linalg import adjoint, left_singular, orthonormal, rank_within, squared_norm, unfold, widen
 from tnd.kernels.tucker import Factors, expand, project, singular_bases, trimmed_bases, without
-from tnd.options.decomposition import DecompositionOptions
+from tnd.options.decomposition import TuckerOptions
 
 _CORE_SWEEPS = 200
 # In so many rounds the bases change enough for a new start to end elsewhere.
@@ -64,11 +64,7 @@ def _start(core: np.ndarray, ranks: Ranks, allowed: Callable[[], float], outside
 
 
 def dense_hooi(
-    source: Source,
-    ranks: Ranks,
-    allowed: Callable[[], float],
-    start: Factors | None,
-    options: DecompositionOptions,
+    source: Source, ranks: Ranks, allowed: Callable[[], float], start: Factors | None, options: TuckerOptions
 ) -> Tucker:
     """For a small tensor, which is its own core."""
     tensor, errors = source.dense(), []
@@ -106,29 +102,9 @@ def _updates(compressed: Compression, fit: _CoreFit) -> dict[int, _CoreFit]:
         matrix = unfold(projection, (mode,))
         new, _ = left_singular(matrix, old.shape[1])
         before, after = (squared_norm(matrix - basis @ (adjoint(basis) @ matrix)) for basis in (old, new))
-        updates[mode] = _CoreFit(
-            project(projection, {mode: new}), {**factors, mode: new}, after - before, fit.converged
-        )
+        core = project(projection, {mode: new})
+        updates[mode] = _CoreFit(core, {**factors, mode: new}, after - before, fit.converged)
     return updates
-
-
-def _first_bases(
-    source: Source,
-    ranks: Ranks,
-    allowed: Callable[[], float],
-    start: Factors | None,
-    sketch: Compression | None,
-    rng: np.random.Generator,
-) -> dict[int, np.ndarray]:
-    sizes = planned(source.shape, ranks)
-    if start is not None:
-        return {
-            mode: widen(start[mode], width, rng) for mode, width in compression.wide(source, sizes).items()
-        }
-    sketch = sketch or Compression.sketch(source, compression.narrow(source, sizes), rng)
-    if None not in ranks.values():
-        return sketch.first_bases(sizes, rng)
-    return _leading_bases(sketch, _ranks_for(sketch, allowed()))
 
 
 def _leading_bases(compressed: Compression, ranks: Mapping[int, int]) -> dict[int, np.ndarray]:
@@ -140,17 +116,12 @@ def _best_fit(compressed: Compression, outside: float, starts: list[Factors], to
     """Among starts that tie, the first, so that rounding does not choose."""
     fits = [_fit_core(compressed.source, compressed.core, outside, start, tol) for start in starts]
     least = min(fit.error for fit in fits)
-    return next(
-        fit for fit in fits if fit.error <= least + negligible(compressed.source, outside + least, tol)
-    )
+    tied = least + negligible(compressed.source, outside + least, tol)
+    return next(fit for fit in fits if fit.error <= tied)
 
 
 def hooi_rounds(
-    source: Source,
-    ranks: Ranks,
-    allowed: Callable[[], float],
-    start: Factors | None,
-    options: DecompositionOptions,
+    source: Source, ranks: Ranks, allowed: Callable[[], float], start: Factors | None, options: TuckerOptions
 ) -> Iterator[Tucker]:
     """The fit after each pass."""
     rng = np.random.default_rng(options.seed)
@@ -163,7 +134,15 @@ def hooi_rounds(
         if sweeps.finds_clean_gaps():
             yield from sweeps.rounds(options.tol)
         start = {mode: factor[:, : sizes[mode]] for mode, factor in sweeps.bases.items()}
-    compressed = Compression.take(source, _first_bases(source, ranks, allowed, start, sketch, rng))
+    if start is not None:
+        bases = {m: widen(start[m], width, rng) for m, width in compression.wide(source, sizes).items()}
+    else:
+        sketch = sketch or Compression.sketch(source, compression.narrow(source, sizes), rng)
+        if by_error:
+            bases = _leading_bases(sketch, _ranks_for(sketch, allowed()))
+        else:
+            bases = sketch.first_bases(sizes, rng)
+    compressed = Compression.take(source, bases)
     if sketched and (bases := starting_bases(source, sizes, compressed, options)) is not compressed.bases:
         start = {mode: bases[mode][:, : sizes[mode]] for mode in ranks}
         widths = compression.wide(source, sizes)
@@ -196,9 +175,8 @@ def hooi_rounds(
         gain = -sum(update.error for update in updates.values())
         found = {mode: factor.shape[1] for mode, factor in fit.factors.items()}
         if by_error:
-            converged = gain <= _GAIN_WITHIN_BOUND * allowed() and all(
-                found[mode] < widths[mode] for mode in truncated
-            )
+            has_spare = all(found[mode] < widths[mode] for mode in truncated)
+            converged = gain <= _GAIN_WITHIN_BOUND * allowed() and has_spare
             widths = {mode: max(widths[mode], width) for mode, width in _widths_for(source, found).items()}
         else:
             converged = fit.converged and gain <= negligible(source, errors[-1], options.tol / 4)
@@ -206,7 +184,6 @@ def hooi_rounds(
         yield Tucker(best.core, best.factors, list(errors), "converged" if converged else "max_iter")
         source.promote_if_close(errors[-1])
         start = {mode: bases[mode] @ fit.factors[mode] for mode in ranks}
-        bases = {
-            m: compressed.next_basis(m, [updates[m].factors[m], start[m]], widths[m], rng) for m in ranks
-        }
+        blocks = {mode: [updates[mode].factors[mode], start[mode]] for mode in ranks}
+        bases = {mode: compressed.next_basis(mode, blocks[mode], widths[mode], rng) for mode in ranks}
         compressed = Compression.take(source, bases)

@@ -11,15 +11,15 @@ from functools import partial
 
 import numpy as np
 
-from tnd.decomposition.convergence import worst
-from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, error_after_projection, leading_subspaces
+from tnd.decomposition.convergence import error_after_projection, worst
+from tnd.decomposition.svd.krylov import TYPICAL_RANK, Goal, leading_subspaces
 from tnd.decomposition.svd.unfolding import Unfolding, gram_specs
 from tnd.engine.passes import Pass, PassSpec, Total
 from tnd.engine.tensors.source import Source
 from tnd.kernels.boxes import Aligned, Shape, others
 from tnd.kernels.linalg import double
 from tnd.kernels.tucker import Factors, from_front, project, projection_kernel
-from tnd.options.decomposition import DecompositionOptions
+from tnd.options.decomposition import TuckerOptions
 
 #: For each compressed mode, in the order of visiting, its rank; None where an error bound chooses it.
 Ranks = Mapping[int, int | None]
@@ -77,9 +77,7 @@ def specs(source: Source, ranks: Ranks, sequential: bool) -> list[PassSpec]:
     return needed if sequential else [*needed, PassSpec.join(sketches)]
 
 
-def hosvd(
-    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
-) -> Tucker:
+def hosvd(source: Source, ranks: Ranks, allowed: Callable[[], float], options: TuckerOptions) -> Tucker:
     jobs = [
         (Unfolding(source.shape, (mode,)), Goal(rank, allowed, 1 / len(ranks), values=True))
         for mode, rank in ranks.items()
@@ -91,9 +89,7 @@ def hosvd(
     return Tucker(core, factors, [error], worst([each.stop_reason for each in found]))
 
 
-def sthosvd(
-    source: Source, ranks: Ranks, allowed: Callable[[], float], options: DecompositionOptions
-) -> Tucker:
+def sthosvd(source: Source, ranks: Ranks, allowed: Callable[[], float], options: TuckerOptions) -> Tucker:
     """The truncated tensor is kept as soon as it fits in memory; until then, each pass truncates anew."""
     factors: dict[int, np.ndarray] = {}
     pending: dict[int, np.ndarray] = {}
@@ -102,9 +98,8 @@ def sthosvd(
     errors, reasons = [], []
     for number, (mode, rank) in enumerate(ranks.items()):
         goal = Goal(rank, allowed, 1 / (len(ranks) - number), estimate)
-        (found,) = leading_subspaces(
-            source, [(Unfolding(source.shape, (mode,), dict(pending)), goal)], options
-        )
+        unfolding = Unfolding(source.shape, (mode,), dict(pending))
+        (found,) = leading_subspaces(source, [(unfolding, goal)], options)
         factors[mode] = pending[mode] = found.basis
         estimate = found.error
         spec = projection_spec(source.order, {key: basis.shape[1] for key, basis in pending.items()})

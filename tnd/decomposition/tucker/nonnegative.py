@@ -72,16 +72,12 @@ def fit_nonnegative(data: Tucker, start: Parts, enough: Callable[[float], float]
         errors.append(error := float(fit.error))
         converged = len(errors) > 2 * _SPAN and min(error, remaining_gain(errors, _SPAN)) < enough(error)
     core, *arrays = fit.arrays
-    core, factors = _normalised(core, dict(zip(factors, arrays, strict=True)))
-    return Tucker(core, factors, [data.errors[-1] + errors[-1]], "converged" if converged else "max_iter")
-
-
-def _normalised(core: np.ndarray, factors: dict[int, np.ndarray]) -> Parts:
-    """Unit columns, in falling order of their slices of the core."""
-    units = {mode: unit_rows([factor.T]) for mode, factor in factors.items()}
+    # Unit columns, in falling order of their slices of the core.
+    units = {mode: unit_rows([factor.T]) for mode, factor in zip(factors, arrays, strict=True)}
     core = expand(core, {mode: np.diag(lengths) for mode, (lengths, _) in units.items()})
+    ordered = {}
     for mode, (_, (rows,)) in units.items():
         order = np.argsort(-np.linalg.norm(unfold(core, (mode,)), axis=1), kind="stable")
         core = core.take(order, mode)
-        factors[mode] = rows[order].T
-    return core, factors
+        ordered[mode] = rows[order].T
+    return Tucker(core, ordered, [data.errors[-1] + errors[-1]], "converged" if converged else "max_iter")

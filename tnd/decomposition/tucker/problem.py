@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -40,9 +39,8 @@ def _checked_ranks(labels: Labels, options: TuckerOptions) -> dict[int, int | No
         raise InputError("name at least one dim to compress")
     order = sorted(ranks) if options.mode_order is None else labels.modes(options.mode_order, "mode_order")
     if set(order) != set(ranks):
-        raise InputError(
-            f"mode_order must list the compressed dims: {', '.join(labels.dims[m] for m in ranks)}"
-        )
+        names = ", ".join(labels.dims[mode] for mode in ranks)
+        raise InputError(f"mode_order must list the compressed dims: {names}")
     return {mode: ranks[mode] for mode in order}
 
 
@@ -78,13 +76,10 @@ class TuckerProblem(Problem):
 
     def _start(self, source: Source) -> Factors | None:
         if self.given is not None:
-            return dict(
-                zip(sorted(self.ranks), map(orthonormal, in_type_of(source, self.given)), strict=True)
-            )
-        wanted = (
-            isinstance(self.options.init, str) and self.options.init == "random" and self.max_error is None
-        )
-        return self._random(source) if wanted else None
+            factors = map(orthonormal, in_type_of(source, self.given))
+            return dict(zip(sorted(self.ranks), factors, strict=True))
+        is_random = isinstance(self.options.init, str) and self.options.init == "random"
+        return self._random(source) if is_random and self.max_error is None else None
 
     def _random(self, source: Source) -> Factors:
         rng = np.random.default_rng(self.options.seed)
@@ -97,14 +92,10 @@ class TuckerProblem(Problem):
         start = self._start(source)
         narrow = compression.narrow(source, sizes)
 
-        def route(
-            name: str, specs: Callable[[], list[PassSpec]], passes: int, solve: Callable[[], Tucker]
-        ) -> Route:
-            return Route(name, specs, passes, lambda: self._canonical(solve()))
-
         def singular(name: str) -> Route:
             solve = partial(getattr(hosvd, name), source, ranks, allowed, options)
-            return route(name, partial(hosvd.specs, source, ranks, name == "sthosvd"), 4, solve)
+            specs = partial(hosvd.specs, source, ranks, name == "sthosvd")
+            return Route(name, specs, 4, partial(self._canonical, solve))
 
         def hooi() -> Tucker:
             if source.is_small:
@@ -131,24 +122,20 @@ class TuckerProblem(Problem):
             yield singular("sthosvd" if options.method == "sthosvd" else "hosvd")
             return
         if options.method == "hooi" and compression.is_cheap(source, narrow):
-            yield route("hooi", hooi_specs, 3, hooi)
+            yield Route("hooi", hooi_specs, 3, partial(self._canonical, hooi))
         if self.max_error is not None:
             yield singular("sthosvd")
             return
         needs = partial(window_spec, source.order, sizes)
-        for windows in window_choices(
-            tuple(ranks), lambda each: needs(each).nbytes(source.shape, source.dtype)
-        ):
-            solve = partial(first_converged, sweeps(windows), options.sweeps)
-            specs: Callable[[], list[PassSpec]] = partial(list, [needs(window) for window in windows])
-            yield route("hooi-sweeps", specs, len(windows) * min(options.sweeps, 4), solve)
+        for windows in window_choices(tuple(ranks), lambda w: needs(w).nbytes(source.shape, source.dtype)):
+            solve = partial(self._canonical, partial(first_converged, sweeps(windows), options.sweeps))
+            specs = [needs(window) for window in windows]
+            yield Route("hooi-sweeps", partial(list, specs), len(windows) * min(options.sweeps, 4), solve)
 
     def _nonnegative_routes(self, source: Source) -> Iterator[Route]:
         require_real(source)
         sizes, options = hosvd.planned(source.shape, self.ranks), self.options
-        higher = {
-            self.labels.dims[mode]: min(2 * rank + 4, source.shape[mode]) for mode, rank in sizes.items()
-        }
+        higher = {self.labels.dims[m]: min(2 * rank + 4, source.shape[m]) for m, rank in sizes.items()}
         changes = {"rank": higher, "dims": None, "nonnegative": False, "tol": max(options.tol, 1e-3)}
 
         def solve(compress: Route) -> Solution:
@@ -162,20 +149,16 @@ class TuckerProblem(Problem):
                 return negligible(source, data.errors[-1] + error, options.tol) + 1e-14 * source.energy
 
             fit = fit_nonnegative(data, start, enough)
-            return replace(_solution(fit.core, fit.factors, fit), exact=False)
+            return Solution(tucker_parts(fit.core, fit.factors), fit.errors, fit.stop_reason, exact=False)
 
         for compress in TuckerProblem(self.labels, options.model_copy(update=changes))._routes(source):
             yield Route("nonnegative", compress.specs, compress.passes + 1, partial(solve, compress))
 
-    def _canonical(self, fit: Tucker) -> Solution:
+    def _canonical(self, solve: Callable[[], Tucker]) -> Solution:
+        fit = solve()
         # HOSVD's factors are the unfoldings' singular vectors, and stay so.
-        return _solution(
-            *tucker_form(fit.core, fit.factors, self.longest, self.options.method != "hosvd"), fit
-        )
-
-
-def _solution(core: np.ndarray, factors: Factors, fit: Tucker) -> Solution:
-    return Solution(tucker_parts(core, factors), fit.errors, fit.stop_reason)
+        core, factors = tucker_form(fit.core, fit.factors, self.longest, self.options.method != "hosvd")
+        return Solution(tucker_parts(core, factors), fit.errors, fit.stop_reason)
 
 
 METHOD = Method(TuckerProblem)

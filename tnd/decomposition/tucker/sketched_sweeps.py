@@ -6,6 +6,7 @@ before it gained.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Self
 
@@ -89,11 +90,8 @@ class SketchedSweeps:
     def _project(self, window: Modes) -> np.ndarray:
         return project_source(self.source, without(self.bases, *window))
 
-    def _leading(self, matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        return leading_subspace(matrix, count, self.rng)
-
     def _update(self, projected: np.ndarray, widths: Widths) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        return update_window(projected, self.bases, widths, self._leading)
+        return update_window(projected, self.bases, widths, partial(leading_subspace, rng=self.rng))
 
     def _first_visit(self, projected: np.ndarray) -> None:
         widths = {mode: self.widths[mode] for mode in self._unseen.pop(0)}
@@ -108,11 +106,9 @@ class SketchedSweeps:
         while self._unseen:
             self._first_visit(self._project(self._unseen[0]))
         # At a high order a sketch blurs the gaps, which the core then shows.
-        return self.is_clean or all(
-            compression.gap(left_singular(unfold(self.core, (m,)))[1], rank, self.source.shape[m])
-            <= CLEAN_GAP
-            for m, rank in self.ranks.items()
-        )
+        spectra = ((m, left_singular(unfold(self.core, (m,)))[1]) for m in self.ranks)
+        gaps = (compression.gap(energies, self.ranks[m], self.source.shape[m]) for m, energies in spectra)
+        return self.is_clean or all(gap <= CLEAN_GAP for gap in gaps)
 
     def rounds(self, tol: float) -> Iterator[Tucker]:
         """Where the gaps are clean: the fit after the first sweep, and after each further window."""
@@ -129,10 +125,8 @@ class SketchedSweeps:
 
         def has_converged(errors: list[float]) -> bool:
             # The error must be known to the precision that it is judged by.
-            return (
-                len(errors) > 1
-                and errors[-1] > source.floor
-                and abs(errors[-2] - errors[-1]) * self.gap <= negligible(source, errors[-1], tol / 4)
-            )
+            if len(errors) < 2 or errors[-1] <= source.floor:
+                return False
+            return abs(errors[-2] - errors[-1]) * self.gap <= negligible(source, errors[-1], tol / 4)
 
         return streamed_fits(source, cores(), self.bases, has_converged)

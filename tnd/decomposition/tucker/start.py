@@ -44,14 +44,14 @@ def starting_bases(
 def _holds_the_strongest(source: Source, core: np.ndarray, ranks: Widths, ample: Widths, tol: float) -> bool:
     """Whether each mode has a clean gap, a spectrum that falls within ample columns, or nothing to gain."""
     narrow = compression.narrow(source, ranks)
-    vectors, doubtful = {}, []
+    vectors, without_gap = {}, []
     for mode, rank in ranks.items():
         vectors[mode], energies = left_singular(unfold(core, (mode,)), rank)
         width, size = core.shape[mode], source.shape[mode]
         later = energies[min((rank + width) // 2, len(energies) - 1)]
         falls = width >= ample[mode] > narrow[mode] and later <= _FLAT * energies[:rank][-1]
         if not (width == size or falls or compression.gap(energies, rank, size) <= CLEAN_GAP):
-            doubtful.append(mode)
+            without_gap.append(mode)
     kept = project(core, vectors)
     enough = negligible(source, max(source.energy - squared_norm(kept), 0.0), tol)
-    return all(left_singular(unfold(kept, (mode,)))[1][-1] <= enough for mode in doubtful)
+    return all(left_singular(unfold(kept, (mode,)))[1][-1] <= enough for mode in without_gap)

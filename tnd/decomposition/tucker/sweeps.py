@@ -18,14 +18,16 @@ from tnd.kernels.boxes import Modes, Shape
 from tnd.kernels.linalg import double, gaussian, left_singular, orthonormal, squared_norm, unfold
 from tnd.kernels.tucker import Factors, project, without
 
+#: Says from the squared errors so far whether an iteration has converged.
+StopRule = Callable[[list[float]], bool]
+
 
 def window_choices(modes: Modes, size: Callable[[Modes], int]) -> Iterator[list[Modes]]:
     """Ways to cut the modes into runs: in two at first, then with the largest run cut again each time."""
     windows = [modes]
     while any(len(window) > 1 for window in windows):
-        number = max(
-            (n for n, window in enumerate(windows) if len(window) > 1), key=lambda n: size(windows[n])
-        )
+        divisible = (n for n, window in enumerate(windows) if len(window) > 1)
+        number = max(divisible, key=lambda n: size(windows[n]))
         window = windows[number]
         cut = min(range(1, len(window)), key=lambda cut: max(size(window[:cut]), size(window[cut:])))
         windows = [*windows[:number], window[:cut], window[cut:], *windows[number + 1 :]]
@@ -48,9 +50,8 @@ def update_window(
     """
     spectra = {}
     for mode, rank in ranks.items():
-        projection = double(
-            project(projected, {m: factors[m].astype(projected.dtype) for m in ranks if m != mode})
-        )
+        rest = {m: factors[m].astype(projected.dtype) for m in ranks if m != mode}
+        projection = double(project(projected, rest))
         factors[mode], spectra[mode] = leading(unfold(projection, (mode,)), rank)
     return project(projection, {mode: factors[mode]}), spectra
 
@@ -72,10 +73,7 @@ def random_factors(
 
 
 def hooi_fits(
-    cores: Iterable[np.ndarray],
-    factors: Factors,
-    energy: Callable[[], float],
-    has_converged: Callable[[list[float]], bool],
+    cores: Iterable[np.ndarray], factors: Factors, energy: Callable[[], float], has_converged: StopRule
 ) -> Iterator[Tucker]:
     """The fit after each step of an iteration that updates `factors` in place, and gives their cores."""
     errors = []
@@ -90,10 +88,7 @@ def is_level(enough: Callable[[float], float], errors: list[float]) -> bool:
 
 
 def streamed_fits(
-    source: Source,
-    cores: Iterable[np.ndarray],
-    factors: Factors,
-    has_converged: Callable[[list[float]], bool],
+    source: Source, cores: Iterable[np.ndarray], factors: Factors, has_converged: StopRule
 ) -> Iterator[Tucker]:
     """`hooi_fits` for steps that are passes."""
     for fit in hooi_fits(cores, factors, lambda: source.energy, has_converged):

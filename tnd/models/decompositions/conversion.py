@@ -20,10 +20,6 @@ from tnd.storage.arrays.labelled import default_dims
 from tnd.storage.arrays.opened import paths_behind
 
 
-def _cp_parts(weights: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
-    return cp_parts(*cp_form(weights, factors))
-
-
 def _tucker_parts(core: np.ndarray, *factors: np.ndarray) -> list[Aligned]:
     bases = {}
     longest = int(np.argmax([len(factor) for factor in factors]))
@@ -60,7 +56,7 @@ def from_tensorly(value: Any, like: Any = None) -> Any:
     """
     tl = import_tensorly()
     forms: dict[type, tuple[type[Decomposition], Any]] = {
-        tl.cp_tensor.CPTensor: (CpModel, _cp_parts),
+        tl.cp_tensor.CPTensor: (CpModel, lambda weights, *factors: cp_parts(*cp_form(weights, factors))),
         tl.tucker_tensor.TuckerTensor: (TuckerModel, _tucker_parts),
         tl.tt_tensor.TTTensor: (TtModel, _tt_parts),
     }

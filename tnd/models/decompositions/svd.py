@@ -86,7 +86,5 @@ class SvdModel(Truncatable):
 
     def summary(self) -> dict[str, Any]:
         shares = self.explained_variance_ratio.values.tolist()
-        return super().summary() | {
-            "singular_values": self.s.values.tolist(),
-            "explained_variance_ratio": shares,
-        }
+        values = self.s.values.tolist()
+        return super().summary() | {"singular_values": values, "explained_variance_ratio": shares}

@@ -80,9 +80,8 @@ def train_ranks(labels: Labels, rank: Any, limits: Sequence[int] | None = None) 
         raise InputError(f"rank must be one number, or one for each of the {len(shape) - 1} bonds")
     ranks = [1]
     for bond in range(len(shape) - 1):
-        most = min(
-            ranks[-1] * shape[bond], limits[bond] if limits else cells(shape, range(bond + 1, len(shape)))
-        )
+        limit = limits[bond] if limits else cells(shape, range(bond + 1, len(shape)))
+        most = min(ranks[-1] * shape[bond], limit)
         if isinstance(rank, tuple) and rank[bond] > most:
             raise InputError(
                 f"rank {rank[bond]} between {dims[bond]!r} (size {shape[bond]}) and {dims[bond + 1]!r} "

@@ -66,14 +66,12 @@ class TuckerModel(Truncatable):
             small = trimmed_bases(core, list(factors), allowed)
         else:
             named = self.info.options.get("dims")  # a tuple follows these, as it did for the fit
-            limits = {
-                mode: core.shape[mode] for mode in (self.labels.modes(named, "dims") if named else factors)
-            }
+            modes = self.labels.modes(named, "dims") if named else factors
+            limits = {mode: core.shape[mode] for mode in modes}
             if isinstance(rank, tuple) and len(rank) == core.ndim > len(factors):  # as `self.rank` has it
                 rank = tuple(rank[mode] for mode in limits)
-            small = singular_bases(
-                core, limits | tucker_ranks(self.labels, rank, limits, "the model's rank for")
-            )
+            ranks = tucker_ranks(self.labels, rank, limits, "the model's rank for")
+            small = singular_bases(core, limits | ranks)
         kept = project(core, small)
         lost = squared_norm(core - expand(kept, small))
         longest = self.shape.index(max(self.shape))
@@ -94,10 +92,8 @@ class TuckerModel(Truncatable):
 
 def tucker_parts(core: np.ndarray, factors: Factors) -> list[Aligned]:
     whole = others(core.ndim, factors)
-    return [
-        Aligned(to_front(core, whole), whole),
-        *(Aligned(factors[mode], (mode,)) for mode in sorted(factors)),
-    ]
+    parts = [Aligned(factors[mode], (mode,)) for mode in sorted(factors)]
+    return [Aligned(to_front(core, whole), whole), *parts]
 
 
 def tucker_ranks(
