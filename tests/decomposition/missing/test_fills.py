@@ -24,6 +24,7 @@ def hidden_error(fit, x, gone, truth=None, **options):
     """Beside that of the observed mean."""
     partial, truth = np.where(gone, np.nan, x), x if truth is None else truth
     filled = fit(partial, **options).reconstruct().values
+    gone = gone & ~np.isnan(filled)  # an index that was never observed
     return np.linalg.norm((filled - truth)[gone]) / np.linalg.norm((np.nanmean(partial) - truth)[gone])
 
 
@@ -57,6 +58,12 @@ def test_a_cloudy_sea_stays_plausible(public_data, center):
     sea = data.SST.where(data["mask"] == 1)[:, ::2, ::2]
     filled = tnd.svd(sea, 5, center=center).reconstruct().compute()
     assert sea.min() - 1 < filled.min() < filled.max() < sea.max() + 1
+
+
+@pytest.mark.parametrize(("shape", "offset", "share"), [((30, 30, 30), 5, 0.99), ((200, 100), 280, 0.97)])
+def test_a_few_cells_on_an_offset_are_filled_as_well_as_by_their_mean(shape, offset, share):
+    x = planted(shape, 2, 0.05) + offset
+    assert hidden_error(tnd.svd, x, scattered(shape, share, seed=1), rank=2) < 1.02
 
 
 def test_the_mean_is_fitted_with_the_model():

@@ -102,6 +102,8 @@ def test_a_nonnegative_model_gives_nonnegative_least_squares_scores(method):
     design = np.einsum("rab,ja,kb->jkr", core, second, third).reshape(72, 3)
     assert np.linalg.lstsq(design, new.reshape(6, 72).T)[0].min() < 0
     np.testing.assert_allclose(scores, [nnls(design, sample.ravel())[0] for sample in new], atol=1e-8)
+    with pytest.raises(tnd.InputError, match="needs real samples"):
+        model.transform(1j * new)
 
 
 def test_transform_of_the_training_data_gives_the_scores(series):

@@ -121,9 +121,14 @@ class Completer:
             found = self._rounds(problem, training, _Fill(pattern.guess, math.inf, stretch), stretch)
             if self._is_tight(found.model, problem.components):
                 return found
-        filler = Filler(self._preprocessor, self._units)
-        values = filler.fit(problem, training, held_out.rest, pattern.observed)
-        fill = _Fill(values, held_out.error(values), filler=filler)
+        # A prior about zero suits positive factors. On very few cells, one about the mean is safer.
+        level = held_out.rest.adjusted(self._units).mean.astype(training.result_dtype)
+        for levels in ([], [Adjustment("mean", Aligned(level))]):
+            filler = Filler(self._preprocessor, [*self._units, *levels])
+            values = filler.fit(problem, training, held_out.rest, pattern.observed)
+            fill = _Fill(values, held_out.error(values), filler=filler)
+            if fill.held_out_error < held_out.error_of_mean():
+                break
         return self._rounds(problem, training, fill, min(1 / pattern.rate, _SAFE_STRETCH))
 
     def _is_tight(self, model: _Fill, components: int) -> bool:

@@ -77,6 +77,11 @@ class Sample:
         return float(np.mean(squares**2) / (np.mean(squares) ** 2 or 1))
 
     @property
+    def mean(self) -> np.ndarray:
+        seen = self.values[~np.isnan(self.values)]
+        return np.asarray(np.sum(seen / max(seen.size, 1)))
+
+    @property
     def crest(self) -> float:
         """The largest magnitude, as a multiple of the RMS."""
         sizes = np.abs(self.values[~np.isnan(self.values)])
@@ -127,13 +132,16 @@ class HeldOut:
 
     def error(self, fill: Modelled) -> float:
         """Relative to the cells' own norm; NaN if there are none."""
-        return self._error(fill, self._cells)
+        return self._error(fill[self._grid], self._cells)
 
     def other_error(self, fill: Modelled) -> float:
         """The same on the sample's other observed cells."""
-        return self._error(fill, ~np.isnan(self.rest.values))
+        return self._error(fill[self._grid], ~np.isnan(self.rest.values))
 
-    def _error(self, fill: Modelled, chosen: Any) -> float:
+    def error_of_mean(self) -> float:
+        return self._error(np.broadcast_to(self.rest.mean, self._values.shape), self._cells)
+
+    def _error(self, fill: np.ndarray, chosen: Any) -> float:
         values, gains = self._values[chosen], self._gains[chosen]
         total = norm(gains * values)
-        return norm(np.nan_to_num(gains * (values - fill[self._grid][chosen]))) / total if total else math.nan
+        return norm(np.nan_to_num(gains * (values - fill[chosen]))) / total if total else math.nan

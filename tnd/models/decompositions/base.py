@@ -81,6 +81,8 @@ class Decomposition(TensorModel):
         noise = (self.info.relative_error or (0, *self.info.history)[-1]) * self._norm / math.sqrt(observed)
         bounded = self.info.options.get("nonnegative") or ()
         nonnegative = bounded is True or parts[slot].modes[0] in self.labels.modes(bounded, "nonnegative")
+        if nonnegative and source.dtype.kind == "c":
+            raise InputError("a non-negative model needs real samples, and these are complex")
         return project_samples(source, self._expand(), parts, slot, masks, noise, nonnegative)
 
     def _sample_modes(self) -> Modes:
