@@ -78,6 +78,22 @@ def test_no_pass_is_read_twice_and_the_result_is_identical(streamed, passes, tmp
     assert not checkpoints(tmp_path / "out")
 
 
+@pytest.mark.parametrize("step", [{"do": "tucker"}, {"do": "cp", "center": "time"}], ids=str)
+@pytest.mark.parametrize("missing", ["cells", "block"])
+def test_a_fit_with_missing_cells_resumes_too(streamed, passes, tmp_path, step, missing):
+    array = zarr.open_array(tmp_path / "x.zarr/x_")
+    values = array[:]
+    scattered = np.random.default_rng(0).random(values.shape) < 0.2
+    values[scattered if missing == "cells" else np.s_[50:200, 10:30, :20]] = np.nan
+    array[:] = values
+    path = streamed({**step, "rank": 3})
+    unbroken = tnd.run(path, set={"output": "unbroken"})["fit"]
+    passes.interrupt(path, passes.count - 1)
+    resumed = tnd.run(path)["fit"]
+    assert passes.count == 2  # the last one, and the look that finds the first missing cell
+    assert_same(resumed, unbroken)
+
+
 @pytest.mark.parametrize("resources", [{"workers": 2}, {"memory": "4MiB"}, {"memory": "1GiB"}])
 def test_other_resources_give_the_same_fit(streamed, passes, resources):
     path = streamed(LONG)
