@@ -63,6 +63,15 @@ def test_error_is_within_a_thousandth_of_the_exact_algorithm(method, name):
     assert at_most(check_reported_error(x, model), EXACT[method](x, 6), x.dtype)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_hooi_tells_nearly_equal_components_apart(seed):
+    x = planted((600, 500), INDEX**-0.5, 0.3, seed=seed)
+    values = np.linalg.svdvals(x)
+    rank = 4 + int(np.argmax(values[4:12] / values[3:11]))
+    best = np.linalg.norm(values[rank:]) / np.linalg.norm(values)
+    assert at_most(tnd.tucker(x, rank).info.relative_error, best)
+
+
 def best_of_five(x, rank):
     starts = (parafac(oracles.wide(x), rank, init="random", random_state=s, n_iter_max=40) for s in range(5))
     return min(oracles.error(x, tl.cp_to_tensor(start)) for start in starts)

@@ -161,8 +161,11 @@ def hooi_rounds(
         starts: list[Factors] = []
         if start is not None and not by_error:
             starts.append({mode: orthonormal(adjoint(bases[mode]) @ start[mode]) for mode in ranks})
-        if not starts or 0 < len(errors) < _SEARCHED_ROUNDS:
+        if not starts or errors:
             starts.append(_start(compressed.core, ranks, allowed, outside))
+        if len(errors) >= _SEARCHED_ROUNDS:
+            # Sweeps barely leave a saddle, so a stronger component that enters the bases needs a new start.
+            starts = [max(starts, key=lambda factors: squared_norm(project(compressed.core, factors)))]
         if not by_error and len(errors) < _SEARCHED_ROUNDS and widths != compression.narrow(source, sizes):
             # Without a gap in the spectrum there are many local optima, and the core is cheap to search.
             starts += [random_factors(compressed.core.shape, sizes, source.dtype, rng) for _ in range(2)]
