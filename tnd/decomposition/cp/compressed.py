@@ -115,7 +115,8 @@ def cp_rounds(
             widths = compression.wide(source, ranks)
         wanted = zip(unit_rows(mttkrps)[1], unit_rows(factors)[1], strict=True)
         # The first bases are rough, so the start that won in them gets no room of its own, and new rivals.
-        searches_anew = searching and len(errors) == 1
+        # Non-negative factors are held at full size, so those bases did not confine them.
+        searches_anew = searching and len(errors) == 1 and not constraints.nonnegative
         blocks = [[new.T] if searches_anew else [new.T, old.T] for new, old in wanted]
         bases = {mode: compressed.next_basis(mode, blocks[mode], widths[mode], rng) for mode in ranks}
         compressed = Compression.take(source, bases)
