@@ -137,10 +137,11 @@ def test_a_warning_is_in_the_result_and_quiet_prints_nothing_else(capsys, monkey
     assert printed.err == "" if quiet else "stopped at max_iter" in printed.err
 
 
-def test_a_choice_of_rank_is_printed_with_a_row_for_each(capsys):
-    assert main(["select-rank", "x.npy", "--ranks", "2-4", "--starts", "1"]) == 0
+@pytest.mark.parametrize("flags", ["--starts 1", "--model svd --rows dim_0,dim_1 --center"])
+def test_a_choice_of_rank_is_printed_with_a_row_for_each(capsys, flags):
+    assert main(["select-rank", "x.npy", "--ranks", "2-4", *flags.split()]) == 0
     first_words = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line]
-    assert first_words == ["suggested", "rank", "2", "3", "4"]
+    assert first_words == ["suggested", "model", "rank", "2", "3", "4"]
 
 
 def test_the_starter_pipeline_runs_and_each_profile_can_be_written(cli, capsys, tmp_path):

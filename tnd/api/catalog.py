@@ -59,7 +59,7 @@ RECONSTRUCT = Operation(
 )
 SELECT_RANK = Operation(
     "select-rank",
-    "Fit CP at several ranks, judge each on held-out data, and suggest one.",
+    "Fit a decomposition at several ranks, judge each on held-out data, and suggest one.",
     {"input": TENSOR},
     decomposition.SelectRankOptions,
     "tnd.evaluation.rank:select_rank",

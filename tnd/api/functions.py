@@ -46,7 +46,7 @@ evaluate: "Callable[..., xr.Dataset]" = catalog.EVALUATE.function(
 )
 select_rank: "Callable[..., RankSelection]" = catalog.SELECT_RANK.function(
     "select_rank",
-    """Fit CP at several ranks and from several starts on shared passes, and suggest a rank.
+    """Fit a decomposition at several ranks, judge each on held-out data, and suggest one.
 
     The result has a `table` of errors and diagnostics, the `suggested` rank, and all the `models`.
     """,

@@ -68,7 +68,7 @@ def _columns(summary: dict[str, Any]) -> dict[str, list[Any]]:
     """Lists that are the columns of a short table, as the figures of each rank in a choice of rank are."""
     lists = {name: value for name, value in summary.items() if isinstance(value, list)}
     lengths = set(map(len, lists.values()))
-    return lists if len(lists) > 3 and len(lengths) == 1 and min(lengths) > 1 else {}
+    return lists if "rank" in lists and len(lists) > 2 and len(lengths) == 1 and min(lengths) > 1 else {}
 
 
 def _format_rows(rows: list[dict[str, Any]]) -> str:

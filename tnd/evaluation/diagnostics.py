@@ -1,15 +1,20 @@
-"""Signs that a CP model has the right rank. Factors here have one column for each component."""
+"""Signs that a model has the right rank. CP's factors here have one column for each component."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from tnd.kernels.linalg import adjoint, squared_norm
 from tnd.kernels.tucker import multiply
 
-# Below this, differences between errors are rounding.
-_LEAST_ERROR = 1e-6
+# Below this, differences between errors tell only where the solvers stopped.
+_LEAST_ERROR = 1e-4
+# Real data is seldom of exactly low rank, so a component must lower the error by this share.
+_PRICE = 0.01
+# With this core consistency, a CP model's components need next to no interactions.
+_CONSISTENT = 95
 
 
 def core_consistency(tensor: np.ndarray, weights: np.ndarray, factors: Sequence[np.ndarray]) -> float:
@@ -29,17 +34,16 @@ def factor_match(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> f
     return float(scores[linear_sum_assignment(scores, maximize=True)].mean())
 
 
-def suggest(ranks: Sequence[int], errors: Sequence[float], held_out: bool) -> int:
-    """The rank at which a held-out error stops falling abruptly; failing that, its last large drop.
+def suggest(errors: pd.Series, consistency: pd.Series | None) -> int:
+    """The rank of the lowest error, where each component has a price. CP's components must also be real.
 
-    Real data is seldom of exactly low rank, so further components keep helping a little.
+    No rank is measured against the lowest one tried, so leaving that out changes nothing.
     """
-    logs = np.log(np.maximum([1.0, *errors], _LEAST_ERROR))
-    drops = -np.diff(np.minimum.accumulate(logs)) / np.diff([0, *ranks])
-    level = int(np.argmax(logs[1:] <= logs[1:].min() + 0.005))
-    if held_out and level + 1 < len(ranks):
-        # A steep rise just after is a fit gone wild in the hidden cells, and no sign of a floor.
-        flat = drops[level] > 3 * drops[level + 1 :].max() and logs[level + 2] - logs[level + 1] < 0.1
-        if flat:
-            return ranks[level]
-    return ranks[int(np.flatnonzero(drops >= 0.15 * drops.max())[-1])] if drops.max() > 0 else ranks[0]
+    errors = (errors**2 + _LEAST_ERROR**2) ** 0.5
+    costs = errors * (1 + _PRICE) ** errors.index.to_numpy()
+    best = costs.idxmin()
+    is_floor = best < errors.index[-1] and errors[best] <= (1 + _PRICE) * errors.min()
+    if consistency is None or (is_floor and consistency[best] >= 0):
+        return int(best)
+    # The error shows no end to the components, so only the core can.
+    return int(costs[consistency >= min(_CONSISTENT, consistency.max())].idxmin())

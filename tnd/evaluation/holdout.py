@@ -1,16 +1,27 @@
 """Chooses the cells that a fit may see. The choice depends on the seed, and not on the chunking."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tnd.decomposition.missing.pattern import MissingPattern
+from tnd.decomposition.missing.sample import Sample
+from tnd.engine.passes import PassSpec, Total
+from tnd.engine.tensors.residuals import measure_each
+from tnd.engine.tensors.source import Source
 from tnd.engine.training.splits import run_length
 from tnd.errors import InputError
-from tnd.kernels.boxes import Aligned, Box, Shape, extent
+from tnd.kernels.boxes import Aligned, Box, Modes, Shape, extent
 from tnd.kernels.preparation import Adjustment
+from tnd.kernels.shapes import cover, shape_modes
 from tnd.labels.tensor import Labels
+from tnd.models.decompositions.base import Decomposition
+from tnd.models.tensor.preprocessing import for_new_samples
+from tnd.storage.arrays.opened import OpenArray
 
 # The mask repeats one random pattern, shifted at random each time. Primes line up with no dim.
 _PERIOD, _SHIFTS = 262_139, 65_521
@@ -37,13 +48,53 @@ class ScatteredCells:
         pattern = np.resize(_pattern(self.seed, self.fraction) ^ self.flipped, _PERIOD + width)
         return sliding_window_view(pattern, width)[starts % _PERIOD].reshape(extent(box))
 
-    @property
-    def kept(self) -> Adjustment:
-        return Adjustment("observed", Aligned(self, tuple(range(len(self.shape)))))
+
+@dataclass(frozen=True)
+class _Enlarged:
+    """Stands for a mask on a grid of the tensor, whose cells each cover a box of it."""
+
+    mask: np.ndarray
+    shape: Shape
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        mask = self.mask
+        for mode, (side, size) in enumerate(zip(box, self.shape, strict=True)):
+            mask = mask.take(np.arange(side.start, side.stop) * mask.shape[mode] // size, mode)
+        return mask
 
     @property
-    def held(self) -> Adjustment:
-        return replace(self, flipped=True).kept
+    def size(self) -> int:
+        return self.mask.size
+
+
+class Split(NamedTuple):
+    """Masks along some modes, of the training cells and of the held-out ones."""
+
+    modes: Modes
+    training: Any
+    held_out: Any
+
+    def training_of(self, source: Source) -> Source:
+        return source.adjusted(Adjustment("observed", Aligned(self.training, self.modes)))
+
+    def held_out_of(self, source: Source) -> Source:
+        return source.adjusted(Adjustment("observed", Aligned(self.held_out, self.modes)))
+
+
+def scattered(shape: Shape, fraction: float, seed: int) -> Split:
+    cells = ScatteredCells(shape, fraction, seed)
+    return Split(tuple(range(len(shape))), cells, replace(cells, flipped=True))
+
+
+def like_missing(pattern: MissingPattern, shape: Shape, fraction: float, seed: int) -> Split | None:
+    """Holds out cells in the shapes of those that a fit fills, if they have any."""
+    observed = ~np.isnan(pattern.sample.values)
+    never_filled = [Adjustment("observed", mask) for mask in (*pattern.rows, *pattern.land)]
+    missing = Sample(pattern.sample.grid, 1.0 * ~observed).adjusted(never_filled).values == 1
+    if not shape_modes(missing, observed):
+        return None
+    held = cover(missing, observed, int(fraction * observed.sum()), np.random.default_rng([seed, 2]))
+    return Split(tuple(range(len(shape))), _Enlarged(~held, shape), _Enlarged(held, shape))
 
 
 @lru_cache(maxsize=4)
@@ -56,8 +107,8 @@ def _shifts(seed: int) -> np.ndarray:
     return np.random.default_rng([seed, 3]).integers(_PERIOD, size=_SHIFTS)
 
 
-def kept_slices(labels: Labels, split_by: str, fraction: float, seed: int) -> Aligned:
-    """False along one dim for whole groups, or a few contiguous runs, that make up about `fraction` of it."""
+def slices(labels: Labels, split_by: str, fraction: float, seed: int) -> Split:
+    """Holds out whole groups, or a few contiguous runs, that make up about `fraction` of one dim."""
     if labels.is_grouping(split_by):
         mode, codes, _ = labels.groups(split_by)
     else:
@@ -68,4 +119,29 @@ def kept_slices(labels: Labels, split_by: str, fraction: float, seed: int) -> Al
     if count < 2:
         raise InputError(f"split_by {split_by!r} has only one group, so nothing can be held out")
     order = np.random.default_rng([seed, 2]).permutation(count)
-    return Aligned(~np.isin(codes, order[: min(count - 1, max(1, round(fraction * count)))]), (mode,))
+    held = np.isin(codes, order[: min(count - 1, max(1, round(fraction * count)))])
+    return Split((mode,), ~held, held)
+
+
+def slice_errors(x: Any, split: Split, models: list[Decomposition], seed: int) -> list[float]:
+    """Held-out slices get their scores from half of their cells, and are judged on the other half."""
+    (mode,), largest = split.modes, models[-1]
+    samples = largest.labels.aligned(x).isel({largest.dims[mode]: np.flatnonzero(split.held_out)})
+    labels = Labels.of(samples)
+    steps = for_new_samples(largest.preprocessing, labels, split.modes)
+    source, halves = (
+        Source.of(OpenArray.of(samples)).masked().adjusted(*steps),
+        scattered(labels.shape, 0.5, seed),
+    )
+    slot, part = next((slot, part) for slot, part in enumerate(largest.parts) if mode in part.modes)
+    count = math.prod(part.array.shape[len(part.modes) :])
+    source.keep_if_room(lambda: [PassSpec([Total(part.modes, (count**2,))])])
+    fitted = []
+    for model in models:
+        parts = list(model.parts)
+        parts[slot] = Aligned(np.nan_to_num(model.scores_of(halves.training_of(source), slot)), part.modes)
+        if model.has_weights:
+            parts[0] = Aligned(np.ones_like(parts[0].array))
+        fitted.append(parts)
+    expand = largest.expander([part.modes for part in largest.parts])
+    return [float(each.relative) for each in measure_each(halves.held_out_of(source), expand, fitted)]

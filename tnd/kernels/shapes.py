@@ -25,7 +25,12 @@ def shape_modes(missing: np.ndarray, observed: np.ndarray) -> Modes:
 def draw_shapes(
     missing: np.ndarray, observed: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """A mask of `count` observed cells: shapes in random order, each shifted cyclically by itself.
+    """A mask of `count` observed cells in the shapes of the missing ones."""
+    return observed & cover(missing, observed, count, rng)
+
+
+def cover(missing: np.ndarray, observed: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Shapes in random order, each shifted cyclically by itself, until they hide `count` observed cells.
 
     The last shape is cut short. There must be a missing cell, and that many observed ones.
     """
@@ -37,13 +42,12 @@ def draw_shapes(
     numbers, shapes = ndimage.label(missing, neighbours)
     cells, owners = np.argwhere(missing), numbers[missing] - 1
     copies = math.ceil(count / max(observed.sum(), 1) * missing.size / len(cells))
-    left = observed.copy()
-    while count:
+    covered = np.zeros(missing.shape, bool)
+    while lacking := count - np.count_nonzero(covered & observed):
         turns = rng.permutation(copies * shapes).reshape(copies, shapes)[:, owners]
         shifts = rng.integers(missing.shape, size=(copies * shapes, missing.ndim))
         places = np.ravel_multi_index(tuple((cells + shifts[turns]).T), missing.shape, mode="wrap").T
         in_turn = places.ravel()[np.argsort(turns, axis=None, kind="stable")]
-        hits = np.unique(in_turn[left.flat[in_turn]][:count])
-        left.flat[hits] = False
-        count -= len(hits)
-    return observed & ~left
+        hits = np.cumsum((observed & ~covered).flat[in_turn])
+        covered.flat[in_turn[: np.searchsorted(hits, lacking) + 1]] = True
+    return covered

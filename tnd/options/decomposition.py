@@ -19,6 +19,12 @@ Nonnegative = Annotated[
 Ridge = Annotated[
     float, Field(ge=0, description="Add this times the factors' squared norms to the squared error.")
 ]
+Centring = Annotated[
+    StrictBool | Dims | None,
+    Field(
+        description="Subtract the mean over these dims or groups such as time.month; true is an SVD's rows."
+    ),
+]
 Tolerance = Annotated[
     float, Field(ge=0, lt=1, description="Stop when the error can fall by less than this share of itself.")
 ]
@@ -86,10 +92,7 @@ class RankOrErrorOptions(_RankOrError, DecompositionOptions, _Ranked):
 
 class SvdOptions(RankOrErrorOptions):
     rank: Count | None = Field(None, description="The number of components, 1 or more.")
-    center: StrictBool | Dims | None = Field(  # type: ignore[assignment]
-        None,
-        description="Subtract the mean over these dims or groups such as time.month; true means the rows.",
-    )
+    center: Centring = None  # type: ignore[assignment]
     # Looser than the others': an SVD has no local optima, and its distance from the best is well predicted.
     tol: Tolerance = 4e-4
     rows: Dims | None = Field(None, description="The dims that form the rows. Default: the first dim.")
@@ -143,15 +146,19 @@ class CpOptions(DecompositionOptions, _Ranked):
     )
 
 
+_OPTIONS_OF: dict[str, type[DecompositionOptions]]
+_OPTIONS_OF = {"svd": SvdOptions, "tucker": TuckerOptions, "tt": TtOptions, "cp": CpOptions}
+
+
 class SelectRankOptions(DecompositionOptions):
+    model: Literal["svd", "tucker", "tt", "cp"] = Field("cp", description="The decomposition to fit.")
     ranks: Annotated[tuple[Count, ...], BeforeValidator(_spelled_ranks)] = Field(
         tuple(range(1, 11)),
         min_length=1,
         max_length=100,
-        description="The CP ranks to try, such as 1-10 or 2,4,8.",
+        description="The ranks to try, such as 1-10 or 2,4,8. Tucker and TT give each to all dims or bonds.",
     )
-    starts: Count = Field(5, le=64, description="How many starts to fit at each rank.")
-    nonnegative: Nonnegative = False
+    center: Centring = None  # type: ignore[assignment]
     validation: float | None = Field(
         0.1, ge=0, lt=1, description="The share of the data to hold out, or none."
     )
@@ -159,6 +166,30 @@ class SelectRankOptions(DecompositionOptions):
         None,
         description="Hold out runs along this dim, or whole groups such as time.year, and not single cells.",
     )
+    rows: Dims | None = Field(None, description="SVD: the dims that form the rows. Default: the first dim.")
+    dims: Dims | None = Field(None, description="Tucker: compress only these dims.")
+    nonnegative: Nonnegative = False
+    ridge: Ridge = 0.0
+    starts: Count | None = Field(None, le=64, description="CP: the starts to fit at each rank. Default: 5.")
+
+    def _for_the_model(self) -> dict[str, Any]:
+        names = type(self).model_fields.keys() - {"model", "ranks", "validation", "split_by"}
+        values = {name: getattr(self, name) for name in sorted(names)}
+        return {name: value for name, value in values.items() if value or name in ("land", "tol")}
+
+    @model_validator(mode="after")
+    def _suit_the_model(self) -> Self:
+        for name in self._for_the_model():
+            models = [model for model, options in _OPTIONS_OF.items() if name in options.model_fields]
+            if self.model not in models:
+                raise ValueError(f"{name} applies to model {' or '.join(models)}, and not to {self.model}")
+        self.of_fit(1)
+        return self
+
+    def of_fit(self, rank: int) -> DecompositionOptions:
+        """For one fit by the model's own function, which keeps its own number of starts."""
+        values = {name: value for name, value in self._for_the_model().items() if name != "starts"}
+        return _OPTIONS_OF[self.model].parse({**values, "rank": rank})
 
 
 class TransformOptions(Options):

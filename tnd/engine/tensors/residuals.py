@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from toolz import concat, partition
 
 from tnd.engine.passes import Pass, PassSpec, Sums, Total
 from tnd.engine.tensors.source import Source
@@ -57,9 +58,10 @@ def _squares(block: np.ndarray, along: Modes) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Measure:
-    """The kernel: one block's share of the totals that `Residuals.from_totals` takes."""
+    """The kernel: for each model, one block's share of the totals that `Residuals.from_totals` takes."""
 
     expand: Expand
+    parts_each: int
     along: Modes
     rescale: Rescale
     has_missing: bool
@@ -70,44 +72,72 @@ class _Measure:
 
     def __call__(self, block: np.ndarray, *operands: np.ndarray) -> Sums:
         rest = others(block.ndim, self.along)
-        residual = block - self.rescale(self.expand(*operands[len(self.units) :]))
         counts = np.full([block.shape[mode] for mode in self.along], cells(block.shape, rest))
         has_missing = self.has_missing
         for (kind, modes), values in zip(self.units, operands, strict=False):
             if kind == "weights" and not values.all():  # a cell without weight is not modelled
-                residual = adjust(residual, "observed", modes, values != 0)
+                block = adjust(block, "observed", modes, values != 0)
                 has_missing = True
         if has_missing:
-            counts = np.asarray(
-                counts - np.count_nonzero(np.isnan(residual), axis=rest if self.along else None)
-            )
-            residual, block = zero_missing(residual), zero_missing(block.copy())
-        errors = plain = _squares(residual, self.along)
-        if self.units:
-            residual = residual.astype(np.promote_types(residual.dtype, np.float64))
-            for (kind, modes), values in zip(self.units, operands, strict=False):
-                residual = adjust(residual, kind, modes, 1 / np.where(values != 0, values.real, 1))
-            residual = self.plain_rescale(residual)
-            plain = _squares(residual, self.along)
-        largest = np.asarray(np.abs(residual).max(axis=rest))
-        return [errors, _squares(block, self.along), plain, counts, largest]
+            seen = ~np.isnan(block)
+            counts = np.asarray(np.count_nonzero(seen, axis=rest if self.along else None))
+            block, seen = zero_missing(block.copy()), seen.astype(block.real.dtype)
+        energy = _squares(block, self.along)
+        difference = np.empty_like(block)
+        sums = []
+        for parts in partition(self.parts_each, operands[len(self.units) :]):
+            residual = np.subtract(block, self.rescale(self.expand(*parts)), out=difference)
+            if has_missing:
+                residual *= seen
+            errors = plain = _squares(residual, self.along)
+            if self.units:
+                residual = self._in_plain_units(residual, operands)
+                plain = _squares(residual, self.along)
+            sums += [
+                errors,
+                energy,
+                plain,
+                counts,
+                np.asarray(np.abs(residual, out=residual).real.max(axis=rest)),
+            ]
+        return sums
+
+    def _in_plain_units(self, residual: np.ndarray, operands: Sequence[np.ndarray]) -> np.ndarray:
+        residual = residual.astype(np.promote_types(residual.dtype, np.float64))
+        for (kind, modes), values in zip(self.units, operands, strict=False):
+            residual = adjust(residual, kind, modes, 1 / np.where(values != 0, values.real, 1))
+        return self.plain_rescale(residual)
 
 
 def measure_residuals(
     source: Source, expand: Expand, parts: Sequence[Aligned], along: Modes = ()
 ) -> Residuals:
     """`parts` model the adjusted data, in its own units. A source must show its missing cells."""
-    spec = PassSpec([*[Total(along)] * 4, Total(along, merge=np.maximum)], scratch=2)
+    return measure_each(source, expand, [parts], along)[0]
+
+
+def measure_each(
+    source: Source, expand: Expand, models: Sequence[Sequence[Aligned]], along: Modes = ()
+) -> list[Residuals]:
+    """The same for the parts of several models, in one pass."""
+    totals = [*[Total(along)] * 4, Total(along, merge=np.maximum)]
+    # More scratch makes smaller tiles, which stay in the cache while each model visits them.
+    spec = PassSpec(totals * len(models), scratch=1 + 3 * len(models))
     units = [step for step in source.adjustments if step.kind in ("scale", "weights")]
-    operands = [*(step.values for step in units), *parts]
+    operands = [*(step.values for step in units), *concat(models)]
     kinds = [(step.kind, step.values.modes) for step in units]
     plain_rescale = Rescale()
     for step in units:
         if step.kind == "scale":
             plain_rescale = plain_rescale.towards_one(float(step.values.array.max()))
     while True:
-        kernel = _Measure(expand, along, source.rescale, source.has_missing, kinds, plain_rescale)
-        totals = source.run(Pass(kernel, operands, spec))
+        kernel = _Measure(
+            expand, len(models[0]), along, source.rescale, source.has_missing, kinds, plain_rescale
+        )
+        sums = source.run(Pass(kernel, operands, spec))
         if kernel.rescale == source.rescale:  # or else this pass found the values too extreme to square
             break
-    return Residuals.from_totals(totals, lambda errors: plain_rescale.undo(source.rescale.undo(errors)))
+    return [
+        Residuals.from_totals(list(each), lambda errors: plain_rescale.undo(source.rescale.undo(errors)))
+        for each in partition(len(totals), sums)
+    ]
