@@ -12,6 +12,7 @@ import numpy as np
 import skimage.data
 import tensorly as tl
 import xarray as xr
+from scipy.ndimage import gaussian_filter
 from tensorly.decomposition import parafac, tucker
 
 import tnd
@@ -52,7 +53,11 @@ DATA = {
 
 
 def hidden_cells(pattern, shape, rng):
-    """A share of the cells, half of the fibres along the last dim, or blocks that cover a third."""
+    """A share of the cells; half of them as fibres along the last dim or as clouds; or a third in blocks."""
+    if pattern == "clouds":
+        widths = [0] * (len(shape) - 2) + [size / 20 for size in shape[-2:]]
+        cover = gaussian_filter(rng.standard_normal(shape), widths, mode="wrap")
+        return cover > np.median(cover)
     if pattern == "fibres":
         return np.broadcast_to(rng.random((*shape[:-1], 1)) < 0.5, shape)
     if pattern != "blocks":
@@ -131,7 +136,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("data", nargs="*", default=list(DATA), help=f"any of: {', '.join(DATA)}")
-    parser.add_argument("--patterns", nargs="+", default=["0.6", "blocks"], help="shares, fibres or blocks")
+    parser.add_argument(
+        "--patterns", nargs="+", default=["0.6", "blocks"], help="shares, fibres, clouds, blocks"
+    )
     parser.add_argument("--rank-factor", type=float, default=1, help="multiplies each rank")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

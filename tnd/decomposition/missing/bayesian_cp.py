@@ -2,25 +2,32 @@
 
 Each factor runs along a group of modes, and has a row a[i] of length `rank` for each of their cells:
 
-    x[i, j, …] ~ Normal(Σᵣ a[i, r] · b[j, r] · …, 1 / (τ · w[i] · v[j] · …)),    a[i] ~ Normal(0, (u[i] P)⁻¹)
+    x[i, j, …] ~ Normal(Σᵣ a[i, r] · b[j, r] · …, 1 / (τ · w[i] · v[j] · …)),    a[i] ~ Normal(m, (u[i] P)⁻¹)
 
 A sweep is ALS row by row. With N[i] and M[i] the expected normal matrix and MTTKRP on the row's observed
-cells, and e[i] their expected squared residual:
+cells, e[i] their expected squared residual, and d[i] = a[i] − m:
 
-    a[i] = (τ w[i] N[i] + u[i] P)⁻¹ τ w[i] M[i]      S = (τ mean(w[i] N[i]) + P)⁻¹
-    w[i] ∝ (count[i] + 10) / (τ e[i] + 10)           u[i] ∝ 1 / (a[i]ᴴ P a[i] + trace(P S) + 20)
-    1 / τ = Σ w[i] e[i] / Σ count[i]                 P⁻¹ = mean(u[i] a[i] a[i]ᴴ) + S
+    a[i] = (τ w[i] N[i] + u[i] P)⁻¹ (τ w[i] M[i] + u[i] P m)    S = (τ mean(w[i] N[i]) + P)⁻¹
+    w[i] ∝ (count[i] + 10) / (τ e[i] + 10)                      u[i] ∝ 1 / (d[i]ᴴ P d[i] + trace(P S) + 20)
+    1 / τ = Σ w[i] e[i] / Σ count[i]                            m = mean(u[i] a[i])
+                                                                P⁻¹ = mean(u[i] d[i] d[i]ᴴ) + S
 
 The prior shrinks what the data leaves undecided, and removes spare components. The weights w follow noise
 that grows with the values, and u lets a few rows be far larger than the rest. The rows of a factor share the
 covariance S, which keeps the posterior no larger than the factors.
 Zhao, Zhang and Cichocki, 2015; Ilin and Raiko, 2010.
+
+Real residuals are not independent, so the posterior can be too sure of itself far from the observed cells.
+Two things answer that. Each missing cell counts as a very noisy observation of the mean, which bounds what
+the observed cells hardly determine. Shrinking multiplies each P, which draws the model towards a constant.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Self
 
 import numpy as np
 
@@ -40,6 +47,11 @@ from tnd.kernels.preparation import Expand
 _WARM_UP, _FIRST_NOISE = 10, 1 / 300
 # The degrees of freedom of w and u. With fewer, rows beside a missing block are free to extrapolate wildly.
 _NOISE_FREEDOM, _PRIOR_FREEDOM = 10, 20
+# Each step of shrinking makes the priors this many times as strong.
+_SHRINKING_STEP = 4
+# A missing cell is taken to lie within five standard deviations of the mean. Where most cells are missing,
+# that belief is weakened, so that all of it weighs no more against the observed ones.
+_TRUST_IN_MEAN = 1 / 5**2
 # A residual below this share of a row's energy is lost in rounding.
 _LEAST_RESIDUAL = 30 * eps(float)
 # A prior has at least this share of its variance in every direction, so that it can be inverted.
@@ -60,8 +72,9 @@ class _Factor:
     #: w, which is 0 until a row has been fitted; and u.
     weights: np.ndarray
     prior_weights: np.ndarray
-    #: S and P.
+    #: S, m and P.
     covariance: np.ndarray
+    centre: np.ndarray
     prior: np.ndarray
 
 
@@ -99,9 +112,17 @@ def _moments(means: np.ndarray, weights: np.ndarray, covariance: np.ndarray) -> 
 
 
 def _row_sums(
-    groups: Sequence[Modes], covariances: Sequence[np.ndarray], block: np.ndarray, *operands: np.ndarray
+    groups: Sequence[Modes],
+    covariances: Sequence[np.ndarray],
+    mean: complex,
+    trust: float,
+    block: np.ndarray,
+    *operands: np.ndarray,
 ) -> Sums:
-    """For each row of the first group: M, the entries of N, the count, and the weighted energy."""
+    """For each row of the first group: M, the entries of N, the count, and the weighted energy.
+
+    A missing cell counts as `trust` of a cell whose value is `mean`.
+    """
     tensor = _merged(block, groups)
     rank = len(covariances[0])
     others = [
@@ -110,9 +131,11 @@ def _row_sums(
     pairs = len(_pairs(rank)[0]) + 1
     sums = np.zeros((rank + pairs + 1, len(tensor)), tensor.dtype)
     for box in split(whole(tensor.shape), _piece(tensor.shape, max(tensor.size, _PIECE) // pairs)):
-        values = tensor[box].copy()
-        observed = (~np.isnan(values)).astype(values.real.dtype)
-        arrays = [zero_missing(values), observed, (values * values.conj()).real]
+        missing = np.isnan(tensor[box])
+        values = zero_missing(tensor[box].copy()) + mean * missing
+        weights = 1 - (1 - trust) * missing
+        weighted = weights * values
+        arrays = [weighted, weights, (weighted * values.conj()).real]
         moments = [
             _moments(a[side], w[side], s)
             for (a, w), side, s in zip(others, box[1:], covariances, strict=True)
@@ -143,11 +166,14 @@ class BayesianCp:
         self.rank = rank
         self._groups = list(groups)
         self._sweeps = 0
+        self._is_shrunk = False
         seen = values[~np.isnan(values)]
         self.rms = norm(seen) / math.sqrt(seen.size or 1) or 1.0
         seen = seen / self.rms if seen.size else np.zeros(1)
-        self.precision = self._first_precision = 1 / max(_FIRST_NOISE * seen.var(), _LEAST_RESIDUAL)
-        filled = np.where(np.isnan(values), seen.mean(), values / self.rms)
+        self._mean, self._variance = seen.mean(), max(seen.var(), _LEAST_RESIDUAL)
+        self._most_trust = _TRUST_IN_MEAN * min(1, seen.size / max(values.size - seen.size, 1))
+        self.precision = self._first_precision = 1 / max(_FIRST_NOISE * self._variance, _LEAST_RESIDUAL)
+        filled = np.where(np.isnan(values), self._mean, values / self.rms)
         rng = np.random.default_rng([seed, 6])
         self._factors = {}
         for number in shortest_first([cells(values.shape, modes) for modes in groups]):
@@ -158,7 +184,13 @@ class BayesianCp:
             sizes = [values.shape[mode] for mode in groups[number]]
             means = means.reshape(*sizes, rank) * rank ** (-0.5 / len(groups))
             self._factors[number] = _Factor(
-                groups[number], means, np.ones(sizes), np.ones(sizes), np.zeros((rank, rank)), np.eye(rank)
+                groups[number],
+                means,
+                np.ones(sizes),
+                np.ones(sizes),
+                np.zeros((rank, rank)),
+                np.zeros(rank),
+                np.eye(rank),
             )
 
     @property
@@ -182,7 +214,21 @@ class BayesianCp:
             means, weights = np.zeros((*sizes, self.rank), factor.means.dtype), np.zeros(sizes)
             prior_weights, at = np.ones(sizes), np.ix_(*pick(grid, factor.modes))
             means[at], weights[at], prior_weights[at] = factor.means, factor.weights, factor.prior_weights
-            self._factors[number] = replace(factor, means=means, weights=weights, prior_weights=prior_weights)
+            # Shrinking answers errors that do not average out, so it grows with a row's cells.
+            growth = math.prod(shape[mode] / len(grid[mode]) for mode in others(len(shape), factor.modes))
+            prior = factor.prior * growth if self._is_shrunk else factor.prior
+            self._factors[number] = replace(
+                factor, means=means, weights=weights, prior_weights=prior_weights, prior=prior
+            )
+
+    def shrunk(self) -> Self:
+        """A copy with stronger priors, which sweeps then leave as they are."""
+        shrunk = copy(self)
+        shrunk._factors = {
+            n: replace(each, prior=_SHRINKING_STEP * each.prior) for n, each in self._factors.items()
+        }
+        shrunk._is_shrunk = True
+        return shrunk
 
     def fit(self, view: Callable[[], Source], most_sweeps: int, tol: float, span: int) -> None:
         """Sweep over `view()` until a cell's evidence rises by less than `tol` a sweep, over a span."""
@@ -224,7 +270,10 @@ class BayesianCp:
         factor, rank = self._factors[number], self.rank
         rest = [each for other, each in self._factors.items() if other != number]
         groups = [factor.modes, *(each.modes for each in rest)]
-        kernel = partial(_row_sums, groups, [each.covariance for each in rest])
+        trust = self._most_trust * min(1, 1 / (self.precision * self._variance))
+        covariances = [each.covariance for each in rest]
+        kernel = partial(_row_sums, groups, covariances, source.rescale(self.rms * self._mean), trust)
+        row_cells = math.prod(np.count_nonzero(each.weights) for each in rest)
         operands = [Aligned(array, each.modes) for each in rest for array in (each.means, each.weights)]
         width = rank + len(_pairs(rank)[0]) + 2
         held = _FACTOR_COPIES * sum(each.means.nbytes for each in self._factors.values())
@@ -242,7 +291,7 @@ class BayesianCp:
                     rows[piece],
                     normals,
                     sums[:, :rank] / unit,
-                    sums[:, -2].real,
+                    np.rint((sums[:, -2].real - trust * row_cells) / (1 - trust)),
                     sums[:, -1].real / unit**2,
                 )
 
@@ -256,7 +305,8 @@ class BayesianCp:
         for rows, normals, targets, observed, energies in self._equations(source, number):
             counts[rows] = observed
             ratios = factor.prior_weights.ravel()[rows] / (self.precision * weights[rows])
-            solved = damped_solve(normals + ratios[:, None, None] * factor.prior, targets[..., None])
+            pulled = targets + ratios[:, None] * (factor.prior @ factor.centre)
+            solved = damped_solve(normals + ratios[:, None, None] * factor.prior, pulled[..., None])
             means[rows] = solved[..., 0]
             explained = np.vecdot(solved[..., 0], 2 * targets - (normals @ solved)[..., 0])
             uncertain = normals.reshape(len(rows), -1) @ factor.covariance.T.ravel()
@@ -278,9 +328,8 @@ class BayesianCp:
             weights=weights.reshape(factor.weights.shape),
             covariance=covariance,
         )
-        self._factors[number] = (
-            _with_new_prior(factor, seen) if self._sweeps > _WARM_UP and seen.any() else factor
-        )
+        learns_prior = self._sweeps > _WARM_UP and seen.any() and not self._is_shrunk
+        self._factors[number] = _with_new_prior(factor, seen) if learns_prior else factor
         return counts, residuals
 
 
@@ -295,20 +344,27 @@ def _regions(source: Source, spec: PassSpec, modes: Modes) -> list[Box]:
 
 
 def _distances(factor: _Factor) -> np.ndarray:
-    """Each row's expected aᴴ P a."""
-    means = factor.means.reshape(factor.weights.size, -1)
-    return (np.vecdot(means, means @ factor.prior.T) + np.trace(factor.prior @ factor.covariance)).real
+    """Each row's expected (a − m)ᴴ P (a − m)."""
+    offsets = factor.means.reshape(factor.weights.size, -1) - factor.centre
+    return (np.vecdot(offsets, offsets @ factor.prior.T) + np.trace(factor.prior @ factor.covariance)).real
 
 
 def _with_new_prior(factor: _Factor, seen: np.ndarray) -> _Factor:
     means = factor.means.reshape(len(seen), -1)[seen]
     weights = 1 / (_distances(factor) + _PRIOR_FREEDOM)
     weights /= weights[seen].mean()
-    second = means.T * weights[seen] @ means.conj() / len(means) + factor.covariance
+    centre = weights[seen] @ means / len(means)
+    offsets = means - centre
+    second = offsets.T * weights[seen] @ offsets.conj() / len(means) + factor.covariance
     sizes = np.diag(np.diagonal(second) + _LEAST_SPREAD**4)
     # Few rows tell the size of each component, but not how the components go together.
     spread = second + _LEAST_SPREAD * sizes if len(means) >= 2 * len(sizes) else sizes
-    return replace(factor, prior_weights=weights.reshape(factor.weights.shape), prior=np.linalg.inv(spread))
+    return replace(
+        factor,
+        prior_weights=weights.reshape(factor.weights.shape),
+        centre=centre,
+        prior=np.linalg.inv(spread),
+    )
 
 
 def _evidence(factor: _Factor, counts: np.ndarray) -> float:

@@ -15,8 +15,8 @@ import numpy as np
 
 from tnd.decomposition.convergence import remaining_gain
 from tnd.decomposition.missing.filler import Filler
+from tnd.decomposition.missing.held_out import GridCells, HeldOut, in_shapes, scattered
 from tnd.decomposition.missing.pattern import find_missing
-from tnd.decomposition.missing.sample import HeldOut
 from tnd.decomposition.preprocessing import Preprocessor, table_of, with_table
 from tnd.decomposition.problem import Problem, Solved, as_result, solve
 from tnd.engine.tensors.source import Source
@@ -27,6 +27,10 @@ from tnd.kernels.preparation import Adjustment, Modelled
 
 # Rounds go on while they lower the held-out error by this share.
 _LEAST_GAIN, _MOST_ROUNDS = 0.01, 1000
+# The errors within a cloud or a block go together, so it takes many of them to judge a fill.
+_SHARE_IN_SHAPES = 1 / 3
+# Rounds undo shrinking, unseen by scattered cells. So they must clearly beat the unshrunk fill.
+_CLEAR_GAIN = 0.7
 # A fit is tight if its error on held-out cells is at most this many times that on the others.
 _TIGHT_ERROR = 1.25
 # Above this leverage, a spare component may be keeping a missing cell at its first guess.
@@ -49,6 +53,8 @@ class _Fill:
     stretch: float = 1.0
     #: What made it, unless that was the solver.
     filler: Filler | None = None
+    #: The filler's, on cells that were held out in the shapes of the missing ones.
+    error_in_shapes: float = math.nan
 
 
 class _Rounds(NamedTuple):
@@ -68,9 +74,9 @@ class Completer:
         self._means = [step for step in steps if step.kind == "mean"]
         self._units = [step for step in steps if step.kind != "mean"]
         self._centred = source.adjusted(*self._means)
-        groups, seed = problem.factor_modes(), problem.options.seed
-        self._pattern = find_missing(self._centred, groups, problem.land, seed)
-        self._held_out = HeldOut(self._pattern.sample, groups, self._units, seed)
+        self._pattern = find_missing(
+            self._centred, problem.factor_modes(), problem.land, problem.options.seed
+        )
         # On exact data the error falls by a steady factor a round, and further digits are not worth it.
         self._exact = max(5 * eps(source.result_dtype), 1e-9)
 
@@ -80,11 +86,22 @@ class Completer:
             return self._solve(problem, self._centred, None)[0]
         if problem.max_error is not None:
             fill = self._fill_for_bound
-            return _judged(self._solve(problem, self._centred, fill)[0], fill)
+            solved, _ = self._solve(problem, self._centred, fill)
+            return _judged(solved, fill.held_out_error, fill.error_in_shapes)
         solved, model, fill = self._fit(problem)
         if self._held_out.count > _NEGLIGIBLE_SHARE * self._pattern.observed:
             solved, _ = self._solve(problem, self._centred, self._with_held_out(fill))
-        return _judged(solved, model)
+        return _judged(solved, model.held_out_error, fill.error_in_shapes)
+
+    def _holding_out(self, cells: GridCells) -> HeldOut:
+        return HeldOut(self._pattern.sample, cells, self._problem.factor_modes(), self._units)
+
+    @cached_property
+    def _held_out(self) -> HeldOut:
+        return self._holding_out(scattered(self._pattern.sample, self._problem.options.seed))
+
+    def _error(self, values: Modelled) -> float:
+        return self._held_out.error(values[self._held_out.grid])
 
     def _solve(self, problem: Problem, source: Source, fill: _Fill | None) -> tuple[Solved, list[Adjustment]]:
         """The fit to the source as the fill completes it, and what it adds to the mean."""
@@ -110,7 +127,7 @@ class Completer:
             exact=solved.solution.exact and fill is None,
             warnings=[*solved.solution.warnings, *pattern.warnings],
         )
-        steps = [*means, *self._units, *unseen, *(Adjustment("observed", mask) for mask in pattern.land)]
+        steps = [*means, *self._units, *pattern.unfilled]
         return Solved(view, observed, solved.route, solution, steps, details), corrections
 
     def _fit(self, problem: Problem) -> _Rounds:
@@ -121,44 +138,65 @@ class Completer:
             found = self._rounds(problem, training, _Fill(pattern.guess, math.inf, stretch), stretch)
             if self._is_tight(found.model, problem.components):
                 return found
-        # A prior about zero suits positive factors. On very few cells, one about the mean is safer.
-        level = held_out.rest.adjusted(self._units).mean.astype(training.result_dtype)
-        for levels in ([], [Adjustment("mean", Aligned(level))]):
-            filler = Filler(self._preprocessor, [*self._units, *levels])
-            values = filler.fit(problem, training, held_out.rest, pattern.observed)
-            fill = _Fill(values, held_out.error(values), filler=filler)
-            if fill.held_out_error < held_out.error_of_mean():
-                break
-        return self._rounds(problem, training, fill, min(1 / pattern.rate, _SAFE_STRETCH))
+        filler = self._filler(problem, held_out)
+        unshrunk_error = held_out.error(filler.on_grid())
+        if (shapes := in_shapes(pattern, _SHARE_IN_SHAPES, problem.options.seed)) is None:
+            (filler, steps), error_in_shapes = filler.best_shrunk(), math.nan
+        else:
+            # So many cells cannot be spared from the fill itself, so a second filler tries how far to shrink.
+            judges = self._holding_out(shapes)
+            trial, steps = self._filler(problem, judges).best_shrunk()
+            error_in_shapes = judges.error(trial.on_grid())
+            for _ in range(steps):
+                filler = filler.shrunk()
+        values = filler.fill(training, has_new_cells=False)
+        fill = _Fill(values, self._error(values), filler=filler, error_in_shapes=error_in_shapes)
+        stretch = min(1 / pattern.rate, _SAFE_STRETCH)
+        return self._rounds(
+            problem, training, fill, stretch, _CLEAR_GAIN * unshrunk_error if steps else math.inf
+        )
+
+    def _filler(self, problem: Problem, held_out: HeldOut) -> Filler:
+        return Filler(
+            problem, self._preprocessor, self._units, self._centred, held_out, self._pattern.observed
+        )
 
     def _is_tight(self, model: _Fill, components: int) -> bool:
         error, pattern = model.held_out_error, self._pattern
-        if not error <= _TIGHT_ERROR * self._held_out.other_error(model.values) + self._exact:
+        if (
+            not error
+            <= _TIGHT_ERROR * self._held_out.other_error(model.values[pattern.sample.grid]) + self._exact
+        ):
             return False
         missing = pattern.observed * (1 / pattern.rate - 1)
         is_harmless = components * pattern.sample.crest**2 <= _HARMLESS * missing * error**2
         leverages = (_leverage(part) for part in model.values.parts if part.modes)
         return is_harmless or math.prod(leverages) <= _TIGHT_LEVERAGE
 
-    def _rounds(self, problem: Problem, training: Source, fill: _Fill, stretch: float) -> _Rounds:
-        kept = None
+    def _rounds(
+        self, problem: Problem, training: Source, fill: _Fill, stretch: float, to_beat: float = math.inf
+    ) -> _Rounds:
+        """The first round stands, unless a later model has a held-out error below `to_beat`."""
+        found = None
         squares = []
         for _ in range(_MOST_ROUNDS):
             solved, corrections = self._solve(problem, training, fill)
             values = self._modelled(problem, solved, corrections)
-            model = _Fill(values, self._held_out.error(values), stretch)
-            squares.append(model.held_out_error**2)
-            if kept is None or model.held_out_error <= (1 + _LEAST_GAIN) * fill.held_out_error:
-                kept = solved, model
-            if not model.held_out_error < (1 - _LEAST_GAIN) * fill.held_out_error:
+            error = self._error(values)
+            model = _Fill(values, error, stretch)
+            squares.append(error**2)
+            if found is None or error <= min((1 + _LEAST_GAIN) * fill.held_out_error, to_beat):
+                found = _Rounds(solved, model, fill)
+            if not error < (1 - _LEAST_GAIN) * fill.held_out_error:
                 break
-            fill = model
+            if error < to_beat:
+                found = _Rounds(solved, model, model)
             is_level = len(squares) > 2 and remaining_gain(squares, 1) < _LEAST_GAIN * squares[-1]
-            if is_level or model.held_out_error <= self._exact:
+            if is_level or error <= self._exact:
                 break
-            problem = problem.starting_at(solved.solution)
-        assert kept is not None
-        return _Rounds(*kept, fill)
+            fill, problem = model, problem.starting_at(solved.solution)
+        assert found is not None
+        return found
 
     def _modelled(self, problem: Problem, solved: Solved, corrections: list[Adjustment]) -> Modelled:
         parts = as_result(problem, solved.source, solved.solution)
@@ -170,7 +208,9 @@ class Completer:
         return Modelled(expand, parts, [*corrections, *self._units])
 
     def _with_held_out(self, fill: _Fill) -> _Fill:
-        return fill if fill.filler is None else replace(fill, values=fill.filler.refit(self._centred))
+        if fill.filler is None:
+            return fill
+        return replace(fill, values=fill.filler.fill(self._centred, has_new_cells=True))
 
     @cached_property
     def _fill_for_bound(self) -> _Fill:
@@ -197,6 +237,8 @@ def _leverage(part: Aligned) -> float:
     return float(np.max(np.sum(np.abs(vectors) ** 2, axis=1)))
 
 
-def _judged(solved: Solved, by: _Fill) -> Solved:
-    figures = {} if math.isnan(by.held_out_error) else {"held_out_error": by.held_out_error}
-    return replace(solved, details=solved.details | figures)
+def _judged(solved: Solved, scattered_error: float, error_in_shapes: float) -> Solved:
+    error = float(np.fmax(scattered_error, error_in_shapes))
+    return (
+        solved if math.isnan(error) else replace(solved, details=solved.details | {"held_out_error": error})
+    )

@@ -12,7 +12,7 @@ from tnd.engine.tensors.source import Source
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import zero_missing
 from tnd.kernels.boxes import Aligned, Modes, others
-from tnd.kernels.preparation import Modelled
+from tnd.kernels.preparation import Adjustment, Modelled
 
 # The share of a fit's energy that may be sampling noise, for two or three rounds to be rid of it.
 _SAMPLING_NOISE = 0.04
@@ -33,6 +33,11 @@ class MissingPattern:
     #: The overall mean plus each index's departure from it.
     guess: Modelled
     warnings: list[str]
+
+    @property
+    def unfilled(self) -> list[Adjustment]:
+        """Masks the cells that stay missing."""
+        return [Adjustment("observed", mask) for mask in (*self.rows, *self.land)]
 
     def is_ample_for(self, unknowns: int) -> bool:
         """Whether the observed cells, stretched by 1 / rate, stand for all of them in a fit of this size.

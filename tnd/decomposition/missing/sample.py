@@ -1,4 +1,4 @@
-"""A random grid of a tensor's cells that is held in memory, and the cells of it that are held out."""
+"""A random grid of a tensor's cells that is held in memory."""
 
 import math
 from collections.abc import Sequence
@@ -10,19 +10,15 @@ import numpy as np
 
 from tnd.engine.passes import Pass, PassSpec, Sums, Total, position
 from tnd.engine.tensors.source import Source
-from tnd.kernels.boxes import Aligned, Box, Modes, cells, grow, others
+from tnd.kernels.boxes import Box, Modes, cells, grow
 from tnd.kernels.linalg import double, norm
-from tnd.kernels.preparation import Adjustment, Modelled, adjust
+from tnd.kernels.preparation import Adjustment, adjust
 
 #: For each mode, the sorted indices that the sample has. It stands in for a box.
 Indices = Any
 _SAMPLE_CELLS = 2**19
 # The sample, what is computed from it, and each thread's part of it take this much for each cell.
 _BYTES_A_CELL = 256
-# A few thousand cells tell an error to a few percent.
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.04, 3000
-# A row with fewer observed cells might be left with none, which no missing cell's row is.
-_SPARING_ROW = 3
 
 
 def shortest_first(sizes: Sequence[int]) -> list[int]:
@@ -77,11 +73,6 @@ class Sample:
         return float(np.mean(squares**2) / (np.mean(squares) ** 2 or 1))
 
     @property
-    def mean(self) -> np.ndarray:
-        seen = self.values[~np.isnan(self.values)]
-        return np.asarray(np.sum(seen / max(seen.size, 1)))
-
-    @property
     def crest(self) -> float:
         """The largest magnitude, as a multiple of the RMS."""
         sizes = np.abs(self.values[~np.isnan(self.values)])
@@ -92,56 +83,3 @@ class Sample:
         for step in adjustments:
             values = adjust(values, step.kind, step.values.modes, step.values.take(self.grid))
         return Sample(self.grid, values)
-
-
-@dataclass(frozen=True)
-class _Positions:
-    """Stands for some cells: for a box, it gives the indices of those inside."""
-
-    indices: tuple[np.ndarray, ...]
-    size = 0  # it takes next to no memory
-
-    def __getitem__(self, box: Box) -> tuple[np.ndarray, ...]:
-        pairs = list(zip(self.indices, box, strict=True))
-        inside = np.all([(side.start <= at) & (at < side.stop) for at, side in pairs], axis=0)
-        return tuple(at[inside] - side.start for at, side in pairs)
-
-
-class HeldOut:
-    """A few observed cells of the sample, by which fills and models are judged."""
-
-    def __init__(
-        self, sample: Sample, factor_modes: list[Modes], units: Sequence[Adjustment], seed: int
-    ) -> None:
-        """Errors count as they do after the `units`, which are the scale and the weights."""
-        self._grid = sample.grid
-        order = shortest_first(sample.values.shape)
-        seen = spare = ~np.isnan(sample.values)
-        for modes in factor_modes:
-            spare = spare & (seen.sum(others(seen.ndim, modes), keepdims=True) >= _SPARING_ROW)
-        observed = np.argwhere(spare.transpose(order))
-        self.count = min(int(_HELD_OUT_SHARE * len(observed)), _MOST_HELD_OUT)
-        chosen = np.random.default_rng([seed, 5]).choice(observed, self.count, replace=False)
-        self._cells = tuple(chosen.T[np.argsort(order)])
-        self._values = double(sample.values)
-        self._gains = Sample(self._grid, np.ones(sample.values.shape)).adjusted(units).values
-        #: The sample without them.
-        self.rest = Sample(self._grid, adjust(sample.values, "hidden", (), self._cells))  # type: ignore[arg-type]
-        positions = _Positions(tuple(at[cell] for at, cell in zip(self._grid, self._cells, strict=True)))
-        self.hiding = Adjustment("hidden", Aligned(positions, tuple(range(len(order)))))
-
-    def error(self, fill: Modelled) -> float:
-        """Relative to the cells' own norm; NaN if there are none."""
-        return self._error(fill[self._grid], self._cells)
-
-    def other_error(self, fill: Modelled) -> float:
-        """The same on the sample's other observed cells."""
-        return self._error(fill[self._grid], ~np.isnan(self.rest.values))
-
-    def error_of_mean(self) -> float:
-        return self._error(np.broadcast_to(self.rest.mean, self._values.shape), self._cells)
-
-    def _error(self, fill: np.ndarray, chosen: Any) -> float:
-        values, gains = self._values[chosen], self._gains[chosen]
-        total = norm(gains * values)
-        return norm(np.nan_to_num(gains * (values - fill[chosen]))) / total if total else math.nan
