@@ -106,10 +106,8 @@ def tensorly_fit(x, rank, method):
 
 def row(truth, rank, pattern):
     x = np.where(hidden_cells(pattern, truth.shape, np.random.default_rng(1)), np.nan, truth)
-    filled = {
-        method: getattr(tnd, method)(x, rank).reconstruct().values
-        for method in (("svd",) if x.ndim == 2 else ("svd", "cp", "tucker", "tt"))
-    }
+    ranks = {"svd": min(rank, len(x))} | dict.fromkeys(("cp", "tucker", "tt") * (x.ndim > 2), rank)
+    filled = {method: getattr(tnd, method)(x, each).reconstruct().values for method, each in ranks.items()}
 
     def error(fit, method):
         judged = np.isnan(x) & ~np.isnan(truth + filled[method])  # an index that was never observed is NaN
@@ -125,9 +123,9 @@ def row(truth, rank, pattern):
         given = x.reshape(len(x), -1) if method == "svd" else x
         errors = [error(ours, method)]
         if method != "tt":
-            errors.append(error(tensorly_fit(given, rank, method), method))
+            errors.append(error(tensorly_fit(given, ranks[method], method), method))
         if method in ("svd", "cp"):
-            errors.append(min(error(fit, method) for fit in ridge_fits(given, rank)))
+            errors.append(min(error(fit, method) for fit in ridge_fits(given, ranks[method])))
         cells[method] = ", ".join(f"{each:.2f}" if each < 100 else f"{each:.0e}" for each in errors)
     return cells.values()
 

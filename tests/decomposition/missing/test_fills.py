@@ -34,6 +34,50 @@ def test_a_photograph_of_stars_is_filled_better_than_by_its_mean(share, rank, bo
     assert hidden_error(tnd.svd, x, scattered(x.shape, share), rank=rank) < bound
 
 
+def blocks(shape, seed):
+    """Boxes of a quarter of each side, over a third of the cells."""
+    rng, gone, sides = np.random.default_rng(seed), np.zeros(shape, bool), np.floor_divide(shape, 4)
+    while gone.mean() < 1 / 3:
+        corner = rng.integers(shape - sides + 1)
+        gone[tuple(map(slice, corner, corner + sides))] = True
+    return gone
+
+
+@pytest.mark.parametrize(("name", "bound"), [("camera", 0.97), ("coins", 0.8)])
+def test_blocks_of_a_photograph_are_filled_better_than_by_its_mean(name, bound):
+    x = getattr(skimage.data, name)()[::4, ::4].astype(float)
+    assert np.mean([hidden_error(tnd.svd, x, blocks(x.shape, seed), rank=10) for seed in range(1, 5)]) < bound
+
+
+def test_the_held_out_error_is_that_within_blocks_and_not_that_of_scattered_cells():
+    x = skimage.data.coins()[::3, ::3].astype(float)
+    reported, found = [], []
+    for seed in range(4):
+        gone = blocks(x.shape, seed)
+        model = tnd.svd(np.where(gone, np.nan, x), 12)
+        reported.append(model.summary()["held_out_error"])
+        found.append(error(x[gone], model.reconstruct().values[gone]))
+    assert np.mean(reported) == pytest.approx(np.mean(found), rel=0.2)
+
+
+def test_a_block_that_the_observed_cells_hardly_determine_is_filled_with_values_of_their_size():
+    rng, shape = np.random.default_rng(1), (20, 18, 16)
+    factors = [rng.standard_normal((size, 4)) for size in shape]
+    x = tl.tucker_to_tensor((rng.standard_normal((4, 4, 4)), factors))
+    partial = x.copy()
+    partial[:14, :13, :11] = np.nan
+    filled, gone = tnd.tucker(partial, 4).reconstruct().values, np.isnan(partial)
+    assert filled[gone].std() < 2 * x[gone].std()
+
+
+def test_shrinking_that_a_sample_chose_holds_for_the_whole_photograph(monkeypatch):
+    x = skimage.data.coins()[::2, ::2].astype(float)
+    gone = blocks(x.shape, 4)
+    from_all_cells = hidden_error(tnd.svd, x, gone, rank=6)
+    monkeypatch.setattr("tnd.decomposition.missing.sample._SAMPLE_CELLS", x.size // 3)
+    assert hidden_error(tnd.svd, x, gone, rank=6) < min(1.1 * from_all_cells, 1)
+
+
 @each_model
 def test_heavy_tails_at_twice_the_rank(method):
     rng = np.random.default_rng(0)

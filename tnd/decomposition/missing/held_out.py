@@ -8,7 +8,7 @@ import numpy as np
 
 from tnd.decomposition.missing.pattern import MissingPattern
 from tnd.decomposition.missing.sample import Indices, Sample, shortest_first
-from tnd.kernels.boxes import Aligned, Box, Modes, others, pick
+from tnd.kernels.boxes import Aligned, Box, Modes, others
 from tnd.kernels.linalg import double, norm
 from tnd.kernels.preparation import Adjustment
 from tnd.kernels.shapes import draw_shapes, shape_modes
@@ -43,7 +43,7 @@ def scattered(sample: Sample, seed: int) -> GridCells:
     order = shortest_first(sample.values.shape)
     observed = np.flatnonzero(~np.isnan(sample.values).transpose(order))
     count = min(int(_SCATTERED_SHARE * len(observed)), _MOST_SCATTERED)
-    mask = np.zeros(pick(sample.values.shape, order), bool)
+    mask = np.zeros_like(sample.values.transpose(order), bool, order="C")
     mask.flat[np.random.default_rng([seed, 5]).choice(observed, count, replace=False)] = True
     return GridCells(mask.transpose(np.argsort(order)), sample.grid)
 
