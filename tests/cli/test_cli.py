@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 import tnd
 from tests.support.oracles import planted
 from tests.support.processes import ROOT
-from tests.support.stores import stored
+from tests.support.stores import budget, counted, stored
 from tnd.api.catalog import OPERATIONS
 from tnd.cli import main
 from tnd.cli.commands import STEPS_ONLY
@@ -114,6 +115,20 @@ def test_a_dry_run_prints_the_plan_and_reads_nothing(cli, tmp_path):
         1,
     )
     assert streamed["driver_bytes"] <= 50 * 2**20 < kept["driver_bytes"]
+
+
+@pytest.mark.parametrize(("command", "flag"), [("cp", "--rank"), ("select-rank", "--ranks")])
+def test_a_dry_run_says_what_missing_cells_would_add(cli, tmp_path, command, flag):
+    x = planted((200, 160, 150), 4, 0.1, np.float32)
+    stored(tmp_path / "integers.zarr", x.astype(np.int16), (25, 80, 75))
+    assert "if_cells_are_missing" not in cli(command, "integers.zarr", flag, 4, "--dry-run")
+    x[np.random.default_rng(0).random(x.shape) < 0.2] = np.nan
+    tensor, reads = counted(tmp_path / "nan.zarr", x, (25, 80, 75))
+    with budget(0.9 * x.nbytes):
+        getattr(tnd, command.replace("-", "_"))(tensor, **{flag[2:]: 4})
+    said = cli(command, "nan.zarr", flag, 4, "--dry-run", "--memory", "16MiB")["if_cells_are_missing"]
+    fewest, most = map(int, re.search(r"(\d+) to (\d+) passes if they are scattered", said).groups())
+    assert fewest <= max(reads.values()) <= most
 
 
 @pytest.mark.parametrize("quiet", [False, True])

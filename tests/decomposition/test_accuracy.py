@@ -280,3 +280,16 @@ def test_hooi_on_tensors_that_are_large_beside_their_rank(make):
     model = tnd.tucker(x, rank=3)
     assert model.info.stop_reason == "converged"
     assert at_most(check_reported_error(x, model), oracles.hooi_error(x, 3, sweeps=5), x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("method", "shape", "route"),
+    [
+        ("svd", (20, 10, 8), "dense"),
+        ("svd", (100, 60, 50), "krylov"),
+        ("cp", (70_000, 6, 7), "compressed-als, long mode folded away"),
+        ("tucker", (200_000, 6, 7), "hooi, long mode folded away"),
+    ],
+)
+def test_the_route_that_was_taken_is_named(method, shape, route):
+    assert getattr(tnd, method)(planted(shape, 2, 0.1, np.float32), 2).info.method == route

@@ -1,11 +1,12 @@
 """Core consistency, and the agreement between starts."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorly as tl
 
 import tnd
-from tnd.evaluation.diagnostics import core_consistency, factor_match
+from tnd.evaluation.diagnostics import core_consistency, factor_match, suggest
 
 
 def test_diagnostics_tell_the_right_rank_from_a_higher_one():
@@ -26,3 +27,19 @@ def test_diagnostics_against_their_definitions():
     assert core_consistency(tl.tucker_to_tensor((core, factors)), np.ones(2), factors) == pytest.approx(87.5)
     swapped = [np.array([1.0, 1.0]), *(-factor[:, ::-1] for factor in factors)]
     assert factor_match([np.array([2.0, 1.0]), *factors], swapped) == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize(
+    ("errors", "consistency", "expected"),
+    [
+        ([0.5, 0.3, 0.299, 0.298], None, 2),
+        ([0.5, 0.3, 0.2, 0.1], None, 4),
+        ([0.5, 3e-6, 1e-6, 1e-9], None, 2),
+        ([0.5, 0.3, 0.2, 0.2], [100, 100, 40, -900], 3),
+        ([0.5, 0.3, 0.2, 0.2], [100, 100, -15408, -900], 2),
+        ([0.5, 0.3, 0.25, 0.2], [100, 100, 80, 70], 2),
+    ],
+)
+def test_the_suggestion_does_not_depend_on_the_lowest_rank(errors, consistency, expected):
+    table = pd.DataFrame({"errors": errors, "consistency": consistency}, [1, 2, 3, 4]).dropna(axis=1)
+    assert [suggest(each.errors, each.get("consistency")) for each in (table, table[1:])] == [expected] * 2

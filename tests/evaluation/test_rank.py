@@ -7,7 +7,7 @@ from tensorly import datasets
 import tnd
 from tests.support.holdout import select_with_training
 from tests.support.oracles import planted
-from tests.support.stores import budget, counted
+from tests.support.stores import budget, counted, stored
 
 MODELS = ["svd", "tucker", "tt", "cp"]
 
@@ -174,3 +174,21 @@ def test_the_choice_is_drawn():
     figure = found.plot()
     assert figure.get_suptitle() == "Choice of rank: 2 is suggested"
     np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), found.table.error)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_zeros_have_rank_one(model):
+    found = tnd.select_rank(np.zeros((14, 12, 10)), model=model, ranks="1-3")
+    assert (found.suggested, found.table.error.max()) == (1, 0)
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("svd", 2), ("cp", "1-2")])
+def test_a_cluster_gives_the_same_table(tmp_path, request, monkeypatch, model, ranks):
+    x = planted((30, 26, 22), 2, 0.1)
+    if model == "svd":
+        x[6:14, 5:20, 4:17] = np.nan
+    expected = tnd.select_rank(x, model=model, ranks=ranks).table
+    request.getfixturevalue("client")
+    monkeypatch.setattr("tnd.engine.tensors.cache._GATHER_BYTES", 0)
+    table = tnd.select_rank(stored(tmp_path / "x.zarr", x, (15, 26, 22)), model=model, ranks=ranks).table
+    np.testing.assert_allclose(table.iloc[:, :2], expected.iloc[:, :2], rtol=0.01)

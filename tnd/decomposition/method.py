@@ -28,6 +28,8 @@ from tnd.options.decomposition import DecompositionOptions
 _ATTEMPTS, _TIGHTENING = 3, 0.8
 # With totals up to this size, the driver's own algebra gains nothing from threads.
 _LIGHT_BYTES = 32 * 2**20
+_IF_KEPT = "more time and memory; more passes only if the data then no longer fits"
+_IF_STREAMED = "more memory; 8 to 15 passes if they are scattered, and 15 to 50 or more if in blocks"
 log = logging.getLogger("tnd")
 
 
@@ -81,6 +83,8 @@ class Fit:
         self.route = choose_route(problem, source, learning)
         specs = [*self.route.specs(), *learning]
         self.plan = Plan.make(source, self.route.name, specs, self.route.passes + len(learning))
+        if source.origin.values.dtype.kind in "fc":
+            self.plan = replace(self.plan, if_cells_are_missing=_IF_KEPT if source.is_kept else _IF_STREAMED)
         self.is_light = max(spec.nbytes(source.shape, source.dtype) for spec in specs) <= _LIGHT_BYTES
 
     def solver(self, source: Source) -> Callable[[], Solved]:

@@ -18,7 +18,7 @@ from tnd.decomposition.method import Fit, finish, open_source
 from tnd.decomposition.missing.pattern import find_missing
 from tnd.decomposition.problem import Problem, Solution, Solved, solve
 from tnd.engine.tensors.plan import Plan
-from tnd.engine.tensors.residuals import Residuals, measure_each, relative_error
+from tnd.engine.tensors.residuals import Residuals, measure_each
 from tnd.errors import InputError
 from tnd.evaluation import cp_starts, holdout
 from tnd.evaluation.diagnostics import suggest
@@ -178,7 +178,7 @@ def _changed(problem: Problem, **changes: Any) -> CpProblem:
 
 def _draft(problem: Problem, solved: Solved, solution: Solution) -> Decomposition:
     """A model with its error on the completed tensor."""
-    error = float(relative_error(max(solution.errors[-1], 0), solved.source.energy))
+    error = math.sqrt(max(solution.errors[-1], 0) / (solved.source.energy or math.inf))
     return finish(problem, replace(solved, solution=solution), error, None, solved.source.norm)
 
 
@@ -186,11 +186,17 @@ def _lowered(model: Decomposition, problem: Problem, solved: Solved) -> Decompos
     """The fit of a lower rank. An SVD or a train holds it, but Tucker's best factors turn with the rank."""
     if isinstance(model, SvdModel | TtModel):
         return model.truncate(problem.components)
-    return _draft(problem, solved, solve(problem, solved.source).solution)
+    own = solve(problem, solved.source)
+    return _draft(problem, replace(solved, route=own.route), own.solution)
 
 
 def plan(x: Any, options: SelectRankOptions) -> Plan:
-    return _Search(x, options).highest.plan
+    one = (search := _Search(x, options)).highest.plan
+    # Filling the held-out cells takes about three fits, and finding and measuring cells three passes.
+    fits = 3 + (len(search.problems) - 1) * (options.model == "tucker")
+    passes = 1 if one.kept else 3 + fits * one.expected_passes
+    note = one.if_cells_are_missing and f"perhaps a fit for each rank, with {one.if_cells_are_missing}"
+    return replace(one, expected_passes=passes, if_cells_are_missing=note)
 
 
 def select_rank(x: Any, options: SelectRankOptions) -> RankSelection:

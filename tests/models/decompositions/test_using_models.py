@@ -152,13 +152,14 @@ def test_the_pipeline_steps(tmp_path):
 steps:
   data:   {do: generate, shape: [30, 12, 10], rank: 2, missing: 0.2, noise: 0.05}
   ranks:  {do: select-rank, input: data, ranks: 1-4}
+  eofs:   {do: select-rank, input: data, model: svd, rows: dim_0, ranks: 1-4}
   fit:    {do: tucker, input: data, rank: 3, center: dim_0}
   low:    {do: truncate, model: fit, rank: 2}
   filled: {do: impute, model: low, input: data}
   scores: {do: transform, model: low, input: data}
 """)
     results = tnd.run(tmp_path / "p.yaml")
-    assert results["ranks"]["suggested"] == 2
+    assert results["ranks"]["suggested"] == results["eofs"]["suggested"] == 2
     assert results["scores"].shape == (30, 2)
     filled = tnd.open_tensor(tmp_path / "runs/p/filled.zarr")
     assert filled.notnull().all()

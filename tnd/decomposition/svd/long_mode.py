@@ -30,7 +30,8 @@ def long_mode_routes(problem: Problem, source: Source, routes: Routes) -> Iterat
     if length < _LONG or height > _MOST_CELLS or not problem.can_shorten(height):
         yield from routes(source)
         return
-    name = f"{next(routes(source)).name}, long mode folded away"
+    square = [height if mode == problem.longest else size for mode, size in enumerate(source.shape)]
+    name = f"{next(routes(source.derived(np.empty(square)))).name}, long mode folded away"
     specs = partial(gram_specs, source, unfolding, height)
     passes = 1 + gram_passes(source, unfolding, height)
     shortened = Route(name, specs, passes, partial(_solve, source, unfolding, routes))

@@ -67,7 +67,10 @@ class SvdProblem(Problem):
             return [*gram_specs(source, self.unfolding, width), *([last] if source.fits(last) else [])]
 
         passes = 2 + gram_passes(source, self.unfolding, width)
-        yield Route("krylov", specs, passes, partial(self._solve, source, goal))
+        source.keep_if_room(specs)  # only a tensor in memory counts as small
+        yield Route(
+            "dense" if source.is_small else "krylov", specs, passes, partial(self._solve, source, goal)
+        )
 
     def _solve(self, source: Source, goal: Goal) -> Solution:
         unfolding = self.unfolding

@@ -17,11 +17,13 @@ class Plan:
     block: Shape
     #: Whether the data is read once and kept, and not streamed.
     kept: bool
-    #: Full reads on data with a clear low-rank part. A flat spectrum takes more.
+    #: Full reads on complete data with a clear low-rank part. A flat spectrum takes more.
     expected_passes: int
     driver_bytes: int
     #: None without a cluster.
     worker_bytes: int | None
+    #: What they would add, since only a read can tell if there are any. None where there can be none.
+    if_cells_are_missing: str | None = None
 
     @classmethod
     def make(cls, source: Source, route: str, specs: Sequence[PassSpec], passes: int) -> Self:
