@@ -16,7 +16,7 @@ def khatri_rao(factors: Sequence[np.ndarray]) -> np.ndarray:
     """(components, size of each factor) -> (components, product of the sizes), in C order."""
     product = factors[0]
     for factor in factors[1:]:
-        product = (product[:, :, None] * factor[:, None, :]).reshape(len(factor), -1)
+        product = np.einsum("ri,rj->rij", product, factor).reshape(len(factor), -1)
     return product
 
 

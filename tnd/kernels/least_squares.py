@@ -27,13 +27,11 @@ def hals(normal: np.ndarray, target: np.ndarray, start: np.ndarray) -> np.ndarra
     """
     diagonal = np.einsum("...ii->...i", normal)[..., None]
     inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > _VANISHED)
-    normal, target = normal * inverse, target * inverse
     rows = start.copy()
-    for number in [*range(rows.shape[-2])] * _HALS_CYCLES:
-        one = slice(number, number + 1)
-        row = rows[..., one, :]
-        row += target[..., one, :] - normal[..., one, :] @ rows
-        np.maximum(row, 0, out=row)
+    arrays = rows, target * inverse, np.eye(normal.shape[-1]) - normal * inverse
+    by_row = zip(*(np.moveaxis(array[..., None, :], -3, 0) for array in arrays), strict=True)
+    for row, wanted, mixing in list(by_row) * _HALS_CYCLES:
+        np.maximum(wanted + mixing @ rows, 0, out=row)
     return rows
 
 

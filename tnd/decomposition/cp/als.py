@@ -31,8 +31,7 @@ from tnd.kernels.least_squares import damped_solve, hals
 
 Starts = list[np.ndarray]
 # A start leaves the race if this many times its remaining gain would not bring it level with the best.
-# Starts whose components partly cancel gain slowly for long, and often win in the end.
-_CATCH_UP = 100
+_CATCH_UP = 20
 # The restraint takes weaker components to have about this w, so that it cannot crush them.
 _LEAST_SHARE = 0.01
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tnd.decomposition.convergence import negligible, report_error
 from tnd.decomposition.cp.als import Constraints, CpFit, Starts, alternate, component_energies
-from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, random_starts, search
+from tnd.decomposition.cp.core import CORE_SWEEPS, SPAN, Core, opening_starts, search
 from tnd.decomposition.tucker import compression
 from tnd.decomposition.tucker.compression import Compression
 from tnd.kernels.cp import contract_outside, normal_matrix, row_gram, unit_rows
@@ -19,8 +19,6 @@ from tnd.kernels.linalg import orthonormal, widen
 
 # The bases follow the best start, so few others can catch up.
 _FINALISTS = 3
-# In so many rounds the bases change enough for a new search to find a better start.
-_SEARCHED_ROUNDS = 3
 # After so many rounds only the best start goes on.
 _RACING_ROUNDS = 10
 
@@ -73,23 +71,16 @@ def cp_rounds(
     """The fit after each pass. Without a first `compressed` tensor, bases are built on the first start."""
     source = constraints.source
     ranks = {mode: factor.shape[1] for mode, factor in enumerate(starts)}
-    shapes = [factor.shape for factor in starts]
-    searching = len(starts[0]) > 1
     if compressed is None:
         init, widths = "given", compression.wide(source, ranks)
         bases = {mode: widen(orthonormal(starts[mode][0].T), widths[mode], rng) for mode in ranks}
         compressed = Compression.take(source, bases)
     widths = {mode: basis.shape[1] for mode, basis in compressed.bases.items()}
     errors: list[float] = []
-    searches_anew = False
     while True:
-        core = Core(source, compressed.core, compressed.bases, compressed.outside(), constraints, tol / 10)
+        core = Core(source, compressed.core, compressed.bases, compressed.outside(), constraints, tol / 4)
         small = core.reduced(starts) if errors else opening_starts(starts, core, init)
-        if searches_anew:
-            fresh = opening_starts(random_starts(rng, shapes, source.dtype, constraints), core, "svd")
-            pairs = zip(small, fresh, strict=True)
-            small = [np.concatenate([best[:1], others]) for best, others in pairs]
-        if searching and len(errors) < _SEARCHED_ROUNDS:
+        if len(starts[0]) > 1 and not errors:
             fit = search(core, small, rng)
         else:
             fit = alternate(core.objective, small, CORE_SWEEPS, SPAN, momentum=True)
@@ -113,10 +104,6 @@ def cp_rounds(
         source.promote_if_close(errors[-1])
         if len(errors) > 1 or constraints.nonnegative:
             widths = compression.wide(source, ranks)
-        wanted = zip(unit_rows(mttkrps)[1], unit_rows(factors)[1], strict=True)
-        # The first bases are rough, so the start that won in them gets no room of its own, and new rivals.
-        # Non-negative factors are held at full size, so those bases did not confine them.
-        searches_anew = searching and len(errors) == 1 and not constraints.nonnegative
-        blocks = [[new.T] if searches_anew else [new.T, old.T] for new, old in wanted]
-        bases = {mode: compressed.next_basis(mode, blocks[mode], widths[mode], rng) for mode in ranks}
+        new, old = unit_rows(mttkrps)[1], unit_rows(factors)[1]
+        bases = {m: compressed.next_basis(m, [new[m].T, old[m].T], widths[m], rng) for m in ranks}
         compressed = Compression.take(source, bases)

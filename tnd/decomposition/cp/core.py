@@ -20,12 +20,18 @@ from tnd.kernels.tucker import Factors, project, singular_bases
 
 #: The most sweeps over a core, and how many of them progress is judged by.
 CORE_SWEEPS, SPAN = 300, 5
+# Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
+_DEGENERATE = -0.85
+# Below this they work against each other. Optima are then many, and sweeps reach them slowly.
+_PARTLY_CANCELLING = -0.25
+# With fewer components drawn anew, a start falls back to its optimum; with more it keeps too little of it.
+_REDRAWN = 4
+# Such starts together get about this many multiplications for each product with the core.
+_REDRAWING_WORK = 1e6
 # Extra components need only to show which are the strongest, so they get few sweeps.
 _OVERFIT_SWEEPS, _MOST_EXTRA = 20, 16
-# Two components whose product of cosines is below this work against each other.
-_PARTLY_CANCELLING = -0.25
-# Growing and pruning is done again while it lowers the error by this share.
-_WORTHWHILE, _MOST_PRUNINGS = 1e-3, 4
+# The best start is challenged again while that lowers the error by this share, or it is degenerate.
+_WORTHWHILE, _MOST_CHALLENGES = 1e-3, 4
 # An error below this share of the energy is lost in ‖G‖² − ‖model‖², and is measured directly.
 _CANCELLED = 1e-10
 
@@ -52,6 +58,11 @@ class Core:
 
     def sized(self, starts: Starts) -> Starts:
         return self.constraints.sized(starts, squared_norm(self.tensor))
+
+    def drawn(self, count: int, rank: int, rng: np.random.Generator) -> Starts:
+        nonnegative, shape = self.constraints.nonnegative, self.source.shape
+        shapes = [(count, rank, shape[m] if m in nonnegative else n) for m, n in enumerate(self.tensor.shape)]
+        return self.sized(random_starts(rng, shapes, self.source.dtype, self.constraints))
 
     def with_singular_start(self, starts: Starts) -> Starts:
         counts = {mode: min(starts[0].shape[1], size) for mode, size in enumerate(self.tensor.shape)}
@@ -122,10 +133,20 @@ def random_starts(
     return unit_rows([np.abs(f) if mode in constraints.nonnegative else f for mode, f in enumerate(drawn)])[1]
 
 
-def most_cancelling(units: list[np.ndarray]) -> tuple[list[int], float]:
-    """The pair of unit components with the lowest product of cosines, and that product."""
-    cosines = np.prod([row_gram(factor) for factor in units], axis=0).real
+def _most_cancelling(factors: Starts) -> tuple[list[int], float]:
+    """The first start's pair of components with the lowest product of cosines, and that product."""
+    cosines = np.prod([row_gram(unit) for unit in unit_rows([f[0] for f in factors])[1]], axis=0).real
     return sorted(map(int, np.unravel_index(np.argmin(cosines), cosines.shape))), float(cosines.min())
+
+
+def degeneracy(factors: Starts) -> list[str]:
+    (first, second), congruence = _most_cancelling(factors)
+    if len(factors) < 3 or congruence > _DEGENERATE:
+        return []
+    return [
+        f"components {first} and {second} are degenerate: they mostly cancel (congruence "
+        f"{congruence:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
+    ]
 
 
 def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
@@ -147,47 +168,53 @@ def _pruned(rows: list[np.ndarray], rank: int) -> list[np.ndarray]:
     return [factor * weights[:, None] ** (1 / len(units)) for factor in units]
 
 
-def _grown_and_pruned(core: Core, fit: CpFit, count: int, rng: np.random.Generator) -> CpFit:
-    """Give the best start further random components, fit, prune, and see if that beats it.
+def _grown_and_pruned(core: Core, best: Starts, count: int, rng: np.random.Generator) -> Starts:
+    """Copies of a start that were given further random components, fitted, and pruned.
 
     Where the data has more components than the rank, this finds the strongest; a random start finds any.
     """
-    rank, order = fit.factors[0].shape[1], len(fit.factors)
+    rank = best[0].shape[1]
     extra, sweeps = min(rank, _MOST_EXTRA), _OVERFIT_SWEEPS
-    shapes = [(count, extra + 1, size) for size in core.source.shape]
-    fresh = core.sized(core.reduced(random_starts(rng, shapes, core.source.dtype, core.constraints)))
-    # Three components that partly cancel may be doing the work of two, and no pruning would part them.
-    (cancelling, _), congruence = most_cancelling(unit_rows([factor[0] for factor in fit.factors])[1])
-    children = []
-    for best, new in zip(fit.factors, (factor / 10 ** (1 / order) for factor in fresh), strict=True):
-        children.append(np.concatenate([np.repeat(best[:1], count, axis=0), new[:, 1:]], axis=1))
-        if congruence < _PARTLY_CANCELLING:
-            children[-1][-1, cancelling] = new[-1, 0]
+    pairs = zip(best, core.drawn(count, extra, rng), strict=True)
+    children = [np.hstack([old.repeat(count, axis=0), new / 10 ** (1 / len(best))]) for old, new in pairs]
     # By halves, so that a component that many of the extra ones share can gather in those that are left.
     while extra:
         overfit = alternate(core.objective, children, sweeps, sweeps, momentum=True).factors
         extra, sweeps = extra // 2, SPAN
         pruned = (_pruned(list(rows), rank + extra) for rows in zip(*overfit, strict=True))
         children = [np.stack(rows) for rows in zip(*pruned, strict=True)]
-    starts = [np.concatenate([best[:1], new]) for best, new in zip(fit.factors, children, strict=True)]
-    return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
+    return children
+
+
+def _challenged(core: Core, best: Starts, count: int, rng: np.random.Generator) -> CpFit:
+    """The best of a start and variations of it, in a search among `count` starts."""
+    grown = _grown_and_pruned(core, best, 2 if count > 2 else 1, rng)
+    starts = list(map(np.vstack, zip(best, grown, strict=True)))
+    if _most_cancelling(best)[1] > _PARTLY_CANCELLING:
+        return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
+    # No pruning parts components that cancel, so some are drawn anew. A slow start often wins in the end.
+    rank = best[0].shape[1]
+    count = int(np.clip(_REDRAWING_WORK / (rank * core.tensor.size), count // 2, 2 * count))
+    is_new = rng.random((count, rank, 1)).argsort(axis=1) < _REDRAWN
+    redrawn = map(partial(np.where, is_new), core.drawn(count, rank, rng), best)
+    starts = list(map(np.vstack, zip(starts, redrawn, strict=True)))
+    return alternate(core.objective, starts, CORE_SWEEPS, 2 * SPAN, momentum=True, race=False)
 
 
 def search(core: Core, starts: Starts, rng: np.random.Generator) -> CpFit:
-    """The best fit from these starts, improved by growing and pruning until no fit could be better."""
-    fit_from = partial(alternate, core.objective, max_sweeps=CORE_SWEEPS, span=SPAN, momentum=True)
+    """The best fit from these starts, challenged until no fit could be better, or none is found."""
     bound = _best_possible_error(core, starts[0].shape[1])
     if bound is not None:
-        first = fit_from([factor[:1] for factor in starts])
+        first = alternate(core.objective, [factor[:1] for factor in starts], CORE_SWEEPS, SPAN, momentum=True)
         if first.errors[-1] <= bound:
             return first
         starts = [np.concatenate([new, old[1:]]) for new, old in zip(first.factors, starts, strict=True)]
-    fit = fit_from(starts)
-    for _ in range(_MOST_PRUNINGS):
+    fit = alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
+    for _ in range(_MOST_CHALLENGES):
         if bound is not None and fit.errors[-1] <= bound:
             break
-        before = fit.errors[-1]
-        fit = _grown_and_pruned(core, fit, 2 if len(starts[0]) > 2 else 1, rng)
-        if before - fit.errors[-1] <= negligible(core.source, core.outside + before, _WORTHWHILE):
+        level = fit.errors[-1] - negligible(core.source, core.outside + fit.errors[-1], _WORTHWHILE)
+        fit = _challenged(core, [factor[:1] for factor in fit.factors], len(starts[0]), rng)
+        if fit.errors[-1] >= level and not degeneracy(fit.factors):
             break
     return fit

@@ -9,7 +9,7 @@ import numpy as np
 from tnd.decomposition.convergence import first_converged
 from tnd.decomposition.cp.als import Constraints, CpFit, Starts
 from tnd.decomposition.cp.compressed import cp_rounds
-from tnd.decomposition.cp.core import Core, led_by, most_cancelling, opening_starts, random_starts, search
+from tnd.decomposition.cp.core import Core, degeneracy, led_by, opening_starts, random_starts, search
 from tnd.decomposition.cp.sweeps import cp_sweeps, window_spec
 from tnd.decomposition.method import Method
 from tnd.decomposition.problem import Problem, Route, Solution, in_type_of, is_named_start, require_real
@@ -26,7 +26,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Modes, Shape, cells, others
 from tnd.kernels.canonical import cp_form
 from tnd.kernels.cp import unit_rows
-from tnd.kernels.linalg import double, squared_norm
+from tnd.kernels.linalg import double, leading_subspace, squared_norm
 from tnd.kernels.tucker import Factors
 from tnd.labels.tensor import Labels
 from tnd.models.decompositions.cp import CpModel, cp_parts
@@ -41,10 +41,8 @@ _FACTOR_COPIES = 6
 _TRUSTED_UNCERTAINTY = 1e-3
 # For each cell of a core: it and its working copies, in double precision.
 _CORE_BYTES = 48
-# Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
-_DEGENERATE = -0.85
 # A pair that diverges stops where a quarter of this share of the error is left to gain.
-_RESTRAINT = 1.6e-3
+_RESTRAINT = 2.4e-3
 
 
 def _affordable_starts(shape: Shape, rank: int) -> int:
@@ -129,6 +127,10 @@ class CpProblem(Problem):
                 has_room = compression.wide(source, ranks) == compression.ample(source, ranks)
                 first = Compression.take(source, bases) if has_room else None
                 starts = starts if has_room else self._searched_starts(source, bases, starts, rng)
+            elif first.core.shape != sketch.core.shape:
+                # Without a clean gap these bases are rough, and a poor start may win in them.
+                bases = {m: leading_subspace(first.matrix(m), first.core.shape[m], rng)[0] for m in ranks}
+                first = Compression.take(source, bases)
         rounds = cp_rounds(starts, first, self.init, self.constraints(source), rng, self.options.tol)
         return self.canonical(source, first_converged(rounds, self.options.rounds))
 
@@ -137,7 +139,7 @@ class CpProblem(Problem):
     ) -> Starts:
         """The best start in these bases, whose core is `tensor`."""
         outside = max(source.energy - squared_norm(tensor), 0.0)
-        core = Core(source, tensor, dict(bases), outside, self.constraints(source), self.options.tol / 10)
+        core = Core(source, tensor, dict(bases), outside, self.constraints(source), self.options.tol / 4)
         fit = search(core, opening_starts(starts, core, self.init), rng)
         return core.full([factor[:1] for factor in fit.factors])
 
@@ -166,8 +168,7 @@ class CpProblem(Problem):
             ranks = {mode: min(options.rank, size) for mode, size in enumerate(source.shape)}
             has_room = _core_fits(source, compression.narrow(source, ranks))
             sketch = SketchedSweeps.if_room(source, ranks, rng) if has_room else None
-            if sketch and sketch.finds_clean_gaps():
-                span = 1
+            span = 1 if sketch and sketch.finds_clean_gaps() else span
             bases = starting_bases(source, ranks, sketch, options)
             if sketch and bases is sketch.bases:
                 starts = self._best_within(source, bases, sketch.core, starts, rng)
@@ -191,18 +192,8 @@ class CpProblem(Problem):
             result.errors,
             "converged" if result.converged else "max_iter",
             exact=not self.penalised and result.uncertainty <= _TRUSTED_UNCERTAINTY * abs(result.errors[-1]),
-            warnings=_degeneracy(factors),
+            warnings=degeneracy([factor.T[None] for factor in factors]),
         )
-
-
-def _degeneracy(factors: list[np.ndarray]) -> list[str]:
-    (first, second), congruence = most_cancelling([factor.T for factor in factors])
-    if len(factors) < 3 or congruence > _DEGENERATE:
-        return []
-    return [
-        f"components {first} and {second} are degenerate: they mostly cancel (congruence "
-        f"{congruence:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
-    ]
 
 
 METHOD = Method(CpProblem)

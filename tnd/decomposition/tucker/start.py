@@ -18,9 +18,8 @@ from tnd.kernels.linalg import left_singular, squared_norm, unfold, widen
 from tnd.kernels.tucker import project
 from tnd.options.decomposition import DecompositionOptions
 
-# A spectrum is flat if this share of the last wanted energy is left halfway through the spare columns.
+# A spectrum is flat if this share of the last wanted energy is left halfway through ample spare columns.
 _FLAT = 0.25
-_FEWEST_RIVALS = 10
 # A start is improved anyway, so it gets few passes.
 _FOR_A_START = {"max_iter": 4, "tol": 4e-4}
 
@@ -48,11 +47,10 @@ def _holds_the_strongest(source: Source, core: np.ndarray, ranks: Widths, ample:
     vectors, without_gap = {}, []
     for mode, rank in ranks.items():
         vectors[mode], energies = left_singular(unfold(core, (mode,)), rank)
-        width, size = core.shape[mode], source.shape[mode]
-        later = energies[min((rank + width) // 2, len(energies) - 1)]
-        # The spare columns must have room for as many rivals as there are components.
-        has_room = width >= min(ample[mode], rank + max(rank, _FEWEST_RIVALS)) > narrow[mode]
-        falls = has_room and later <= _FLAT * energies[:rank][-1]
+        width, size, halfway = core.shape[mode], source.shape[mode], (rank + ample[mode]) // 2
+        # Any spectrum falls in the last few columns, which catch only parts of components.
+        has_room = width >= min(ample[mode], halfway + narrow[mode] - rank) > narrow[mode]
+        falls = has_room and energies[: halfway + 1][-1] <= _FLAT * energies[:rank][-1]
         if not (width == size or falls or compression.gap(energies, rank, size) <= CLEAN_GAP):
             without_gap.append(mode)
     kept = project(core, vectors)
