@@ -72,15 +72,11 @@ def test_hooi_tells_nearly_equal_components_apart(seed):
     assert at_most(tnd.tucker(x, rank).info.relative_error, best)
 
 
-def best_of_five(x, rank):
-    starts = (parafac(oracles.wide(x), rank, init="random", random_state=s, n_iter_max=40) for s in range(5))
-    return min(oracles.error(x, tl.cp_to_tensor(start)) for start in starts)
-
-
 @pytest.mark.parametrize("name", [name for name in INPUTS if "complex" not in name])
 def test_cp_is_as_good_as_tensorlys_best_of_five(name):
     x = tensor(name)
-    assert at_most(check_reported_error(x, tnd.cp(x, rank=6)), best_of_five(x, 6), x.dtype)
+    best = 0.001888138 if name == "order 4" else oracles.cp_error(x, 6)  # that one takes it 2,300 sweeps
+    assert at_most(check_reported_error(x, tnd.cp(x, rank=6)), best, x.dtype)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +96,7 @@ def test_the_strongest_of_many_like_components_are_kept(
     with budget(memory):
         model = FITS[method](stored(tmp_path, x, [(size + 1) // 2 for size in shape]), rank)
     assert model.info.method == route
-    best = best_of_five(x, rank) if method == "cp" else oracles.hooi_error(x, rank, sweeps=10)
+    best = oracles.cp_error(x, rank) if method == "cp" else oracles.hooi_error(x, rank, sweeps=10)
     assert at_most(check_reported_error(x, model), best, x.dtype)
 
 
@@ -113,6 +109,16 @@ def test_cp_of_indian_pines_is_as_good_in_any_memory(share, route):
     assert model.info.method == route
     assert at_most(check_reported_error(x, model), 0.07648)
     assert model.weights.max() < np.linalg.norm(oracles.wide(x))
+
+
+def test_cp_of_indian_pines_keeps_its_sketch_in_nearly_ample_memory(tmp_path):
+    """0.06493 is the least error found without a penalty."""
+    x = np.asarray(load_indian_pines().tensor, np.float64)
+    with budget(0.9 * x.nbytes):
+        model = tnd.cp(stored(tmp_path, x, (37, 37, 200)), rank=16)
+    assert model.info.passes <= 6
+    assert at_most(check_reported_error(x, model), 0.06493)
+    assert "warnings" not in model.summary()
 
 
 def test_a_start_that_has_no_room_is_refused():

@@ -25,7 +25,7 @@ def test_nonnegative_cp_is_as_good_as_tensorly(method, shape, planted_rank):
     model = FITS[method](x, rank=4, nonnegative=True, starts=8)
     assert min(part.array.min() for part in model.parts) >= 0
     assert model.info.relative_error == pytest.approx(model_error(x, model))
-    theirs = non_negative_parafac_hals(x, 4, init="random", random_state=0, n_iter_max=40)
+    theirs = non_negative_parafac_hals(x, 4, init="random", random_state=0, n_iter_max=2000, tol=1e-8)
     assert at_most(model.info.relative_error, error(x, tl.cp_to_tensor(theirs)))
 
 
@@ -78,15 +78,18 @@ def test_a_ridge_shrinks_as_much_with_missing_cells_as_without(method):
     np.testing.assert_allclose(completed.weights, whole.weights, rtol=0.02)
 
 
-@pytest.mark.parametrize(("rank", "best"), [(3, 0.262217), (4, 0.238237), (5, 0.211977)])
-def test_components_that_would_diverge_are_held_at_little_cost(rank, best):
-    """`best` is TensorLy's best of five starts, after 2,000 sweeps with line search or at a tol of 1e-9."""
+@pytest.mark.parametrize(
+    ("rank", "seed", "best"),
+    [(3, 0, 0.262217), (4, 0, 0.238237), (5, 0, 0.211977), (6, 2, 0.195839), (8, 1, 0.165499)],
+)
+def test_components_that_would_diverge_are_held_at_little_cost(rank, seed, best):
+    """`best` is TensorLy's best of five, with line search, after 1,500 sweeps or at a tol of 1e-9."""
     x = np.asarray(load_IL2data().tensor)
     x = np.where(np.isnan(x), np.nanmean(x), x)
-    model = tnd.cp(x, rank=rank)
+    model = tnd.cp(x, rank=rank, seed=seed)
     assert model.info.relative_error == pytest.approx(model_error(x, model), rel=1e-9)
     assert at_most(model.info.relative_error, best)
-    assert model.weights.max() < (3 if rank < 5 else 20) * np.linalg.norm(x)
+    assert model.weights.max() < (3 if rank < 5 else 10) * np.linalg.norm(x)
 
 
 def test_components_that_cancel_in_noiseless_data_are_found_exactly():

@@ -1,5 +1,7 @@
 """Test tensors, and dense NumPy answers that share no code with tnd."""
 
+from functools import partial
+
 import numpy as np
 import tensorly as tl
 from tensorly.decomposition import parafac
@@ -90,13 +92,26 @@ def tt_error(x, rank):
     return np.sqrt(lost) / np.linalg.norm(wide(x))
 
 
-def masked_cp_error(x, clean, rank, sweeps=15):
+def cp_error(x, rank):
+    """The best of five starts of TensorLy, each run until its error is level."""
+    x, most = wide(x), 5000
+    fit = partial(parafac, x, rank, most, "random", tol=1e-8, linesearch=True, return_errors=True)
+    fits = [fit(random_state=seed) for seed in range(5)]
+    assert all(len(errors) < most // 2 for _, errors in fits)
+    return min(error(x, tl.cp_to_tensor(model)) for model, _ in fits)
+
+
+def masked_cp_error(x, clean, rank):
     """Of least squares on the observed cells, row by row, starting from the clean tensor's own factors."""
     factors, seen = parafac(clean, rank, tol=1e-10).factors, ~np.isnan(x)
-    for mode in [*range(x.ndim)] * sweeps:
-        design, rows = tl.tenalg.khatri_rao(factors, skip_matrix=mode), tl.unfold(x, mode)
-        factors[mode] = np.array([np.linalg.lstsq(design[~np.isnan(r)], r[~np.isnan(r)])[0] for r in rows])
-    return error(x[seen], tl.cp_to_tensor((None, factors))[seen])
+    errors = [np.inf]
+    while len(errors) < 3 or errors[-2] - errors[-1] > 1e-8:
+        for mode in range(x.ndim):
+            design, rows = tl.tenalg.khatri_rao(factors, skip_matrix=mode), tl.unfold(x, mode)
+            solved = [np.linalg.lstsq(design[~np.isnan(row)], row[~np.isnan(row)])[0] for row in rows]
+            factors[mode] = np.array(solved)
+        errors.append(error(x[seen], tl.cp_to_tensor((None, factors))[seen]))
+    return errors[-1]
 
 
 def at_most(found, best, dtype=np.float64):
