@@ -89,8 +89,7 @@ def scattered(shape: Shape, fraction: float, seed: int) -> Split:
 def like_missing(pattern: MissingPattern, shape: Shape, fraction: float, seed: int) -> Split | None:
     """Holds out cells in the shapes of those that a fit fills, if they have any."""
     observed = ~np.isnan(pattern.sample.values)
-    never_filled = [Adjustment("observed", mask) for mask in (*pattern.rows, *pattern.land)]
-    missing = Sample(pattern.sample.grid, 1.0 * ~observed).adjusted(never_filled).values == 1
+    missing = Sample(pattern.sample.grid, 1.0 * ~observed).adjusted(pattern.unfilled).values == 1
     if not shape_modes(missing, observed):
         return None
     held = cover(missing, observed, int(fraction * observed.sum()), np.random.default_rng([seed, 2]))
