@@ -58,11 +58,11 @@ class PassSpec:
 
     @staticmethod
     def join(specs: Sequence["PassSpec"]) -> "PassSpec":
-        totals = [total for spec in specs for total in spec.totals]
+        totals = tuple(total for spec in specs for total in spec.totals)
         spanning = {mode for spec in specs for mode in spec.spanning}
         preferred = {mode for spec in specs for mode in spec.preferred}
         held, scratch = sum(each.held for each in specs), max(each.scratch for each in specs)
-        sent = [operand for spec in specs for operand in spec.sent]
+        sent = tuple(operand for spec in specs for operand in spec.sent)
         interim = next((spec.interim for spec in specs if spec.interim), None)
         return PassSpec(
             totals, tuple(sorted(spanning)), held, tuple(sorted(preferred)), scratch, sent, interim

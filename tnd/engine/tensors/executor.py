@@ -1,7 +1,7 @@
 """Runs the passes over one tensor, and counts them. Every view of the tensor shares it."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tnd.engine import checkpoint, progress
 from tnd.engine.passes import Pass, Sums
 from tnd.engine.tensors import execution
 from tnd.engine.tensors.cache import Cache
-from tnd.engine.tensors.schedule import Schedule, require_room
+from tnd.engine.tensors.schedule import Schedule, require_room, schedule_pass
 from tnd.kernels.boxes import extent
 from tnd.storage.arrays.opened import OpenArray
 
@@ -23,6 +23,8 @@ class Executor:
         self.is_derived = is_derived
         #: The cells that were read from the origin, and those that passes went over.
         self.counts = np.zeros(2, np.int64)
+        #: Sweeps repeat their passes, and on a small tensor scheduling one takes longer than running it.
+        self.schedule_pass = lru_cache(maxsize=32)(schedule_pass)
 
     @property
     def passes(self) -> int:

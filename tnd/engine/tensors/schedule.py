@@ -147,7 +147,7 @@ class Schedule:
             return solving
         return max(solving + self.layout.cached_bytes, self.worker_bytes + 2 * totals + self.spec.held)
 
-    @property
+    @cached_property
     def fits(self) -> bool:
         resources = self.resources
         return self.worker_bytes <= resources.worker_memory and self.driver_bytes <= resources.driver_memory

@@ -194,7 +194,10 @@ class Source:
             scratch=_MISSING_SCRATCH * self.allows_missing,
             sent=[Total((), (fill.size,), wide=False) for fill in fills],
         )
-        return schedule_pass(self.layout, PassSpec.join([spec, own]), self.dtype, self.resources, region)
+        arguments = self.layout, PassSpec.join([spec, own]), self.dtype, self.resources
+        if region is None or region == whole(self.shape):
+            return self.executor.schedule_pass(*arguments)
+        return schedule_pass(*arguments, region)
 
     def fits(self, spec: PassSpec, region: Box | None = None) -> bool:
         return self.schedule(spec, region).fits
