@@ -234,6 +234,13 @@ def test_rows_whose_equations_do_not_fit_at_once_are_fitted_in_slabs_after_a_sam
     assert error(clean[gone], tight.reconstruct().values[gone]) < 0.04
 
 
+def test_slabs_of_rows_take_less_memory_than_the_maps_that_they_cut(tmp_path):
+    x = uneven(planted((24, 70, 70), 3, 0.05), "block")
+    with budget("6MB"):
+        tight = tnd.svd(stored(tmp_path, x, (2, 70, 70)), 6)
+    assert at_most(tight.info.relative_error, tnd.svd(x, 6).info.relative_error)
+
+
 @pytest.mark.parametrize("method", ["svd", "hooi", "tt"])
 def test_max_error_takes_the_rank_that_complete_data_takes(method):
     whole = fading((24, 20, 12, 10), seed=0, noise=0.01)[1]

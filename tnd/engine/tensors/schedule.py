@@ -194,7 +194,8 @@ def schedule_pass(
     def within(limit: int) -> Schedule:
         shape = block or _block_shape(layout, spec, limit / itemsize, resources.threads)
         room = limit * _TILE_COPIES // (_TILE_COPIES + spec.scratch)
-        tile = block or slab(shape, max(1, room // dtype.itemsize), spec.spanning)
+        inside = tuple(map(min, shape, extent(region)))
+        tile = block or slab(inside, max(1, room // dtype.itemsize), spec.spanning)
         widest = Schedule(layout, spec, dtype, resources, shape, tile, runs, resources.threads_each, region)
         return _narrowed(widest)
 
