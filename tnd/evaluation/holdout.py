@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tnd.decomposition.missing.held_out import in_shapes
 from tnd.decomposition.missing.pattern import MissingPattern
-from tnd.decomposition.missing.sample import Sample
 from tnd.engine.passes import PassSpec, Total
 from tnd.engine.tensors.residuals import measure_each
 from tnd.engine.tensors.source import Source
@@ -17,7 +17,6 @@ from tnd.engine.training.splits import run_length
 from tnd.errors import InputError
 from tnd.kernels.boxes import Aligned, Box, Modes, Shape, extent
 from tnd.kernels.preparation import Adjustment
-from tnd.kernels.shapes import cover, shape_modes
 from tnd.labels.tensor import Labels
 from tnd.models.decompositions.base import Decomposition
 from tnd.models.tensor.preprocessing import for_new_samples
@@ -88,12 +87,9 @@ def scattered(shape: Shape, fraction: float, seed: int) -> Split:
 
 def like_missing(pattern: MissingPattern, shape: Shape, fraction: float, seed: int) -> Split | None:
     """Holds out cells in the shapes of those that a fit fills, if they have any."""
-    observed = ~np.isnan(pattern.sample.values)
-    missing = Sample(pattern.sample.grid, 1.0 * ~observed).adjusted(pattern.unfilled).values == 1
-    if not shape_modes(missing, observed):
+    if (held := in_shapes(pattern, fraction, seed)) is None:
         return None
-    held = cover(missing, observed, int(fraction * observed.sum()), np.random.default_rng([seed, 2]))
-    return Split(tuple(range(len(shape))), _Enlarged(~held, shape), _Enlarged(held, shape))
+    return Split(tuple(range(len(shape))), _Enlarged(~held.mask, shape), _Enlarged(held.mask, shape))
 
 
 @lru_cache(maxsize=4)

@@ -22,13 +22,6 @@ def shape_modes(missing: np.ndarray, observed: np.ndarray) -> Modes:
     return tuple(filter(is_joined, range(missing.ndim)))
 
 
-def draw_shapes(
-    missing: np.ndarray, observed: np.ndarray, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """A mask of `count` observed cells in the shapes of the missing ones."""
-    return observed & cover(missing, observed, count, rng)
-
-
 def cover(missing: np.ndarray, observed: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Shapes in random order, each shifted cyclically by itself, until they hide `count` observed cells.
 

@@ -11,7 +11,7 @@ from tnd.decomposition.missing.sample import Indices, Sample, shortest_first
 from tnd.kernels.boxes import Aligned, Box, Modes, others
 from tnd.kernels.linalg import double, norm
 from tnd.kernels.preparation import Adjustment
-from tnd.kernels.shapes import draw_shapes, shape_modes
+from tnd.kernels.shapes import cover, shape_modes
 
 # A few thousand scattered cells tell an error to a few percent.
 _SCATTERED_SHARE, _MOST_SCATTERED = 0.04, 3000
@@ -49,14 +49,14 @@ def scattered(sample: Sample, seed: int) -> GridCells:
 
 
 def in_shapes(pattern: MissingPattern, share: float, seed: int) -> GridCells | None:
-    """This share of the observed cells, in the shapes of those that are filled, if they form any."""
+    """Covers this share of the observed cells with the shapes of those that are filled, if they form any."""
     sample, order = pattern.sample, shortest_first(pattern.sample.values.shape)
     observed = ~np.isnan(sample.values)
     filled = Sample(sample.grid, 1.0 * ~observed).adjusted(pattern.unfilled).values == 1
     if not (joined := shape_modes(filled, observed)):
         return None
     count, rng = int(share * observed.sum()), np.random.default_rng([seed, 7])
-    mask = draw_shapes(filled.transpose(order), observed.transpose(order), count, rng)
+    mask = cover(filled.transpose(order), observed.transpose(order), count, rng)
     return GridCells(mask.transpose(np.argsort(order)), sample.grid, joined)
 
 
@@ -74,8 +74,8 @@ class HeldOut:
         # Every cell that is filled has observations in its rows, so these must have some too.
         for modes in factor_modes:
             held = held & (observed & ~held).any(others(held.ndim, modes), keepdims=True)
-        self._held = held
-        self.count = np.count_nonzero(held)
+        self._held = held & observed
+        self.count = np.count_nonzero(self._held)
         #: The sample without them.
         self.rest = Sample(self.grid, np.where(held, np.nan, sample.values))
         positions = GridCells(held, self.grid, cells.joined)
