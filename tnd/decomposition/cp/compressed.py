@@ -17,10 +17,8 @@ from tnd.decomposition.tucker.compression import Compression
 from tnd.kernels.cp import contract_outside, normal_matrix, row_gram, unit_rows
 from tnd.kernels.linalg import orthonormal, widen
 
-# The bases follow the best start, so few others can catch up.
-_FINALISTS = 3
-# After so many rounds only the best start goes on.
-_RACING_ROUNDS = 10
+# The bases follow the best start, so few others can catch up, and none after so many rounds.
+_FINALISTS, _RACING_ROUNDS = 3, 10
 
 
 def _mttkrps(compressed: Compression, factors: list[np.ndarray]) -> list[np.ndarray]:

@@ -22,8 +22,8 @@ from tnd.kernels.tucker import Factors, project, singular_bases
 CORE_SWEEPS, SPAN = 300, 5
 # Two components whose product of cosines is below this mostly cancel (Krijnen, Dijkstra and Stegeman, 2008).
 _DEGENERATE = -0.85
-# Below this they work against each other. Optima are then many, and sweeps reach them slowly.
-_PARTLY_CANCELLING = -0.25
+# Where two are further than this from orthogonal, either way, there are many optima.
+_ENTANGLED = 0.25
 # With fewer components drawn anew, a start falls back to its optimum; with more it keeps too little of it.
 _REDRAWN = 4
 # Such starts together get about this many multiplications for each product with the core.
@@ -133,19 +133,19 @@ def random_starts(
     return unit_rows([np.abs(f) if mode in constraints.nonnegative else f for mode, f in enumerate(drawn)])[1]
 
 
-def _most_cancelling(factors: Starts) -> tuple[list[int], float]:
-    """The first start's pair of components with the lowest product of cosines, and that product."""
-    cosines = np.prod([row_gram(unit) for unit in unit_rows([f[0] for f in factors])[1]], axis=0).real
-    return sorted(map(int, np.unravel_index(np.argmin(cosines), cosines.shape))), float(cosines.min())
+def _congruences(factors: Starts) -> np.ndarray:
+    """Above the diagonal, the product of cosines of each pair of the first start's components."""
+    return np.triu(np.prod([row_gram(unit[0]) for unit in unit_rows(factors)[1]], axis=0).real, 1)
 
 
 def degeneracy(factors: Starts) -> list[str]:
-    (first, second), congruence = _most_cancelling(factors)
-    if len(factors) < 3 or congruence > _DEGENERATE:
+    congruences = _congruences(factors)
+    first, second = np.unravel_index(np.argmin(congruences), congruences.shape)
+    if len(factors) < 3 or congruences.min() > _DEGENERATE:
         return []
     return [
         f"components {first} and {second} are degenerate: they mostly cancel (congruence "
-        f"{congruence:.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
+        f"{congruences.min():.2f}) and mean nothing alone; try a lower rank, ridge or nonnegative"
     ]
 
 
@@ -187,18 +187,19 @@ def _grown_and_pruned(core: Core, best: Starts, count: int, rng: np.random.Gener
 
 
 def _challenged(core: Core, best: Starts, count: int, rng: np.random.Generator) -> CpFit:
-    """The best of a start and variations of it, in a search among `count` starts."""
+    """The best of a start and its variations. No pruning parts entangled components, so some are redrawn."""
     grown = _grown_and_pruned(core, best, 2 if count > 2 else 1, rng)
     starts = list(map(np.vstack, zip(best, grown, strict=True)))
-    if _most_cancelling(best)[1] > _PARTLY_CANCELLING:
+    congruences, rank = _congruences(best), best[0].shape[1]
+    if np.abs(congruences).max() < _ENTANGLED:
         return alternate(core.objective, starts, CORE_SWEEPS // 3, SPAN, momentum=True)
-    # No pruning parts components that cancel, so some are drawn anew. A slow start often wins in the end.
-    rank = best[0].shape[1]
     count = int(np.clip(_REDRAWING_WORK / (rank * core.tensor.size), count // 2, 2 * count))
     is_new = rng.random((count, rank, 1)).argsort(axis=1) < _REDRAWN
     redrawn = map(partial(np.where, is_new), core.drawn(count, rank, rng), best)
     starts = list(map(np.vstack, zip(starts, redrawn, strict=True)))
-    return alternate(core.objective, starts, CORE_SWEEPS, 2 * SPAN, momentum=True, race=False)
+    # Starts whose components cancel gain slowly for long, and often win in the end.
+    race = bool(congruences.min() > -_ENTANGLED)
+    return alternate(core.objective, starts, CORE_SWEEPS, SPAN if race else 2 * SPAN, True, race)
 
 
 def search(core: Core, starts: Starts, rng: np.random.Generator) -> CpFit:
