@@ -49,6 +49,12 @@ DATA = {
     "trefht": (lambda folder: variable(folder / "fields/trefht.nc")[::3, ::2, ::2], 6),
     "t_in_Celsius": (lambda folder: variable(folder / "fields/t_in_Celsius_1.nc")[::2, ::2, ::3], 6),
     "hgt": (lambda folder: variable(folder / "fields/hgt.nc")[:, ::2, ::2], 6),
+    "humidity": (
+        lambda folder: variable(folder / "fields/rectilinear_grid_3D.nc", "rhumidity")[:, ::3, ::4],
+        6,
+    ),
+    "wind": (lambda folder: variable(folder / "eraint_uvz.nc", "v")[..., ::6, ::8].reshape(6, 41, 60), 4),
+    "faces": (lambda folder: skimage.data.lfw_subset()[:100], 6),
 }
 
 
