@@ -13,6 +13,7 @@ import skimage.data
 import tensorly as tl
 import xarray as xr
 from scipy.ndimage import gaussian_filter
+from scipy.stats import gmean
 from tensorly.decomposition import parafac, tucker
 
 import tnd
@@ -56,6 +57,8 @@ DATA = {
     "wind": (lambda folder: variable(folder / "eraint_uvz.nc", "v")[..., ::6, ::8].reshape(6, 41, 60), 4),
     "faces": (lambda folder: skimage.data.lfw_subset()[:100], 6),
 }
+METHODS = ("svd", "cp", "tucker", "tt")
+PATTERNS = ("10%", "80%", "fibres", "clouds", "blocks")
 
 
 def hidden_cells(pattern, shape, rng):
@@ -67,7 +70,7 @@ def hidden_cells(pattern, shape, rng):
     if pattern == "fibres":
         return np.broadcast_to(rng.random((*shape[:-1], 1)) < 0.5, shape)
     if pattern != "blocks":
-        return rng.random(shape) < float(pattern)
+        return rng.random(shape) < float(pattern.removesuffix("%")) / 100
     hidden, sides = np.zeros(shape, bool), [max(1, size // 4) for size in shape]
     while hidden.mean() < 1 / 3:
         corner = rng.integers(np.subtract(shape, sides) + 1)
@@ -110,40 +113,33 @@ def tensorly_fit(x, rank, method):
     return min(fits, key=lambda fit: np.nansum((fit - x) ** 2))
 
 
-def row(truth, rank, pattern):
+def errors(truth, rank, pattern):
+    """For each method: tnd's error in the hidden cells and then its peers', as shares of the mean's."""
     x = np.where(hidden_cells(pattern, truth.shape, np.random.default_rng(1)), np.nan, truth)
-    ranks = {"svd": min(rank, len(x))} | dict.fromkeys(("cp", "tucker", "tt") * (x.ndim > 2), rank)
-    filled = {method: getattr(tnd, method)(x, each).reconstruct().values for method, each in ranks.items()}
-
-    def error(fit, method):
-        judged = np.isnan(x) & ~np.isnan(truth + filled[method])  # an index that was never observed is NaN
-        found, by_mean = (
-            np.linalg.norm((each - truth)[judged]) for each in (fit.reshape(x.shape), np.nanmean(x))
-        )
-        return found / by_mean
-
-    cells = dict.fromkeys(("svd", "cp", "tucker", "tt"), "")
-    for method, ours in filled.items():
-        if not np.any(np.isnan(x) & ~np.isnan(truth + ours)):
-            continue
+    ranks = {"svd": min(rank, len(x))} | dict.fromkeys(METHODS[1:] * (x.ndim > 2), rank)
+    found = {}
+    for method, each in ranks.items():
+        ours = getattr(tnd, method)(x, each).reconstruct().values
+        judged = np.isnan(x) & ~np.isnan(truth + ours)  # an index that was never observed is NaN
         given = x.reshape(len(x), -1) if method == "svd" else x
-        errors = [error(ours, method)]
+
+        def error(fit, judged=judged):
+            return np.linalg.norm((fit.reshape(x.shape) - truth)[judged]) / np.linalg.norm(
+                (np.nanmean(x) - truth)[judged]
+            )
+
+        found[method] = [error(ours)]
         if method != "tt":
-            errors.append(error(tensorly_fit(given, ranks[method], method), method))
+            found[method].append(error(tensorly_fit(given, each, method)))
         if method in ("svd", "cp"):
-            errors.append(min(error(fit, method) for fit in ridge_fits(given, ranks[method])))
-        cells[method] = ", ".join(f"{each:.2f}" if each < 100 else f"{each:.0e}" for each in errors)
-    return cells.values()
+            found[method].append(min(map(error, ridge_fits(given, each))))
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("data", nargs="*", default=list(DATA), help=f"any of: {', '.join(DATA)}")
-    parser.add_argument(
-        "--patterns", nargs="+", default=["0.6", "blocks"], help="shares, fibres, clouds, blocks"
-    )
-    parser.add_argument("--rank-factor", type=float, default=1, help="multiplies each rank")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -151,11 +147,24 @@ def main():
     print_header(
         "Data", "Rank", "Hidden", f"SVD: {peers}", f"CP: {peers}", "Tucker: tnd, TensorLy", "TT: tnd"
     )
+    fits = []
     for name in arguments.data:
-        load, rank = DATA[name]
-        truth, rank = np.asarray(load(arguments.folder), float), round(rank * arguments.rank_factor)
-        for pattern in arguments.patterns:
-            print_row(name, rank, pattern, *row(truth, rank, pattern))
+        load, usual = DATA[name]
+        truth = np.asarray(load(arguments.folder), float)
+        # The ranks take turns, so that each pattern meets low, usual and high ones.
+        for turn, pattern in enumerate(PATTERNS, list(DATA).index(name)):
+            if pattern == "fibres" and truth.ndim == 2:
+                continue  # those would be whole rows
+            rank = (2, usual, 2 * usual)[turn % 3]
+            found = errors(truth, rank, pattern)
+            print_row(
+                name, rank, pattern, *(", ".join(f"{e:.2f}" for e in found.get(m, ())) for m in METHODS)
+            )
+            fits += found.values()
+    ratios = np.array([ours / min(theirs) for ours, *theirs in fits if theirs])
+    print(f"\nOf {len(fits)} fits, {sum(each[0] > 1 for each in fits)} are worse than the mean.")
+    print(f"Of {len(ratios)} with a peer, {np.sum(ratios > 1.1)} are over 10% behind the better one.")
+    print(f"The ratio to it is at most {ratios.max():.2f}, with a geometric mean of {gmean(ratios):.2f}.")
 
 
 if __name__ == "__main__":
