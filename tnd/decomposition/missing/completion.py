@@ -90,7 +90,8 @@ class Completer:
             return _judged(solved, fill.held_out_error, fill.error_in_shapes)
         solved, model, fill = self._fit(problem)
         if self._held_out.count > _NEGLIGIBLE_SHARE * self._pattern.observed:
-            solved, _ = self._solve(problem, self._centred, self._with_held_out(fill))
+            going_on = problem.starting_at(solved.solution)
+            solved, _ = self._solve(going_on, self._centred, self._with_held_out(fill))
         return _judged(solved, model.held_out_error, fill.error_in_shapes)
 
     def _holding_out(self, cells: GridCells) -> HeldOut:
