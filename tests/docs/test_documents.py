@@ -65,11 +65,14 @@ def test_the_density_example_runs():
 
 def test_the_input_examples_run():
     x = write_archive()
-    Path("lake.csv").write_text(
-        next(block for block in blocks("docs/data.md", "") if block.startswith("day,"))
-    )
-    assert run_python("docs/data.md", {"tnd": tnd})["x"].dims == ("day", "site", "depth")
+    run_python("docs/data.md", {"tnd": tnd})
     np.testing.assert_array_equal(tnd.open_tensor("t2m.zarr"), x)
+
+
+def test_the_examples_of_tensors_from_tables_run():
+    page = "docs/tensors-from-tables.md"
+    Path("lake.csv").write_text(next(block for block in blocks(page, "") if block.startswith("day,")))
+    assert run_python(page, {"tnd": tnd})["x"].dims == ("day", "site", "depth")
 
 
 def test_the_pipeline_example_runs():

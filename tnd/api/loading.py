@@ -12,7 +12,8 @@ from tnd.options.data import OpenOptions
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.output import saved
 from tnd.storage.tables.formats import holds_table
-from tnd.storage.tensors import arrays_in, open_tensor
+from tnd.storage.tensor_files import arrays_in
+from tnd.storage.tensors import open_tensor
 
 _MODEL_TYPES = {
     "svd": "tnd.models.decompositions.svd:SvdModel",

@@ -26,7 +26,8 @@ from tnd.storage.cells.observed import CellReader, Cells
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.frames import is_frame
 from tnd.storage.tables.opening import open_tables
-from tnd.storage.tensors import files_of, format_of, open_tensor
+from tnd.storage.tensor_files import format_of
+from tnd.storage.tensors import files_of, open_tensor
 
 _MOST_CHANNELS = 4096
 #: Values in a part, where each row of a table holds one channel of a cell.

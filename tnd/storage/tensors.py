@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +11,13 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions
-from tnd.storage.arrays.joined import FileTensor, join
 from tnd.storage.arrays.readable import Provenance, readable_of
-from tnd.storage.files.locations import Location, children, locate, resolved, stamp
-from tnd.storage.files.patterns import matches, natural
+from tnd.storage.files.locations import Location, locate, resolved, stamp
+from tnd.storage.files.patterns import matches
 from tnd.storage.files.urls import cached_lookups
-from tnd.storage.formats.hdf5 import is_netcdf, open_hdf5
-from tnd.storage.formats.images import open_image
-from tnd.storage.formats.netcdf import open_netcdf
-from tnd.storage.formats.numpy_files import open_npy, open_npz
-from tnd.storage.formats.tiff import open_tiff
 from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.output.replacement import latest_complete
-from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
-
-_FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
-_SUFFIXES = {
-    "NetCDF": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
-    "HDF5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".mat"),
-    "TIFF": (".tif", ".tiff", ".btf", ".tf8"),
-    ".npy": (".npy",),
-    ".npz": (".npz",),
-    "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".pgm", ".ppm"),
-}
-_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_SIGNATURES = {
-    "NetCDF": (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
-    "HDF5": (b"\x89HDF",),
-    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    ".npy": (b"\x93NUM",),
-}
+from tnd.storage.tensor_files import arrays_in, is_remote_store, named, open_files
 
 PathOrUrl = str | os.PathLike[str] | Location
 
@@ -63,67 +39,14 @@ def open_tensor(
     """
     parsed = OpenDataOptions.parse({"variable": variable, **options})
     if isinstance(path, Store):
-        return _named(open_zarr_tensor(path, parsed.variable, parsed.valid_range), parsed.dim_names, path)
+        return named(open_zarr_tensor(path, parsed.variable, parsed.valid_range), parsed.dim_names, path)
     with cached_lookups():
         files = files_of(path)
         # Before anything is read, so that what was learned from a file never passes for a newer one's.
         states = {str(f): stamp(f).digest if isinstance(f, Path) and f.is_file() else None for f in files}
-        x = _open_files(files, parsed)
+        x = open_files(files, parsed)
     readable_of(x).provenance = Provenance(parsed.record(), states)
     return x
-
-
-def _open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
-    if format_of(files[0]) == "table":
-        from tnd.storage.cells.long_table import open_long_table
-
-        return open_long_table(files, options)
-    if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
-        raise InputError(f"{min(unused)} applies only to CSV and Parquet tables, and {files[0]} is neither")
-    pieces: list[FileTensor] = []
-    covered: set[str] = set()
-    for file in files:
-        if str(file) not in covered:  # each file of an OME-TIFF set opens the whole set
-            try:
-                x = _named(_open_by_format(file, options), options.dim_names, file)
-            except InputError as error:
-                if len(files) > 1 and str(file) not in str(error):
-                    raise InputError(f"{file}: {error}") from error
-                raise
-            pieces.append(FileTensor(str(file), x))
-            covered.update(readable_of(x).paths)
-    if len(pieces) == 1 and options.concat_dim is None:
-        return pieces[0].x
-    return join(pieces, options.concat_dim)
-
-
-def _open_by_format(file: Location, options: OpenDataOptions) -> xr.DataArray:
-    kind, variable = format_of(file), options.variable
-    if kind == "table":
-        raise InputError(f"{file} is a table, and the files before it are not")
-    if kind == "TIFF":
-        # Positions count from each file's own start, so they cannot label the dim that joins files.
-        restarting = {"t", "z", "y", "x"} & {options.concat_dim}
-        return open_tiff(file, variable).drop_vars(restarting, errors="ignore")
-    if kind == ".npz":
-        return open_npz(file, variable, options.dim_names)
-    if kind in (".npy", "image"):
-        return open_npy(file, variable) if kind == ".npy" else open_image(file, variable)
-    opener = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "HDF5": open_hdf5}[kind]
-    return opener(file, variable, options.valid_range)
-
-
-def _named(x: xr.DataArray, dims: Sequence[str] | None, file: object) -> xr.DataArray:
-    if dims is None or tuple(dims) == x.dims:
-        return x
-    if len(dims) != x.ndim or len(set(dims)) < len(dims):
-        raise InputError(f"dim_names needs {x.ndim} different names for {file}, whose shape is {x.shape}")
-    # Names go by position, so a known name in another place would mislabel the data.
-    renamed = {old: new for old, new in zip(x.dims, dims, strict=True) if old != new}
-    if moved := [new for new in renamed.values() if new in (*x.dims, *x.coords)]:
-        advice = f"dim_names renames them, and cannot move {moved[0]!r}"
-        raise InputError(f"{file} has the dims {x.dims}; {advice}")
-    return x.rename(renamed)
 
 
 def files_of(path: Any) -> list[Location]:
@@ -133,7 +56,7 @@ def files_of(path: Any) -> list[Location]:
         if not (found := matches(latest_complete(locate(given)))):
             raise InputError(f"{given} matches no file")
         for location in found:
-            if not (_is_remote_store(location) or location.exists()):
+            if not (is_remote_store(location) or location.exists()):
                 raise InputError(f"{given if len(found) == 1 else location} does not exist")
             files += arrays_in(location) or [location]
     if not files:
@@ -142,54 +65,3 @@ def files_of(path: Any) -> list[Location]:
         if times > 1:
             raise InputError(f"{file} is given twice")
     return files
-
-
-def _is_remote_store(location: Location) -> bool:
-    """Whether it is a URL that ends in .zarr. The suffix is trusted, to save a request."""
-    return not isinstance(location, Path) and location.suffix == ".zarr"
-
-
-def _holds_files(location: Location) -> bool:
-    """Whether it is a folder that can be listed, and no zarr store."""
-    is_listable = isinstance(location, Path) or location.is_listable
-    return is_listable and location.is_dir() and not is_zarr(location)
-
-
-def arrays_in(folder: Location) -> list[Location]:
-    """The array files right in a folder. Notes, and pictures beside other data, are passed over."""
-    if _is_remote_store(folder) or not _holds_files(folder):
-        return []
-    entries = children(folder)
-    files = [file for file in entries if file.suffix.lower() in _FORMATS and file.name[0] != "."]
-    others = [file for file in files if file.suffix.lower() not in _SUFFIXES["image"]]
-    if others or any(map(has_table_suffix, entries)):
-        files = others
-    if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
-        raise InputError(
-            f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern, such as "
-            f"'{folder / ('*' + files[0].suffix)}'"
-        )
-    return sorted(files, key=natural)
-
-
-def format_of(file: Location) -> str:
-    """The name of a file's format, by its suffix, or else by its first bytes."""
-    if _is_remote_store(file):
-        return "zarr"
-    is_dir = file.is_dir()
-    kind = None if is_dir else _FORMATS.get(file.suffix.lower())
-    if kind is None and not is_dir:
-        with file.open("rb") as stream:
-            start = stream.read(4)
-        kind = next((name for name, signatures in _SIGNATURES.items() if start in signatures), None)
-        if kind == "HDF5" and not find_spec("h5py"):
-            return "NetCDF"
-    if kind == "HDF5" and find_spec("netCDF4") and is_netcdf(file):
-        return "NetCDF"
-    if kind:
-        return kind
-    if (_holds_files(file) or not is_dir) and holds_table(str(file)):
-        return "table"
-    if is_dir:
-        return "zarr"
-    raise InputError(f"cannot read {file} as zarr, NetCDF, HDF5, TIFF, .npy, .npz, CSV or Parquet")
