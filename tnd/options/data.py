@@ -35,10 +35,14 @@ class OpenOptions(Options):
         "missing", description="A cell that a long table has no row for."
     )
     date_format: str | None = Field(
-        None, description="How a long table spells dates, such as %d/%m/%Y; text keeps them as they are."
+        None, description="How a table spells dates, such as %d/%m/%Y; text keeps them as they are."
     )
     decimal: Literal[".", ","] | None = Field(
-        None, description="A long table's decimal mark. Default: sniffed."
+        None, description="The decimal mark of a long table or a matrix. Default: sniffed."
+    )
+    row_labels: bool | None = Field(
+        None,
+        description="Whether the first column of a matrix in text or a sheet labels its rows. Default: sniffed.",
     )
 
 
