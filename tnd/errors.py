@@ -7,11 +7,24 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-_EXTRAS = {"netCDF4": "netcdf", "h5py": "hdf5", "hdf5plugin": "hdf5", "tifffile": "tiff"}
+from tnd.redaction import redacted
+
+_EXTRAS = {
+    "netCDF4": "netcdf",
+    "h5py": "hdf5",
+    "hdf5plugin": "hdf5",
+    "tifffile": "tiff",
+    "imagecodecs": "tiff",
+    "cfgrib": "grib",
+    "python_calamine": "sheets",
+}
 
 
 class TndError(Exception):
-    """Base of all of tnd's own errors."""
+    """Base of all of tnd's own errors. No message shows a URL's secrets."""
+
+    def __init__(self, *words: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in words))
 
 
 class InputError(TndError, ValueError):
@@ -55,6 +68,12 @@ def library(module: str, path: object) -> Any:
         return import_module(module)
     except ImportError:
         raise InputError(f"{path} needs {module}: {install_command(_EXTRAS[module])}") from None
+
+
+def type_of(value: object) -> str:
+    """The name of a value's type with that of its library, such as polars.LazyFrame."""
+    kind = type(value)
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
 
 
 def unknown_name(kind: str, name: object, known: Iterable[object]) -> InputError:
