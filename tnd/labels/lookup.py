@@ -9,6 +9,7 @@ import pyarrow as pa
 import xarray as xr
 
 from tnd.errors import InputError, unknown_name
+from tnd.kernels.agreement import positions_in
 from tnd.options.embedding import LabelOptions
 from tnd.storage.arrays.labelled import hashed, shown_label
 from tnd.storage.tables import spelling
@@ -76,8 +77,7 @@ def _positions(index: pd.Index, asked: pd.Index, dim: str, options: LabelOptions
     if index.dtype.kind in "iuf":
         if is_text:
             asked = _numbers(_tidy(asked), index.dtype.kind != "f", options.decimal, where)
-        are_floats = index.dtype.kind == asked.dtype.kind == "f"
-        return index.get_indexer(asked.astype(index.dtype) if are_floats else asked)
+        return positions_in(index, asked)
     positions = index.get_indexer(asked)
     if positions.min() < 0 and (shown := _tidy(index)).is_unique:
         return np.where(positions < 0, shown.get_indexer(_tidy(asked)), positions)

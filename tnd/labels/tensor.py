@@ -1,6 +1,6 @@
 """Takes the labels off a tensor, and matches new data to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -10,10 +10,12 @@ import xarray as xr
 
 from tnd.engine.tensors.source import Source
 from tnd.errors import InputError, unknown_name
+from tnd.kernels.agreement import differences, positions_in, same_unit
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, Shape, others
 from tnd.storage.arrays.labelled import check_values, default_dims
 from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.times import is_time
 from tnd.storage.objects import as_labelled
 from tnd.storage.output import encoding
 
@@ -58,8 +60,9 @@ class Labels:
     def time_mode(self) -> int | None:
         """The dim that holds dates or is called time."""
         for mode, dim in enumerate(self.dims):
-            index = self.coords.indexes.get(dim)
-            if dim.lower() == "time" or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | xr.CFTimeIndex):
+            if is_time(self.coords.variables, dim) or isinstance(
+                self.coords.indexes.get(dim), pd.PeriodIndex
+            ):
                 return mode
         return None
 
@@ -129,6 +132,7 @@ class Labels:
     def aligned(self, x: Any, new: Modes = ()) -> xr.DataArray:
         """`x` with these dims, and these labels in this order along all but the `new` modes."""
         array = as_labelled(x)
+        _require_same_unit("the data", array.attrs, self.attrs)
         if set(array.dims) == set(self.dims):
             array = array if array.dims == self.dims else array.transpose(*self.dims)
         elif array.ndim == len(self.dims) and default_dims(array.ndim) in (array.dims, self.dims):
@@ -140,12 +144,13 @@ class Labels:
             if size != found:
                 raise InputError(f"dim {dim!r} has size {found} in the data, but {size} in the model")
             array = self.reorder(array, dim)
-        # Labels that are no index, such as a curvilinear grid's, cannot be matched up, only compared.
         for name, coord in self.coords.variables.items():
-            is_new = any(self.dims[mode] in coord.dims for mode in new)
-            fixed = coord.ndim and name not in self.coords.xindexes and not is_new
-            if fixed and name in array.coords and not array.coords[name].variable.broadcast_equals(coord):
-                raise InputError(f"the data's coordinate {name!r} differs from the model's")
+            if name in array.coords and coord.ndim and not any(self.dims[m] in coord.dims for m in new):
+                given = array.coords.variables[name]
+                _require_same_unit(f"the data's coordinate {name!r}", given.attrs, coord.attrs)
+                # Labels that are no index, such as a curvilinear grid's, cannot be matched up, only compared.
+                if name not in self.coords.xindexes and _differ(coord, given):
+                    raise InputError(f"the data's coordinate {name!r} differs from the model's")
         return array
 
     def reorder(self, array: xr.DataArray, dim: str) -> xr.DataArray:
@@ -155,12 +160,27 @@ class Labels:
         index, wanted = array.indexes[dim], self.coords[dim].to_index()
         if wanted.equals(index):
             return array
+        if len(wanted) == len(index) and not differences(wanted.to_numpy(), index.to_numpy()).any():
+            return array
         if not (wanted.is_unique and index.is_unique):
             raise InputError(f"dim {dim!r} has repeated labels, in another order than the model's")
-        order = index.get_indexer(wanted)
+        order = positions_in(index, wanted)
         if (order < 0).any():
             raise InputError(f"the data lacks the model's label {wanted[order < 0][0]} along {dim!r}")
         return array.isel({dim: order})
+
+
+def _require_same_unit(what: str, attrs: Mapping[Any, Any], of_model: Mapping[Any, Any]) -> None:
+    if not same_unit(found := attrs.get("units"), expected := of_model.get("units")):
+        raise InputError(
+            f"{what} has the units {found!r}, but the model has {expected!r}; convert the values, or correct "
+            "the attribute if these are one unit"
+        )
+
+
+def _differ(one: xr.Variable, other: xr.Variable) -> bool:
+    sizes = {**one.sizes, **other.sizes}
+    return bool(differences(one.set_dims(sizes).values, other.set_dims(sizes).values).any())
 
 
 def take_labels(x: Any) -> tuple[OpenArray, Labels]:

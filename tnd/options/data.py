@@ -42,7 +42,7 @@ class OpenOptions(Options):
     )
     row_labels: bool | None = Field(
         None,
-        description="Whether the first column of a matrix in text or a sheet labels its rows. Default: sniffed.",
+        description="Whether a matrix's first column labels its rows, in text or a sheet. Default: sniffed.",
     )
 
 

@@ -1,5 +1,7 @@
 """The attributes that mark cells as missing, as real products write them."""
 
+from pathlib import Path
+
 import h5py
 import netCDF4
 import numpy as np
@@ -69,6 +71,15 @@ PRODUCTS = {
         [0, NAN, NAN, NAN],
     ),
     "mark that no cell holds": ("i2", {"missing_value": 1e20}, [0, 1], [0, 1]),
+    "placeholder range": ("f4", {"valid_range": F4([0, 0])}, [0, 1, 2], [0, 1, 2]),
+    "placeholder words": (
+        "i2",
+        {"valid_min": "N/A", "scale_factor": "none", "add_offset": ""},
+        [1, 2],
+        [1, 2],
+    ),
+    "placeholder packing": ("f4", {"scale_factor": 0.0, "add_offset": NAN}, [1, 2], [1, 2]),
+    "packed constant": ("i2", {"scale_factor": 0.0, "add_offset": 2.5}, [0, 0], [2.5, 2.5]),
     "integer scale": ("i2", {"scale_factor": I2(10)}, [1, 30000], [10, 300000]),
 }
 CONFORMING = ["range", "min", "max", "range overrules", "packed", "negative scale", "unsigned", "marks"]
@@ -142,7 +153,7 @@ def test_rare_outliers_are_missing(tmp_path):
     np.testing.assert_array_equal(x, np.where(cells > 25, NAN, cells))
 
 
-@pytest.mark.parametrize("ends", [[150, 350], [0, 10], [0, 0]], ids=["all", "some", "placeholder"])
+@pytest.mark.parametrize("ends", [[150, 350], [0, 10]], ids=["all", "some"])
 def test_a_range_that_rules_out_measurements_is_an_error(tmp_path, ends, refused):
     cells = measurements()
     path = written(tmp_path / "x.nc", cells, {"valid_range": F4(ends)})
@@ -168,12 +179,28 @@ def test_integers_in_unpacked_units_need_the_option(tmp_path):
 
 @pytest.mark.parametrize(
     "attrs",
-    [{"valid_range": F4([9, 1])}, {"valid_range": F4(1)}, {"valid_min": "low"}, {"scale_factor": 0.0}],
+    [{"valid_range": F4([9, 1])}, {"valid_range": F4(1)}, {"valid_min": "0 K"}, {"scale_factor": "1/8"}],
 )
 def test_attributes_that_make_no_sense_are_named(tmp_path, attrs):
     path = written(tmp_path / "x.nc", measurements(), attrs)
     with pytest.raises(tnd.InputError, match=f"x.nc: {next(iter(attrs))}"):
         tnd.open_tensor(path)
+
+
+def test_placeholders_on_a_coordinate():
+    attrs = {"scale_factor": 0.0, "add_offset": "none", "missing_value": "N/A"}
+    with netCDF4.Dataset(written(Path("x.nc"), F4([[1, 2]]), {}), "a") as file:
+        file.createVariable("dim_1", "f4", "dim_1")[:] = [10, 20]
+        file["dim_1"].setncatts(attrs)
+    assert tnd.open_tensor("x.nc").dim_1.values.tolist() == [10, 20]
+
+
+def test_an_array_that_is_handed_over_is_not_advised_an_option():
+    path = written(Path("x.nc"), measurements(), {"valid_max": F4(10)})
+    with xr.open_dataarray(path) as x:
+        with pytest.raises(tnd.InputError, match=r"other units; to keep all values, drop the attribute"):
+            tnd.svd(x, 1)
+        assert tnd.svd(x.drop_attrs(), 1).info.relative_error < 1e-3
 
 
 def test_integers_stay_integers_where_the_range_rules_nothing_out(tmp_path):

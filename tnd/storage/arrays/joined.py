@@ -1,7 +1,7 @@
 """Joins the tensors of many files along one dim, after checking that they belong together."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -11,9 +11,12 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError
+from tnd.kernels.agreement import differences, same_unit, stated_unit
 from tnd.kernels.boxes import Box
+from tnd.storage.arrays.chunks.absent import count_absent
 from tnd.storage.arrays.labelled import labelled, shown_label
 from tnd.storage.arrays.readable import FillingReadable, Readable, readable_of
+from tnd.storage.arrays.times import calendar_of, in_one_calendar, is_dated, is_time, times_along
 
 _NEW_DIM = "file"
 
@@ -21,6 +24,10 @@ _NEW_DIM = "file"
 class FileTensor(NamedTuple):
     file: str
     x: xr.DataArray
+
+    @property
+    def coords(self) -> Mapping[Hashable, xr.Variable]:
+        return self.x.coords.variables
 
 
 class JoinedArray(FillingReadable):
@@ -53,7 +60,7 @@ class JoinedArray(FillingReadable):
                 target[...] = part.read(inner[self._stacked :])
 
     def storage(self) -> dict[str, Any]:
-        absent = sum(part.absent_chunks() for part in self._parts)
+        absent = count_absent(self._parts)
         return {"files": len(self._parts), "absent_chunks": absent or None}
 
 
@@ -65,19 +72,37 @@ def join(pieces: list[FileTensor], dim: Hashable | None) -> xr.DataArray:
     """One lazy tensor of all files, along `dim`, or else along the dim that their labels suggest."""
     if dim is not None and any(dim in x.dims for _, x in pieces):
         pieces = [piece if dim in piece.x.dims else _as_one_step(piece, pieces, dim) for piece in pieces]
-    for piece in pieces[1:]:
-        _require_same_quantity(pieces[0], piece)
+    pieces = _with_one_calendar(pieces)
+    _require_same_quantity(pieces)
+    # Along a dim that was asked for, such as that of samples, dates need be no axis.
+    by_dates = dim is None or is_time(pieces[0].coords, dim)
     dim = dim or _joining_dim(pieces)
     for piece in pieces[1:]:
         _require_same_grid(pieces[0], piece, dim)
-    pieces = _in_order(pieces, dim)
+    ruling = _ruling_coordinate(pieces, dim) if by_dates else dim
+    pieces = _in_order(pieces, ruling)
     first = pieces[0].x
     stacked = dim not in first.dims
     dims = (dim, *first.dims) if stacked else first.dims
     values = JoinedArray([readable_of(piece.x) for piece in pieces], dims.index(dim), stacked)
     attrs = {k: v for k, v in first.attrs.items() if all(_same(v, p.x.attrs.get(k)) for p in pieces)}
+    if unit := next(filter(None, (stated_unit(x.attrs.get("units")) for _, x in pieces)), None):
+        attrs.setdefault("units", unit)
     x = labelled(values, dims, first.name, attrs)  # type: ignore[arg-type]
-    return x.assign_coords(_coordinates(pieces, dim))
+    x = x.assign_coords(_coordinates(pieces, dim))
+    return (
+        x if ruling == dim else x.drop_vars([dim], errors="ignore")
+    )  # a counter that starts anew in each file
+
+
+def _with_one_calendar(pieces: list[FileTensor]) -> list[FileTensor]:
+    for name, coordinate in pieces[0].coords.items():
+        if is_dated(coordinate) and all(name in piece.coords for piece in pieces):
+            found = [piece.coords[name] for piece in pieces]
+            if (alike := in_one_calendar(found)) is not found:
+                pairs = zip(pieces, alike, strict=True)
+                pieces = [FileTensor(file, x.assign_coords({name: dates})) for (file, x), dates in pairs]
+    return pieces
 
 
 def _as_one_step(piece: FileTensor, pieces: list[FileTensor], dim: Hashable) -> FileTensor:
@@ -90,38 +115,25 @@ def _as_one_step(piece: FileTensor, pieces: list[FileTensor], dim: Hashable) -> 
 
 
 def _same(one: Any, other: Any) -> bool:
-    return np.shape(one) == np.shape(other) and not _differences(np.asarray(one), np.asarray(other)).any()
-
-
-def _differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    if one.dtype.kind == other.dtype.kind == "f":  # one grid may be stored in two precisions
-        narrow = min(one.dtype, other.dtype)
-        one, other = one.astype(narrow), other.astype(narrow)
-    try:
-        return np.asarray((one != other) & ~(pd.isna(one) & pd.isna(other)))
-    except TypeError:
-        return np.ones(one.shape, bool)
-
-
-def _is_time(x: xr.DataArray, name: Hashable) -> bool:
-    dated = name in x.coords and (x[name].dtype.kind == "M" or hasattr(x[name].values.flat[0], "calendar"))
-    return dated or str(name).lower() == "time"
+    return np.shape(one) == np.shape(other) and not differences(np.asarray(one), np.asarray(other)).any()
 
 
 def _joining_dim(pieces: list[FileTensor]) -> Hashable:
     """The dim whose labels differ, or else time, or else a new one."""
-    first = pieces[0].x
-    changing = [
-        name
-        for name, coordinate in first.coords.variables.items()
-        if (name in first.dims or not coordinate.ndim)
-        and any(name in x.coords and not _same(coordinate, x.coords.variables[name]) for _, x in pieces)
-    ]
-    times = [name for name in dict.fromkeys([*first.dims, *changing]) if _is_time(first, name)]
-    along_dims = [name for name in changing if name in first.dims]
+    dims, coords = pieces[0].x.dims, pieces[0].coords
+
+    def changes(name: Hashable) -> bool:
+        return any(name in piece.coords and not _same(coords[name], piece.coords[name]) for piece in pieces)
+
+    changing = [name for name in coords if (name in dims or not coords[name].ndim) and changes(name)]
+    times = [name for name in dict.fromkeys([*dims, *changing]) if is_time(coords, name)]
+    along_dims = [name for name in changing if name in dims]
     changing_times = [name for name in changing if name in times]
     changing_time_dims = [name for name in along_dims if name in times]
-    for choice in (changing_time_dims, changing_times, along_dims, times, changing):
+    # A forecast has several scalar times, which all come to run along the new dim.
+    scalar_times = [name for name in changing_times if name == "time"] or changing_times
+    dated_dims = [dim for dim in dims if any(map(changes, times_along(coords, dim)))]
+    for choice in (changing_time_dims, scalar_times, along_dims, dated_dims, times, changing):
         if len(choice) > 1:
             raise InputError(
                 f"{pieces[0].file} and the other files could be joined along {choice[0]!r} or "
@@ -132,15 +144,17 @@ def _joining_dim(pieces: list[FileTensor]) -> Hashable:
     return _NEW_DIM
 
 
-def _require_same_quantity(first: FileTensor, other: FileTensor) -> None:
-    a, b = first.x, other.x
-    facts = {"variable": (a.name, b.name), "dims": (a.dims, b.dims)}
-    facts["units"] = (a.attrs.get("units"), b.attrs.get("units"))
-    for name in a.coords.keys() & b.coords.keys():
-        facts[f"units of {name}"] = tuple(x.coords.variables[name].attrs.get("units") for x in (a, b))  # type: ignore[assignment]
-    for what, (expected, found) in facts.items():
-        if None not in (expected, found) and expected != found:
-            raise InputError(f"{other.file} has the {what} {found!r}, but {first.file} has {expected!r}")
+def _require_same_quantity(pieces: list[FileTensor]) -> None:
+    """Each fact is held against the first file that states it."""
+    stated: dict[str, tuple[str, Any]] = {}
+    for file, x in pieces:
+        units = {f"units of {name}": each.attrs.get("units") for name, each in x.coords.variables.items()}
+        units = {what: stated_unit(unit) for what, unit in {"units": x.attrs.get("units"), **units}.items()}
+        for what, found in {"variable": x.name, "dims": x.dims, **units}.items():
+            if found is not None:
+                first, expected = stated.setdefault(what, (file, found))
+                if not (same_unit(expected, found) if what in units else expected == found):
+                    raise InputError(f"{file} has the {what} {found!r}, but {first} has {expected!r}")
 
 
 def _require_same_grid(first: FileTensor, other: FileTensor, dim: Hashable) -> None:
@@ -162,17 +176,37 @@ def _require_same_grid(first: FileTensor, other: FileTensor, dim: Hashable) -> N
             continue
         if found.dims != expected.dims:
             raise differ(f"the coordinate {name}", f"along {found.dims}", f"along {expected.dims}")
-        if expected.ndim and dim not in expected.dims:
-            for at in map(tuple, np.argwhere(_differences(expected.values, found.values))[:1]):
+        if dim not in expected.dims and not _may_change(first, name, dim):
+            for at in map(tuple, np.argwhere(differences(expected.values, found.values))[:1]):
                 raise differ(f"{name}[{', '.join(map(str, at))}]", found.values[at], expected.values[at])
+
+
+def _may_change(piece: FileTensor, name: Hashable, dim: Hashable) -> bool:
+    """Whether a coordinate is no part of the grid: a scalar, or the dates of a forecast's steps."""
+    coordinate = piece.coords[name]
+    follows_time = name not in piece.x.dims and is_dated(coordinate) and is_time(piece.coords, dim)
+    return not coordinate.ndim or follows_time
+
+
+def _ruling_coordinate(pieces: list[FileTensor], dim: Hashable) -> Hashable:
+    """What orders the files: the dim's labels, or times beside them that tell more of its indices apart."""
+    coords = pieces[0].coords
+    beside = [name for name in times_along(coords, dim) if all(name in piece.coords for piece in pieces)]
+    if not beside or (dim in coords and (is_dated(coords[dim]) or coords[dim].dtype.kind not in "iuf")):
+        return dim
+    names = [dim, *beside] if dim in coords else beside
+    return max(names, key=lambda name: len({str(label) for p in pieces for label in p.coords[name].values}))
 
 
 def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
     """The files sorted by their labels where those are numbers or times, and otherwise as given."""
-    if dim not in pieces[0].x.coords:
+    if dim not in pieces[0].coords:
         return pieces
-    labels = [x.coords.variables[dim].values.ravel() for _, x in pieces]
-    kinds = [getattr(a[0], "calendar", "number" if a.dtype.kind in "iuf" else a.dtype.kind) for a in labels]
+    found = [piece.coords[dim] for piece in pieces]
+    labels = [each.values.ravel() for each in found]
+    kinds = [
+        calendar_of(each) or ("number" if each.dtype.kind in "iuf" else each.dtype.kind) for each in found
+    ]
     seen: dict[Any, str] = {}
     advice = "; leave one out, or join along another dim with concat_dim"
     for (file, _), each, kind in zip(pieces, labels, kinds, strict=True):
@@ -198,15 +232,17 @@ def _in_order(pieces: list[FileTensor], dim: Hashable) -> list[FileTensor]:
 
 
 def _coordinates(pieces: list[FileTensor], dim: Hashable) -> dict[Hashable, xr.Variable]:
-    """The coordinates that all files have. A scalar that differs between them comes to run along `dim`."""
+    """The coordinates that all files have. One that differs between them comes to run along `dim`."""
     first = pieces[0].x
     joined = {}
     for name, coordinate in first.coords.variables.items():
         found = [x.coords.variables[name].to_base_variable() for _, x in pieces if name in x.coords]
         if len(found) < len(pieces):
             continue
-        if not coordinate.ndim and (name == dim or not all(_same(coordinate, each) for each in found)):
-            found = [v.set_dims({dim: p.x.sizes.get(dim, 1)}) for v, p in zip(found, pieces, strict=True)]
+        is_free = dim not in coordinate.dims and _may_change(pieces[0], name, dim)
+        if is_free and (name == dim or not all(_same(coordinate, each) for each in found)):
+            pairs = zip(found, pieces, strict=True)
+            found = [each.set_dims({dim: x.sizes.get(dim, 1), **each.sizes}) for each, (_, x) in pairs]
         joined[name] = xr.Variable.concat(found, dim) if dim in found[0].dims else found[0]
     if dim not in first.dims and dim not in joined:
         names = [PurePath(file).name for file, _ in pieces]

@@ -10,7 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from tnd.errors import InputError, as_input_error, unknown_name
+from tnd.storage.arrays.placeholders import without_placeholders
 from tnd.storage.arrays.readable import Readable, lazy_array
+from tnd.storage.arrays.times import DateCoder
 
 _HASHING = threading.Lock()
 
@@ -33,6 +35,11 @@ def _named_in(raw: xr.Dataset, attribute: str) -> set[str]:
     """The variables that this attribute names anywhere in the dataset."""
     texts = [attrs.get(attribute, "") for attrs in (raw.attrs, *(v.attrs for v in raw.variables.values()))]
     return {name for text in texts for name in str(text).split()}
+
+
+def coordinates_named_by(attrs: Mapping[Any, Any]) -> set[str]:
+    """Also the variable that describes a map's projection, which may be named as in `crs: x y`."""
+    return set(f"{attrs.get('coordinates', '')} {attrs.get('grid_mapping', '')}".replace(":", " ").split())
 
 
 def only_variable(raw: xr.Dataset, variable: str | None, path: object) -> str:
@@ -82,7 +89,9 @@ def labelled(
 ) -> xr.DataArray:
     """A lazy array of `values`, with its coordinates decoded from the undecoded dataset `raw`."""
     check_values(values.shape, values.dtype, dims, name or str(values.path))
-    coords = _coordinates(raw, dict(zip(dims, values.shape, strict=True)), name) if raw is not None else None
+    problem = f"cannot read the coordinates of {values.path or name}"
+    with as_input_error(problem, ValueError, TypeError, OverflowError, OSError, RuntimeError):
+        coords = None if raw is None else _coordinates(raw, set(dims), name, attrs or {})
     attrs = {key: value for key, value in (attrs or {}).items() if key != "coordinates"}
     with as_input_error(f"{name} and its coordinates do not fit together", ValueError):
         x = xr.DataArray(lazy_array(values), coords, dims, attrs=attrs)
@@ -90,17 +99,19 @@ def labelled(
     return x
 
 
-def _coordinates(raw: xr.Dataset, sizes: dict[Hashable, int], name: str | None) -> xr.Coordinates:
-    named = _named_in(raw, "coordinates") | set(sizes)
+def _coordinates(
+    raw: xr.Dataset, dims: set[Hashable], name: str | None, attrs: dict[str, Any]
+) -> xr.Coordinates:
+    named = _named_in(raw, "coordinates") | {*dims, *raw.coords, *coordinates_named_by(attrs)}
     chosen = {
-        key: variable
+        key: variable.copy(deep=False)
         for key, variable in raw.variables.items()
-        if key in named and key != name and (set(variable.dims) <= set(sizes) or variable.dtype == "S1")
+        if key in named and key != name and (set(variable.dims) <= dims or variable.dtype == "S1")
     }
-    with (
-        as_input_error(f"cannot decode the coordinates of {name}", ValueError, OverflowError),
-        warnings.catch_warnings(action="ignore", category=xr.SerializationWarning),
-    ):
-        decoded = xr.decode_cf(xr.Dataset(chosen))  # it warns of such things as a NaN fill on integers
-    fitting = {key: item for key, item in decoded.variables.items() if set(item.dims) <= set(sizes)}
+    for variable in chosen.values():
+        variable.attrs = without_placeholders(variable.attrs)
+    # xarray warns of such things as a NaN fill on integers.
+    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+        decoded = xr.decode_cf(xr.Dataset(chosen), decode_times=DateCoder())
+        fitting = {key: item for key, item in decoded.variables.items() if set(item.dims) <= dims}
     return xr.Dataset(coords=fitting).load().drop_encoding().coords

@@ -22,7 +22,12 @@ class CfEncoding:
     @classmethod
     def of(cls, dtype: np.dtype, attrs: Mapping[str, Any]) -> "CfEncoding":
         """A ValueError means that an attribute is no single number."""
-        packing = {key: number_in(attrs[key]) for key in ("scale_factor", "add_offset") if key in attrs}
+        given = {key: attrs[key] for key in ("scale_factor", "add_offset") if key in attrs}
+        try:
+            packing = {key: number_in(value) for key, value in given.items()}
+        except ValueError:
+            shown = " and ".join(f"{key} is {value}" for key, value in given.items())
+            raise ValueError(f"{shown}, where one number belongs") from None
         floating = np.result_type(np.float32, dtype, *packing.values())
         scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
         if not (scale and np.isfinite([scale, offset]).all()):

@@ -19,10 +19,11 @@ from tnd.storage.formats.cf.cf_encoding import CfEncoding, holds, number_in, num
 ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 #: Flags are a few codes, and outliers are rare. Values beyond both limits look like measurements.
 _MAX_FLAGS, _MAX_OUTLIERS = 16, 0.01
-_ADVICE = (
+_BY_OPTION = (
     "set valid_range to 'ignore' to keep all values, or to 'stored' or 'unpacked' to apply the range in "
-    "those units (from an array that xarray opened, drop the attribute or mask the cells)"
+    "those units"
 )
+_BY_ATTRIBUTE = "to keep all values, drop the attribute from the array"
 
 log = logging.getLogger("tnd")
 
@@ -33,8 +34,8 @@ class ValidRange:
     high: Any
     #: The attributes as the file has them.
     declared: str
-    #: Whether the user has said that the range holds.
-    is_confirmed: bool
+    #: The user's choice. An array that is handed over has no such option.
+    reading: RangeReading | None
 
     def unpacked(self, encoding: CfEncoding) -> "ValidRange":
         """For values that are unpacked already, and so rounded."""
@@ -50,24 +51,30 @@ class ValidRange:
             return
         present = ~np.isnan(values)
         ruled_out = values[outside & present]
-        if ruled_out.size and not self.is_confirmed:
+        if ruled_out.size and self.reading in ("auto", None):
             share = ruled_out.size / np.count_nonzero(present)
             if share > _MAX_OUTLIERS and len(np.unique(ruled_out)) > _MAX_FLAGS:
                 raise InputError(
                     f"{self.declared} rules out {share:.0%} of the values in a part of {where}. They run "
                     f"from {ruled_out.min():g} to {ruled_out.max():g} and look like measurements, so the "
-                    f"range may be in other units; {_ADVICE}"
+                    f"range may be in other units; {_BY_OPTION if self.reading else _BY_ATTRIBUTE}"
                 )
-            _warn_once(self.declared)
+            _warn_once(self.declared, _keeping(self.reading))
         values[outside] = np.nan
 
 
+def _keeping(reading: RangeReading | None) -> str:
+    return "set valid_range to 'ignore' to keep all values" if reading else _BY_ATTRIBUTE
+
+
 @lru_cache(maxsize=256)
-def _warn_once(declared: str) -> None:
-    log.warning("cells outside %s count as missing; valid_range='ignore' keeps them", declared)
+def _warn_once(declared: str, advice: str) -> None:
+    log.warning("cells outside %s count as missing; %s", declared, advice)
 
 
-def declared_range(attrs: Mapping[str, Any], encoding: CfEncoding, units: RangeReading) -> ValidRange | None:
+def declared_range(
+    attrs: Mapping[str, Any], encoding: CfEncoding, units: RangeReading | None
+) -> ValidRange | None:
     """In stored units; None where it rules nothing out. A ValueError means that it is no range."""
     given = {key: attrs[key] for key in ATTRIBUTES if key in attrs}
     dtype = encoding.dtype
@@ -75,11 +82,14 @@ def declared_range(attrs: Mapping[str, Any], encoding: CfEncoding, units: RangeR
         return None
     declared = ", ".join(f"{key} {' to '.join(map(str, np.ravel(value)))}" for key, value in given.items())
     try:
-        low, high = _in_stored_units(_ends(given), encoding, units)
+        ends = _ends(given)
+        if ends[0] == ends[1] and units in ("auto", None):  # a placeholder, such as 0 to 0
+            return None
+        low, high = _in_stored_units(ends, encoding, units or "auto")
     except ValueError:
-        raise ValueError(f"{declared} is no range; set valid_range to 'ignore' to keep all values") from None
+        raise ValueError(f"{declared} is no range; {_keeping(units)}") from None
     least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return None if low <= least and high >= most else ValidRange(low, high, declared, units != "auto")
+    return None if low <= least and high >= most else ValidRange(low, high, declared, units)
 
 
 def _ends(given: Mapping[str, Any]) -> list[Any]:
