@@ -6,36 +6,25 @@ from pathlib import Path
 
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, as_input_error
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.joined import FileTensor, join
 from tnd.storage.arrays.readable import readable_of
 from tnd.storage.files.locations import Location, children
 from tnd.storage.files.patterns import natural
+from tnd.storage.formats import signatures
+from tnd.storage.formats.engines import engine_for, open_by_engine, open_grib
 from tnd.storage.formats.hdf5 import is_netcdf, open_hdf5
 from tnd.storage.formats.images import open_image
+from tnd.storage.formats.matlab import open_mat
 from tnd.storage.formats.netcdf import open_netcdf
 from tnd.storage.formats.numpy_files import open_npy, open_npz
+from tnd.storage.formats.signatures import BY_SUFFIX, SUFFIXES
 from tnd.storage.formats.tiff import open_tiff
 from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
 
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
-_SUFFIXES = {
-    "NetCDF": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
-    "HDF5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".mat"),
-    "TIFF": (".tif", ".tiff", ".btf", ".tf8"),
-    ".npy": (".npy",),
-    ".npz": (".npz",),
-    "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".pgm", ".ppm"),
-}
-_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_SIGNATURES = {
-    "NetCDF": (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
-    "HDF5": (b"\x89HDF",),
-    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    ".npy": (b"\x93NUM",),
-}
 
 
 def open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
@@ -44,13 +33,16 @@ def open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
 
         return open_long_table(files, options)
     if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
-        raise InputError(f"{min(unused)} applies only to CSV and Parquet tables, and {files[0]} is neither")
+        raise InputError(
+            f"{min(unused)} applies only to tables (text, sheets and Parquet), and {files[0]} is none"
+        )
     pieces: list[FileTensor] = []
     covered: set[str] = set()
+    listed = set(files)
     for file in files:
         if str(file) not in covered:  # each file of an OME-TIFF set opens the whole set
             try:
-                x = named(_open_by_format(file, options), options.dim_names, file)
+                x = named(_open_by_format(file, options, listed), options.dim_names, file)
             except InputError as error:
                 if len(files) > 1 and str(file) not in str(error):
                     raise InputError(f"{file}: {error}") from error
@@ -62,19 +54,23 @@ def open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
     return join(pieces, options.concat_dim)
 
 
-def _open_by_format(file: Location, options: OpenDataOptions) -> xr.DataArray:
+def _open_by_format(file: Location, options: OpenDataOptions, listed: set[Location]) -> xr.DataArray:
     kind, variable = format_of(file), options.variable
     if kind == "table":
         raise InputError(f"{file} is a table, and the files before it are not")
     if kind == "TIFF":
         # Positions count from each file's own start, so they cannot label the dim that joins files.
         restarting = {"t", "z", "y", "x"} & {options.concat_dim}
-        return open_tiff(file, variable).drop_vars(restarting, errors="ignore")
-    if kind == ".npz":
-        return open_npz(file, variable, options.dim_names)
+        return open_tiff(file, variable, listed).drop_vars(restarting, errors="ignore")
+    if kind in (".npz", "MATLAB"):
+        return (open_npz if kind == ".npz" else open_mat)(file, variable, options.dim_names)
+    if kind == "HDF5":
+        return open_hdf5(file, variable, options.valid_range, options.dim_names)
     if kind in (".npy", "image"):
         return open_npy(file, variable) if kind == ".npy" else open_image(file, variable)
-    opener = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "HDF5": open_hdf5}[kind]
+    opener = {"zarr": open_zarr_tensor, "NetCDF": open_netcdf, "GRIB": open_grib, "xarray": open_by_engine}[
+        kind
+    ]
     return opener(file, variable, options.valid_range)
 
 
@@ -107,11 +103,11 @@ def arrays_in(folder: Location) -> list[Location]:
     if is_remote_store(folder) or not _holds_files(folder):
         return []
     entries = children(folder)
-    files = [file for file in entries if file.suffix.lower() in _FORMATS and file.name[0] != "."]
-    others = [file for file in files if file.suffix.lower() not in _SUFFIXES["image"]]
+    files = [file for file in entries if file.suffix.lower() in BY_SUFFIX and file.name[0] != "."]
+    others = [file for file in files if file.suffix.lower() not in SUFFIXES["image"]]
     if others or any(map(has_table_suffix, entries)):
         files = others
-    if len(kinds := sorted({_FORMATS[file.suffix.lower()] for file in files})) > 1:
+    if len(kinds := sorted({BY_SUFFIX[file.suffix.lower()] for file in files})) > 1:
         raise InputError(
             f"{folder} holds both {kinds[0]} and {kinds[1]} files; choose with a pattern, such as "
             f"'{folder / ('*' + files[0].suffix)}'"
@@ -120,23 +116,28 @@ def arrays_in(folder: Location) -> list[Location]:
 
 
 def format_of(file: Location) -> str:
-    """The name of a file's format, by its suffix, or else by its first bytes."""
+    """The name of a file's format, by its first bytes, or else by its suffix."""
     if is_remote_store(file):
         return "zarr"
-    is_dir = file.is_dir()
-    kind = None if is_dir else _FORMATS.get(file.suffix.lower())
-    if kind is None and not is_dir:
-        with file.open("rb") as stream:
-            start = stream.read(4)
-        kind = next((name for name, signatures in _SIGNATURES.items() if start in signatures), None)
-        if kind == "HDF5" and not find_spec("h5py"):
+    if file.is_dir():
+        return "table" if _holds_files(file) and holds_table(str(file)) else "zarr"
+    with as_input_error(f"cannot read {file}", OSError):
+        start = signatures.start_of(file)
+    by_suffix, kind = BY_SUFFIX.get(file.suffix.lower()), signatures.array_format(start)
+    if kind == "HDF5":  # which NetCDF-4 is too
+        if by_suffix == "NetCDF" or (by_suffix is None and not find_spec("h5py")):
             return "NetCDF"
-    if kind == "HDF5" and find_spec("netCDF4") and is_netcdf(file):
-        return "NetCDF"
+        return "NetCDF" if find_spec("netCDF4") and is_netcdf(file) else kind
     if kind:
         return kind
-    if (_holds_files(file) or not is_dir) and holds_table(str(file)):
+    other = signatures.other_format(start)
+    if by_suffix and (other is None or (by_suffix == ".npz" and start.startswith(b"PK"))):
+        return by_suffix  # its library knows more beginnings, and says what is wrong with others
+    if not by_suffix and holds_table(str(file)):
         return "table"
-    if is_dir:
-        return "zarr"
-    raise InputError(f"cannot read {file} as zarr, NetCDF, HDF5, TIFF, .npy, .npz, CSV or Parquet")
+    if not by_suffix and engine_for(file):
+        return "xarray"
+    raise InputError(
+        f"cannot read {file}: it is {other or signatures.type_by_suffix(file)}. tnd reads zarr, NetCDF, "
+        "HDF5, MATLAB, GRIB, TIFF, NumPy's files, pictures, tables, and what an installed xarray engine opens"
+    )

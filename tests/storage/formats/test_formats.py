@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import tnd
+from tnd.storage.arrays import file_arrays
 from tnd.storage.files.urls import Url
-from tnd.storage.formats import numpy_files
 
 VALUES = np.random.default_rng(0).integers(0, 60_000, (5, 3, 37, 45), np.uint16)
 GREY = {"photometric": "minisblack"}
@@ -199,7 +199,7 @@ def test_an_ome_tiff_set_is_read_once(tmp_path, compression):
 
 
 def test_npz_coordinates_and_large_compressed_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(numpy_files, "_LARGEST_WHOLE", 100)
+    monkeypatch.setattr(file_arrays, "LARGEST_WHOLE", 100)
     np.savez_compressed(tmp_path / "x.npz", data=VALUES[0], nm=[400, 500, 600])
     expected = xr.DataArray(VALUES[0], {"nm": [400, 500, 600]}, ("nm", "y", "x"), "data")
     xr.testing.assert_identical(

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
+import pytest
 from PIL import Image
 
 import tnd
@@ -33,6 +35,24 @@ def test_a_palette_gives_its_colours():
 def test_sixteen_bits_are_scaled_like_eight():
     Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save("deep.png")
     assert_reads_as("deep.png", PIXELS[..., 0])
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_colours_keep_their_sixteen_bits(channels):
+    pixels = np.random.default_rng(0).integers(1, 2**16, (4, 6, channels), np.uint16)
+    pixels[0, 0] = 0
+    Path("deep.png").write_bytes(imagecodecs.png_encode(pixels))
+    expected = (pixels[..., 0] if channels == 2 else pixels[..., :3]) / 65535
+    expected[0, 0] = 0 if channels == 3 else np.nan
+    np.testing.assert_allclose(tnd.open_tensor("deep.png"), expected, rtol=1e-6)
+
+
+def test_a_ppm_is_not_cut_to_eight_bits():
+    Path("x.ppm").write_bytes(b"P6 6 4 255 " + PIXELS.tobytes())
+    assert_reads_as("x.ppm", PIXELS)
+    Path("x.ppm").write_bytes(b"P6 6 4 65535 " + PIXELS.astype(">u2").tobytes())
+    with pytest.raises(tnd.InputError, match="over 8 bits"):
+        tnd.open_tensor("x.ppm")
 
 
 def test_a_transparent_pixel_is_missing():

@@ -57,6 +57,17 @@ def test_fill_values_are_missing_and_packed_integers_are_unpacked(tmp_path, kind
     assert x.attrs == {"units": "K"}
 
 
+@each_format
+@pytest.mark.parametrize("mapping", ["crs", "crs: x y"])
+def test_the_projection_is_a_coordinate(tmp_path, kind, mapping):
+    crs = xr.Variable((), 0, {"grid_mapping_name": "mercator"})
+    for name, part in {"a": climate()[:3], "b": climate()[3:]}.items():
+        write(xr.Dataset({"t2m": part.assign_attrs(grid_mapping=mapping), "crs": crs}), name, kind)
+    x = tnd.open_tensor(["a", "b"])
+    assert x.grid_mapping == mapping
+    assert x.crs.variable.identical(crs)
+
+
 def test_a_complex_fill_value_is_missing(tmp_path):
     values = np.array([[1 + 2j, -9 - 9j]])
     fill = [base64.b64encode(struct.pack("<d", -9)).decode()] * 2
@@ -83,6 +94,15 @@ def test_cells_that_netcdf_never_wrote_are_missing(tmp_path):
         dims = [file.createDimension(name, 2).name for name in "ab"]
         file.createVariable("v", "f4", dims)[0] = 1
     np.testing.assert_array_equal(tnd.open_tensor(tmp_path / "x.nc"), [[1, 1], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("layout", ["NETCDF3_CLASSIC", "NETCDF4"])
+@pytest.mark.parametrize("dtype", ["i2", "i4"])
+def test_masked_integers_without_a_fill_value_are_missing(tmp_path, layout, dtype):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w", format=layout) as file:
+        dims = [file.createDimension(name, 2).name for name in "ab"]
+        file.createVariable("v", dtype, dims)[:] = np.ma.masked_equal([[1, 2], [3, 4]], 3)
+    np.testing.assert_array_equal(tnd.open_tensor(tmp_path / "x.nc"), [[1, 2], [np.nan, 4]])
 
 
 @pytest.mark.parametrize("steps", [2, 4])

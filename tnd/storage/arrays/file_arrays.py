@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -9,14 +10,18 @@ from typing import IO, NamedTuple
 import numpy as np
 import xarray as xr
 
-from tnd.errors import as_input_error
+from tnd.errors import InputError, TndError, as_input_error
 from tnd.kernels.boxes import Box, Shape, extent, split, whole, within
 from tnd.storage.arrays import readable
 from tnd.storage.arrays.chunks.fetching import REQUEST_BYTES, ByteRange, fetch
 from tnd.storage.arrays.readable import FillingReadable, Readable, contiguous_unit, copy_into, native
 from tnd.storage.files.locations import Location, locate
+from tnd.storage.files.scratch import Scratch
 from tnd.storage.files.url_store import UrlStore
 from tnd.storage.files.urls import Url
+
+#: An array that can only be read from its start is one chunk up to this size, and otherwise unpacked to disk.
+LARGEST_WHOLE = 16 * 2**20
 
 
 class NpyHeader(NamedTuple):
@@ -95,6 +100,38 @@ class NpyArray(RawArray):
         super().__init__(self._location, start, header)
 
 
+class WholeArray(Readable):
+    """A small array that is loaded anew for each read, so that many of them take no memory."""
+
+    def __init__(self, path: Location, load: Callable[[], np.ndarray], shape: Shape, dtype: np.dtype) -> None:
+        self.path, self._load = str(path), load
+        self.shape, self.dtype, self.units = shape, native(dtype), (shape,)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.ascontiguousarray(self._load()[box], self.dtype)
+
+
+class UnpackedArray(NpyArray):
+    """The temporary .npy file that `write` makes of an array in `path`."""
+
+    def __init__(self, path: Location, write: Callable[[IO[bytes]], object]) -> None:
+        self._scratch = Scratch(path)
+        with self._file().open("wb") as copy:
+            write(copy)
+        super().__init__(path)
+
+    def _file(self) -> Path:
+        return self._scratch / "values.npy"
+
+
+def loaded_whole(path: Location, load: Callable[[], np.ndarray]) -> Readable:
+    """An array that its library can only load whole. It is not kept in memory."""
+    values = load()
+    if values.nbytes <= LARGEST_WHOLE:
+        return WholeArray(path, load, values.shape, values.dtype)
+    return UnpackedArray(path, lambda copy: np.save(copy, values, allow_pickle=False))
+
+
 class VariableArray(Readable):
     """A variable that xarray indexes lazily, as it does for NetCDF files."""
 
@@ -107,4 +144,9 @@ class VariableArray(Readable):
             self.units = (contiguous_unit(self.shape, self.dtype),)
 
     def read(self, box: Box) -> np.ndarray:
-        return np.asarray(self.variable[box].values, self.dtype)
+        try:
+            return np.asarray(self.variable[box].values, self.dtype)
+        except (TndError, MemoryError):
+            raise
+        except Exception as error:  # each engine has its own
+            raise InputError(f"cannot read {self.path or 'the tensor'}: {error}") from error

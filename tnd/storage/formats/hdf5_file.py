@@ -21,12 +21,13 @@ from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import UrlStore
 
 _DEFLATE, _SHUFFLE = 1, 2
+_DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError)
 
 
 @contextmanager
 def opened(path: Location, cache_bytes: int = 0) -> Iterator[Any]:
     h5py = library("h5py", path)
-    with as_input_error(f"cannot read {path} as HDF5", OSError, RuntimeError, KeyError), ExitStack() as stack:
+    with as_input_error(f"cannot read {path} as HDF5", *_DAMAGE), ExitStack() as stack:
         source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
         yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=cache_bytes))
 
@@ -71,6 +72,9 @@ def _coding(dataset: Any) -> Coding | None:
     filters = filters_of(dataset)
     if not dataset.chunks or filters not in ([], [_DEFLATE], [_SHUFFLE, _DEFLATE]):
         return None
+    # The newer index for one unlimited dim moves that dim to the front, and HDF5 lists chunks in that order.
+    if dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None:
+        return None
     codecs = {_SHUFFLE: {"id": "shuffle", "elementsize": dataset.dtype.itemsize}, _DEFLATE: {"id": "zlib"}}
     return Coding(dataset.chunks, dataset.dtype, tuple(range(dataset.ndim)), [codecs[f] for f in filters])
 
@@ -83,11 +87,17 @@ def _listing(path: Location, name: str, version: object) -> tuple[Coding | None,
         if (coding := _coding(dataset)) is None:
             return None, np.zeros(0)
         listed = np.zeros((*chunk_grid(dataset.shape, coding.shape), 2), np.int64)
+        nbytes = math.prod(coding.shape) * coding.dtype.itemsize
+
+        def is_at_edge(index: Shape) -> bool:
+            return bool(np.any(np.add(index, 1) * coding.shape > dataset.shape))
 
         def visit(chunk: Any) -> bool | None:
             index = tuple(start // size for start, size in zip(chunk.chunk_offset, coding.shape, strict=True))
             listed[index] = chunk.byte_offset, chunk.size
-            return True if chunk.filter_mask else None  # a result ends the walk
+            # A writer may leave the chunks at the edges unfiltered, which only their size shows.
+            is_raw = chunk.filter_mask or (coding.codecs and chunk.size == nbytes and is_at_edge(index))
+            return True if is_raw else None  # a result ends the walk
 
         return None if dataset.id.chunk_iter(visit) else coding, listed
 

@@ -19,8 +19,9 @@ from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf.packing import unpack
 from tnd.storage.formats.hdf5_file import direct_reader, is_partly_written, opened
+from tnd.storage.formats.signatures import start_of
 
-_UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
+UNDECODED: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
 
 
 class NetcdfArray(Readable):
@@ -58,16 +59,20 @@ def source_and_engine(path: Location) -> tuple[Any, str]:
 
 
 def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> xr.DataArray:
-    default_fills = library("netCDF4", path).default_fillvals
+    library("netCDF4", path)
     group, _, name = (variable or "").rpartition("/")
     source, engine = source_and_engine(path)
-    with as_input_error(f"cannot read {path} as NetCDF", OSError, ValueError):
-        raw = xr.open_dataset(source, engine=engine, group=group or None, **_UNDECODED)
+    with as_input_error(
+        f"cannot read {path} as NetCDF", OSError, ValueError, RuntimeError, LookupError, AttributeError
+    ):
+        raw = xr.open_dataset(source, engine=engine, group=group or None, **UNDECODED)
     with raw if isinstance(path, Path) else nullcontext():  # at a URL, the values are read through it
+        if not raw.variables and find_spec("h5py") and (groups := _groups(path, group)):
+            raise InputError(f"{path} holds groups ({', '.join(groups)}); name a variable as group/variable")
         name = only_variable(raw, name or None, path)
         stored = raw.variables[name]
         attrs = dict(stored.attrs)
-        may_have_missing = stored.dtype.kind == "f"
+        has_unwritten = False
         values: Readable = VariableArray(stored, str(path))
         inside = f"{group}/{name}" if group else name
         if isinstance(path, Path):
@@ -76,18 +81,34 @@ def open_netcdf(path: Location, variable: str | None, reading: RangeReading) -> 
         if find_spec("h5py") and "chunksizes" in stored.encoding:  # only NetCDF-4 has the setting
             with opened(path) as file:
                 values = direct_reader(path, file, inside, values)
-                # Among integers the default can be a reading, so it counts only where cells surely hold it.
-                may_have_missing = may_have_missing or is_partly_written(file, inside, stored.shape)
-        if may_have_missing and stored.dtype.kind in "iuf":
-            # Cells that were never written hold the library's default, which no attribute announces.
-            attrs.setdefault("_FillValue", default_fills[stored.dtype.str[1:]])
+                has_unwritten = is_partly_written(file, inside, stored.shape)
+        mark_default_fill(stored.dtype, attrs, has_unwritten)
         return labelled(unpack(values, attrs, reading), stored.dims, name, attrs, raw)
+
+
+def mark_default_fill(dtype: np.dtype, attrs: dict[Any, Any], has_unwritten: bool = False) -> None:
+    """Cells that were masked or never written hold the library's default, which no attribute announces.
+
+    It is also a reading where values use all of a small type: in bytes, and in unsigned or packed shorts.
+    """
+    is_short = dtype.itemsize == 2 and dtype.kind == "i"
+    is_spare = dtype.itemsize >= 4 or (
+        is_short and not attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+    )
+    if dtype.kind in "iuf" and (is_spare or has_unwritten):
+        attrs.setdefault("_FillValue", library("netCDF4", "NetCDF").default_fillvals[dtype.str[1:]])
+
+
+def _groups(path: Location, parent: str) -> list[str]:
+    if start_of(path).startswith(b"CDF"):
+        return []
+    with opened(path) as file:
+        return [item.name[1:] for item in file[parent or "/"].values() if hasattr(item, "keys")]
 
 
 def _require_whole(path: Path, raw: xr.Dataset) -> None:
     """The library reads zeros past the end of a NetCDF-3 file, such as a download that broke off."""
-    with path.open("rb") as file:
-        signature = file.read(4)
+    signature = start_of(path)[:4]
     if not signature.startswith(b"CDF"):
         return
     try:
@@ -96,7 +117,7 @@ def _require_whole(path: Path, raw: xr.Dataset) -> None:
 
             netcdf_file(path, mmap=True).close()
         is_whole = path.stat().st_size >= sum(variable.nbytes for variable in raw.variables.values())
-    except ValueError:
+    except (ValueError, LookupError, TypeError):
         is_whole = False
     if not is_whole:
-        raise InputError(f"{path} is cut short; copy or download it again")
+        raise InputError(f"{path} is damaged or cut short; copy or download it again")

@@ -7,26 +7,26 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+from tokenize import TokenError
 
 import numpy as np
 import xarray as xr
 
 from tnd.errors import as_input_error
-from tnd.kernels.boxes import Box
-from tnd.storage.arrays.file_arrays import NpyArray, NpyHeader, read_npy_header
+from tnd.storage.arrays import file_arrays
+from tnd.storage.arrays.file_arrays import NpyArray, NpyHeader, UnpackedArray, WholeArray, read_npy_header
 from tnd.storage.arrays.labelled import check_values, default_dims, labelled, only_array, require_no_variable
-from tnd.storage.arrays.readable import Readable, native
+from tnd.storage.arrays.readable import Readable
 from tnd.storage.files.locations import Location
-from tnd.storage.files.scratch import Scratch
 
-#: A compressed array can only be read from its start. Up to this size, it is one chunk.
-_LARGEST_WHOLE = 16 * 2**20
+#: NumPy parses a header as Python.
+_BAD_HEADER = (ValueError, EOFError, TypeError, SyntaxError, TokenError)
 
 
 @contextmanager
 def _opened(path: Location) -> Iterator[zipfile.ZipFile]:
-    errors = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError)
+    errors = (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, struct.error, *_BAD_HEADER)
     with as_input_error(f"cannot read {path} as .npz", *errors), path.open("rb") as file:
         yield zipfile.ZipFile(file)
 
@@ -36,25 +36,9 @@ def _load(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-class _SmallMember(Readable):
-    def __init__(self, path: Location, name: str, header: NpyHeader) -> None:
-        self._file, self._name, self.path = path, name, str(path)
-        self.shape, self.dtype, self.units = header.shape, native(header.dtype), (header.shape,)
-
-    def read(self, box: Box) -> np.ndarray:
-        with _opened(self._file) as archive:
-            return np.ascontiguousarray(_load(archive, self._name)[box], self.dtype)
-
-
-class _InflatedMember(NpyArray):
-    def __init__(self, path: Location, archive: zipfile.ZipFile, name: str) -> None:
-        self._scratch = Scratch(path)
-        with archive.open(f"{name}.npy") as member, (self._scratch / "values.npy").open("wb") as copy:
-            shutil.copyfileobj(member, copy, 2**20)
-        super().__init__(path)
-
-    def _file(self) -> Path:
-        return self._scratch / "values.npy"
+def _load_from(path: Location, name: str) -> np.ndarray:
+    with _opened(path) as archive:
+        return _load(archive, name)
 
 
 def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHeader) -> Readable:
@@ -64,14 +48,15 @@ def _values(path: Location, archive: zipfile.ZipFile, name: str, header: NpyHead
             file.seek(entry.header_offset + 26)  # the lengths of the entry's name and of its extra field
             skipped = sum(struct.unpack("<HH", file.read(4)))
             return NpyArray(path, file.tell() + skipped)
-    if math.prod(header.shape) * header.dtype.itemsize <= _LARGEST_WHOLE:
-        return _SmallMember(path, name, header)
-    return _InflatedMember(path, archive, name)
+    if math.prod(header.shape) * header.dtype.itemsize <= file_arrays.LARGEST_WHOLE:
+        return WholeArray(path, partial(_load_from, path, name), header.shape, header.dtype)
+    with archive.open(entry) as member:
+        return UnpackedArray(path, lambda copy: shutil.copyfileobj(member, copy, 2**20))
 
 
 def open_npy(path: Location, variable: str | None) -> xr.DataArray:
     require_no_variable(variable, path)
-    with as_input_error(f"cannot read {path} as an array of numbers", OSError, ValueError, EOFError):
+    with as_input_error(f"cannot read {path} as an array of numbers", OSError, *_BAD_HEADER):
         stored = NpyArray(path)
     return labelled(stored, default_dims(stored.ndim))
 

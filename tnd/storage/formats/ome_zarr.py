@@ -9,6 +9,7 @@ import zarr
 from tnd.errors import InputError
 from tnd.storage.arrays.labelled import labelled
 from tnd.storage.arrays.zarr_array import ZarrArray
+from tnd.storage.formats.zarr_keys import with_true_separator
 
 
 def open_ome_image(root: zarr.Group, wanted: str, location: object, path: str | None) -> xr.DataArray | None:
@@ -28,6 +29,8 @@ def open_ome_image(root: zarr.Group, wanted: str, location: object, path: str | 
             if level := next((level for level in levels if level["path"] == name), None):
                 array = zarr.open_array(group.store_path / name, mode="r")
                 dims, raw = _labels(attrs, level, array.shape)
+                version = str(attrs["multiscales"][0].get("version"))
+                array = with_true_separator(array, "/" if version in ("0.2", "0.3") else ".")
                 return labelled(ZarrArray(array, path), dims, "image", raw=raw)
         except (LookupError, TypeError, ValueError, AttributeError, OSError) as error:
             problem = f"the OME-Zarr metadata of {location} does not fit its arrays"

@@ -5,14 +5,16 @@ tifffile's own way to read a part, its zarr store, takes 1.4 to 4 times as long 
 
 import logging
 import math
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import xarray as xr
@@ -21,8 +23,9 @@ from tnd.errors import InputError, install_command, library
 from tnd.kernels.boxes import Box, Shape, extent, split, within
 from tnd.storage.arrays.chunks.array import chunk_grid
 from tnd.storage.arrays.labelled import labelled, only_array
-from tnd.storage.arrays.readable import Readable, contiguous_unit, native
+from tnd.storage.arrays.readable import Readable, contiguous_unit, native, readable_of
 from tnd.storage.files.locations import Location
+from tnd.storage.formats.cf.cf_encoding import holds, number_in
 from tnd.storage.formats.cf.packing import unpack
 
 _AXES = {"S": "sample", "I": "page", "Q": "page"}
@@ -32,7 +35,7 @@ _AXES = {"S": "sample", "I": "page", "Q": "page"}
 def _opened(path: Location, **settings: Any) -> Iterator[Any]:
     tifffile = library("tifffile", path)
     try:
-        with ExitStack() as stack:
+        with _raising_logged_errors(path), ExitStack() as stack:
             source = path if isinstance(path, Path) else stack.enter_context(path.open("rb"))
             yield stack.enter_context(tifffile.TiffFile(source, **settings))
     except InputError:
@@ -42,24 +45,25 @@ def _opened(path: Location, **settings: Any) -> Iterator[Any]:
         raise InputError(f"cannot read {path} as TIFF: {error}{advice}") from error
 
 
+_listening = threading.local()
+
+
+def _catch(record: logging.LogRecord) -> bool:
+    errors = getattr(_listening, "errors", None)
+    if errors is not None and (record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()):
+        errors.append(record.getMessage())
+    return errors is None
+
+
 @contextmanager
 def _raising_logged_errors(path: Location) -> Iterator[None]:
     """Where a file is cut short, tifffile only logs that, and goes on with fewer planes."""
-    errors = []
-    thread = threading.get_ident()
-    logger = logging.getLogger("tifffile")
-
-    def catch(record: logging.LogRecord) -> bool:
-        is_grave = record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()
-        if is_grave and record.thread == thread:
-            errors.append(record.getMessage())
-        return record.thread != thread
-
-    logger.addFilter(catch)
+    logging.getLogger("tifffile").addFilter(_catch)  # once, and it lets others' records pass
+    errors = _listening.errors = []
     try:
         yield
     finally:
-        logger.removeFilter(catch)
+        _listening.errors = None
     if errors:
         raise InputError(f"{path} is damaged or cut short: {errors[0]}")
 
@@ -74,17 +78,31 @@ class _Plane:
     jpegtables: bytes | None = None
 
 
+def _segment_of(page: Any) -> Shape:
+    """The shape of a page's strips or tiles."""
+    _, _, length, width, samples = page.shaped
+    tile = (page.tiledepth, page.tilelength, page.tilewidth)
+    return (1, *(tile if page.is_tiled else (1, min(page.rowsperstrip or length, length), width)), samples)
+
+
+def _nodata(page: Any) -> Any:
+    """The number in GDAL's tag. tifffile makes 0 of many, such as 32767 or -9999.0 among integers."""
+    with suppress(ValueError):
+        number = number_in(str(page.tags.valueof("GDAL_NODATA")).replace(",", ".")).item()
+        if page.dtype.kind in "fc" or (page.dtype.kind in "iu" and holds(page.dtype, number)):
+            with np.errstate(over="ignore"):
+                return page.dtype.type(number)
+    return None
+
+
 class TiffArray(Readable):
     """Planes in C order, with tifffile's five axes: separate samples, depth, y, x, interleaved samples."""
 
     def __init__(self, path: Location, shape: Shape, planes: list[_Plane], keyframe: Any) -> None:
         self.path, self.shape, self._planes = str(path), shape, planes
-        self.paths = tuple(dict.fromkeys([str(path), *map(str, dict.fromkeys(p.file for p in planes))]))
+        self.nodata = _nodata(keyframe)
         self._stored = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
         self.dtype, self._plane = native(self._stored), tuple(keyframe.shaped)
-        tiled = (keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth)
-        strip = (1, min(keyframe.rowsperstrip or self._plane[2], self._plane[2]), self._plane[3])
-        self._segment = (1, *(tiled if keyframe.is_tiled else strip), self._plane[4])
         inner = [axis for axis, size in enumerate(self._plane) if size > 1]
         long = [mode for mode, size in enumerate(shape) if size > 1]
         #: The mode of the tensor that each axis of a plane is, unless it has size 1.
@@ -94,7 +112,9 @@ class TiffArray(Readable):
         if not fitting or math.prod(shape) != len(planes) * math.prod(self._plane):
             found = f"{len(planes)} planes of {keyframe.shape}"
             raise InputError(f"{path} has {found}, which do not make {shape}")
-        smallest = contiguous_unit(self._plane, self.dtype) if planes[0].keyframe is None else self._segment
+        smallest = (
+            contiguous_unit(self._plane, self.dtype) if planes[0].keyframe is None else _segment_of(keyframe)
+        )
         self.units = (self._in_modes(self._plane), self._in_modes(tuple(map(min, smallest, self._plane))))
 
     def _in_modes(self, sizes: Shape) -> Shape:
@@ -133,45 +153,64 @@ class TiffArray(Readable):
                     target[...] = values[:, part[3], part[4]]
 
     def _decode(self, file: Location, at: int, wanted: list[tuple[_Plane, np.ndarray]], part: Box) -> None:
-        grid = chunk_grid(self._plane, self._segment)
-        segments = []
-        for piece in split(part, self._segment):
-            index = [side.start // step for side, step in zip(piece, self._segment, strict=True)]
-            corner = tuple(slice(i * step, None) for i, step in zip(index, self._segment, strict=True))
-            number = int(np.ravel_multi_index(index, grid))
-            segments.append((number, within(piece, corner), within(piece, part)))
         # As a plain TIFF, so that tifffile does not look for the other planes again.
         with _opened(file, is_ome=False, is_lsm=False, is_scanimage=False) as tiff:
             stream = tiff.filehandle
             stream.seek(at)
             page = tiff.pages.first if at == tiff.pages.first.offset else type(tiff.pages.first)(tiff, 0)
             decode = partial(page.decode, jpegheader=page.jpegheader)
-            for (plane, out), (number, source, target) in product(wanted, segments):
-                if not plane.counts[number]:
-                    out[target] = page.nodata
+            for (plane, out), (number, source, target) in product(wanted, self._segments(page, part)):
+                if not (plane.counts[number] and plane.offsets[number]):
+                    out[target] = self.nodata or 0
                     continue
                 stream.seek(int(plane.offsets[number]))
                 content = stream.read(int(plane.counts[number]))
                 values, _, _ = decode(content, number, jpegtables=plane.jpegtables)
                 out[target] = values[source[1:]]
 
+    def _segments(self, page: Any, part: Box) -> Iterator[tuple[int, Box, Box]]:
+        """For each strip or tile in `part`: its number, its wanted part, and where that goes."""
+        segment = _segment_of(page)
+        grid = chunk_grid(self._plane, segment)
+        for piece in split(part, segment):
+            index = [side.start // step for side, step in zip(piece, segment, strict=True)]
+            corner = tuple(slice(i * step, None) for i, step in zip(index, segment, strict=True))
+            yield int(np.ravel_multi_index(index, grid)), within(piece, corner), within(piece, part)
+
+
+def _file_of(page: Any, path: Location, tiff: Any) -> Location:
+    if page.parent is tiff:
+        return path
+    return path.parent / os.path.relpath(page.parent.filehandle.path, tiff.filehandle.dirname)
+
+
+def _is_raw(page: Any, like: Any) -> bool:
+    """Whether its bytes are its values, in the byte order of the page `like`."""
+    is_stored = all(page.dataoffsets) and all(page.databytecounts)
+    return bool(is_stored and page.keyframe.is_final and page.parent.byteorder == like.parent.byteorder)
+
 
 def _planes(path: Location, tiff: Any, series: Any) -> Iterator[_Plane]:
     keyframe = series.keyframe
-    if series.dataoffset is not None and not series.is_multifile:  # ImageJ lists only the first of these
-        if series.dataoffset + series.nbytes > tiff.filehandle.size:
-            raise InputError(f"{path} is cut short")
-        for number in range(series.size // keyframe.size):
-            yield _Plane(path, None, series.dataoffset + number * keyframe.nbytes)
+    if series.transform is not None:
+        raise InputError(f"{path} is a TIFF of the kind {series.kind}, whose scaled values tnd does not read")
+    if not series.is_multifile and series.dataoffset is not None and _is_raw(keyframe, keyframe):
+        file = _file_of(keyframe, path, tiff)
+        if series.dataoffset + series.nbytes > keyframe.parent.filehandle.size:
+            raise InputError(f"{file} is cut short")
+        for number in range(series.size // keyframe.size):  # ImageJ lists only the first of these
+            yield _Plane(file, None, series.dataoffset + number * keyframe.nbytes)
         return
     for number, page in enumerate(series):
         if page is None:
             raise InputError(f"{path} lacks plane {number} of {len(series)}; is one of its files missing?")
-        file = path if page.parent is tiff else path.parent / page.parent.filename
+        file = _file_of(page, path, tiff)
+        if (page.keyframe.shaped, page.keyframe.dtype) != (keyframe.shaped, keyframe.dtype):
+            raise InputError(f"plane {number} of {path} has another shape or type than the first, in {file}")
         offsets, counts = np.array(page.dataoffsets, np.int64), np.array(page.databytecounts, np.int64)
         if (offsets + counts).max() > page.parent.filehandle.size:
             raise InputError(f"{file} is cut short")
-        if page.keyframe.is_final and page.parent.byteorder == tiff.byteorder and len(offsets) == 1:
+        if len(offsets) == 1 and _is_raw(page, keyframe):
             yield _Plane(file, None, int(offsets[0]))
         else:
             is_alike = page.parent is keyframe.parent and page.hash == keyframe.hash
@@ -185,9 +224,7 @@ def _dims(axes: str) -> list[str]:
 
 
 def _ome_labels(xml: str, image: int, sizes: dict[str, int]) -> xr.Dataset:
-    from xml.etree import ElementTree
-
-    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[image]
+    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels[{*}TiffData]")[image]
     steps = {dim: (f"PhysicalSize{dim.upper()}", "µm") for dim in "zyx"} | {"t": ("TimeIncrement", "s")}
     coordinates: dict[str, Any] = {}
     for dim, (key, unit) in steps.items():
@@ -211,17 +248,39 @@ def _chosen_series(found: Sequence[Any], variable: str | None, path: Location) -
     return [names.index(only_array(dict.fromkeys(names, 2), variable, path))]
 
 
-def open_tiff(path: Location, variable: str | None) -> xr.DataArray:
-    with _raising_logged_errors(path), _opened(path) as tiff:
-        numbers = _chosen_series(tiff.series, variable, path)
-        first = tiff.series[numbers[0]]
-        stacked = len(numbers) > 1
-        shape = (len(numbers), *first.shape) if stacked else tuple(first.shape)
-        dims = _dims("I" * stacked + first.axes)
-        planes = [plane for number in numbers for plane in _planes(path, tiff, tiff.series[number])]
-        values = TiffArray(path, shape, planes, first.keyframe)
-        attrs = {"_FillValue": first.keyframe.nodata} if "GDAL_NODATA" in first.keyframe.tags else {}
-        raw = None
-        if first.kind == "ome":
-            raw = _ome_labels(tiff.ome_metadata, numbers[0], dict(zip(dims, shape, strict=True)))
-    return labelled(unpack(values, attrs), dims, raw=raw)
+def _describing_file(path: Location, tiff: Any) -> Location | None:
+    """The file that has the metadata of an OME-TIFF set, where this one holds only planes."""
+    if "BinaryOnly" not in (xml := tiff.ome_metadata or ""):
+        return None
+    reference = ElementTree.fromstring(xml).find("{*}BinaryOnly")
+    return None if reference is None else path.parent / reference.get("MetadataFile", "")
+
+
+def open_tiff(path: Location, variable: str | None, given: Collection[Location] = ()) -> xr.DataArray:
+    """A file of an OME-TIFF set opens the whole set, if the file that describes it is among those `given`."""
+    with _opened(path) as tiff:
+        if (described_in := _describing_file(path, tiff)) is None or described_in not in given:
+            return _open_series(path, tiff, variable)
+    x = open_tiff(described_in, variable)
+    return x if str(path) in readable_of(x).paths else open_tiff(path, variable)
+
+
+def _open_series(path: Location, tiff: Any, variable: str | None) -> xr.DataArray:
+    numbers = _chosen_series(tiff.series, variable, path)
+    first = tiff.series[numbers[0]]
+    stacked = len(numbers) > 1
+    shape = (len(numbers), *first.shape) if stacked else tuple(first.shape)
+    dims = _dims("I" * stacked + first.axes)
+    planes = [plane for number in numbers for plane in _planes(path, tiff, tiff.series[number])]
+    values = TiffArray(path, shape, planes, first.keyframe)
+    raw = None
+    if first.kind == "ome":
+        raw = _ome_labels(tiff.ome_metadata, numbers[0], dict(zip(dims, shape, strict=True)))
+        # The files of the other images are opened too, and are no further pieces to join.
+        pages = {page.parent: page for series in tiff.series for page in series if page is not None}
+        values.paths = tuple(
+            dict.fromkeys(map(str, [path, *(_file_of(p, path, tiff) for p in pages.values())]))
+        )
+    return labelled(
+        unpack(values, {} if values.nodata is None else {"_FillValue": values.nodata}), dims, raw=raw
+    )

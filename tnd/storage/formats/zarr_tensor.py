@@ -12,13 +12,20 @@ from zarr.abc.store import Store
 from tnd.errors import InputError, as_input_error
 from tnd.kernels.boxes import whole
 from tnd.options.data import RangeReading
-from tnd.storage.arrays.labelled import default_dims, labelled, only_variable, require_no_variable
+from tnd.storage.arrays.labelled import (
+    coordinates_named_by,
+    default_dims,
+    labelled,
+    only_variable,
+    require_no_variable,
+)
 from tnd.storage.arrays.zarr_array import ZarrArray
 from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.files.urls import Url
 from tnd.storage.formats.cf.packing import marks_missing, unpack
 from tnd.storage.formats.ome_zarr import open_ome_image
+from tnd.storage.formats.zarr_keys import with_true_separator
 from tnd.storage.output import saved
 
 
@@ -58,16 +65,17 @@ def _open(location: Location | Store, variable: str | None, reading: RangeReadin
     return _open_in_group(group, name or None, location, path, reading)
 
 
-def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading = "auto") -> xr.DataArray:
+def open_zarr_array(array: zarr.Array, path: str | None, reading: RangeReading | None = None) -> xr.DataArray:
     attrs = _attributes(array)
-    return labelled(unpack(ZarrArray(array, path), attrs, reading), _dims(array), None, attrs)
+    values = ZarrArray(with_true_separator(array), path)
+    return labelled(unpack(values, attrs, reading), _dims(array), None, attrs)
 
 
 def _open_group(location: Location | Store) -> zarr.Group:
     # Consolidated metadata goes stale after an append, so it serves only stores that cannot be listed.
     store = zarr_store(location)
     listable = not isinstance(store, Store) or store.supports_listing
-    return zarr.open_group(store, mode="r", use_consolidated=not listable)
+    return zarr.open_group(store, mode="r", use_consolidated=False if listable else None)
 
 
 def _open_own(
@@ -85,7 +93,8 @@ def _open_own(
 def _open_in_group(
     group: zarr.Group, name: str | None, location: object, path: str | None, reading: RangeReading
 ) -> xr.DataArray:
-    arrays = dict(group.arrays())
+    is_listed = group.store.supports_listing or group.metadata.consolidated_metadata is not None
+    arrays = dict(group.arrays()) if is_listed else _arrays_around(group, name, location)
     if not arrays and (subgroups := sorted(group.group_keys())):
         raise InputError(f"{location} holds groups ({', '.join(subgroups)}); name a variable as group/array")
     # Zeros stand in for the values until it is known which arrays are the tensor's coordinates.
@@ -95,7 +104,7 @@ def _open_in_group(
     }
     coordinates = {dim for variable in variables.values() for dim in variable.dims}
     for found in (group.attrs, *(variable.attrs for variable in variables.values())):
-        coordinates.update(str(found.get("coordinates")).split())
+        coordinates.update(coordinates_named_by(found))
     for key in variables.keys() - coordinates:
         # Such as the levels of a pyramid, which may use the same names for dims of other sizes.
         variables[key].dims = [f"{key}/{dim}" for dim in variables[key].dims]
@@ -106,11 +115,23 @@ def _open_in_group(
     for key in (arrays.keys() & map(str, coordinates)) - {name}:
         if set(variables[key].dims) <= set(_dims(array)) or arrays[key].dtype == "S1":
             raw[key] = variables[key].copy(data=_load(arrays[key]))
-    return labelled(unpack(ZarrArray(array, path), attrs, reading), _dims(array), name, attrs, raw)
+    values = ZarrArray(with_true_separator(array), path)
+    return labelled(unpack(values, attrs, reading), _dims(array), name, attrs, raw)
+
+
+def _arrays_around(group: zarr.Group, name: str | None, location: object) -> dict[str, zarr.Array]:
+    """Where a group cannot be listed: the array `name`, and those that it names as coordinates."""
+    if name is None:
+        raise InputError(f"{location} has neither consolidated metadata nor a listing; name a variable")
+    if not isinstance(array := group.get(name), zarr.Array):
+        raise InputError(f"{location} has no array {name!r}")
+    named = {*_dims(array), *coordinates_named_by(array.attrs), *coordinates_named_by(group.attrs)}
+    found = {key: group.get(key) for key in sorted(named)}
+    return {name: array} | {key: each for key, each in found.items() if isinstance(each, zarr.Array)}
 
 
 def _load(array: zarr.Array) -> np.ndarray:
-    values = ZarrArray(array, f"{array.store}{array.name}").read(whole(array.shape))
+    values = ZarrArray(with_true_separator(array), f"{array.store}{array.name}").read(whole(array.shape))
     return values.astype(object if array.dtype.kind == "T" else array.dtype, copy=False)
 
 
