@@ -32,7 +32,7 @@ def by_library(path, variable):
         return file[variable][:].astype(float).filled(np.nan)
 
 
-@pytest.mark.filterwarnings("ignore:WARNING.*cannot be safely cast", "ignore:invalid value encountered")
+@pytest.mark.filterwarnings("ignore:WARNING. _FillValue not used", "ignore:invalid value encountered")
 @pytest.mark.parametrize(("pattern", "variable"), FILES.items())
 def test_values_and_a_fit(public_data, cli, pattern, variable):
     expected = np.concatenate([by_library(path, variable) for path in sorted(public_data.glob(pattern))])
