@@ -3,11 +3,13 @@
 import os
 import shutil
 
+import h5py
+import numpy as np
 import pytest
 import zarr
 
 import tnd
-from tests.support.processes import assert_same_fit
+from tests.support.processes import assert_same_fit, write_yaml
 from tnd.evaluation.measures import evaluate
 
 STEPS = {
@@ -55,9 +57,9 @@ def test_a_change_during_the_run_is_an_error_that_the_next_run_mends(pipeline, t
 
     with monkeypatch.context() as patch:
         patch.setattr("tnd.evaluation.measures.evaluate", change_data)
-        with pytest.raises(tnd.TndError, match="changed during the run"):
+        with pytest.raises(tnd.TndError, match="has changed since it was opened"):
             tnd.run(pipeline(STEPS))
-    assert tnd.run(pipeline(STEPS)).ran == ["data", "fit", "score"]
+    assert tnd.run(pipeline(STEPS)).ran == list(STEPS)
 
 
 def test_a_change_behind_a_link_counts(pipeline, tmp_path):
@@ -126,3 +128,62 @@ def test_a_dry_run_tells_plans_and_states_and_writes_nothing(pipeline, tmp_path,
 def test_a_finished_pipeline_starts_no_cluster(pipeline):
     tnd.run(path := pipeline(STEPS))
     assert tnd.run(path, cluster="local", workers=64, memory="1MiB").ran == []
+
+
+@pytest.mark.parametrize("virtual", [False, True])
+def test_a_change_behind_an_hdf5_link_counts(pipeline, virtual):
+    def write(scale):
+        with h5py.File("source.h5", "w") as file:
+            file["v"] = scale * np.eye(4)
+
+    write(1)
+    with h5py.File("x.h5", "w") as file:
+        if virtual:
+            layout = h5py.VirtualLayout((4, 4), float)
+            layout[:] = h5py.VirtualSource("source.h5", "v", (4, 4))
+            file.create_virtual_dataset("v", layout)
+        else:
+            file["v"] = h5py.ExternalLink("source.h5", "v")
+    steps = {
+        "direct": {"do": "svd", "input": "x.h5", "variable": "v", "rank": 1},
+        "data": {"do": "open", "path": "x.h5", "variable": "v"},
+        "fit": {"do": "svd", "input": "data", "rank": 1},
+    }
+    assert [tnd.run(pipeline(steps)).ran for _ in range(2)] == [list(steps), []]
+    write(3)
+    results = tnd.run(pipeline(steps))
+    assert [results.summaries[step]["norm"] for step in ("direct", "fit")] == pytest.approx([6, 6])
+    assert tnd.run(pipeline(steps)).ran == []
+
+
+def test_the_labels_beside_an_array_that_is_named_by_its_folder_count(pipeline, tmp_path):
+    path = pipeline({"fit": {"do": "svd", "input": "x.zarr/x_", "rank": 1}})
+    assert [tnd.run(path).ran for _ in range(2)] == [["fit"], []]
+    zarr.open_array(tmp_path / "x.zarr/time")[0] = -5
+    assert tnd.run(path)["fit"].u.time[0] == -5
+
+
+def test_another_version_of_tnd_does_every_step_again(pipeline, monkeypatch):
+    tnd.run(path := pipeline(STEPS))
+    monkeypatch.setattr("tnd.pipeline.ledger.version", lambda name: "99.0")
+    assert tnd.run(path, dry_run=True)["other"]["why"] == "another version of tnd made it"
+    assert [tnd.run(path).ran for _ in range(2)] == [list(STEPS), []]
+
+
+@pytest.mark.parametrize("swept", [False, True])
+def test_pipelines_of_one_name_keep_apart_and_can_be_moved_with_their_output(tmp_path, swept):
+    def written(folder, rank):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        step = {
+            "do": "generate",
+            "shape": [4, 5],
+            **({"sweep": {"rank": [rank]}} if swept else {"rank": rank}),
+        }
+        return write_yaml(tmp_path / folder / "pipeline.yaml", output="../out", steps={"data": step})
+
+    tnd.run(written("project/a", 1))
+    with pytest.raises(tnd.InputError, match="choose another output"):
+        tnd.run(written("project/b", 2))
+    (tmp_path / "project").rename("moved")
+    assert tnd.run(written("moved/a", 3)).ran
+    assert tnd.run(written("moved/b", 2), overwrite=True).ran

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import xarray as xr
 
@@ -83,3 +84,15 @@ def test_one_bad_point_costs_the_others_nothing(pipeline, tmp_path, client):
     with pytest.raises(tnd.InputError, match=r"step 'fit/input=bad\.nc'.*infinite value at time=3"):
         tnd.run(path)
     assert tnd.load_model(tmp_path / "out/fit/input=x.zarr.zarr").rank == 2
+
+
+def test_after_a_bad_point_the_table_has_the_present_figures_of_the_others(pipeline, tmp_path):
+    for name in "ab":
+        np.save(f"{name}.npy", np.eye(4))
+    tnd.run(path := pipeline({"fit": {"do": "svd", "rank": 1, "sweep": {"input": ["a.npy", "b.npy"]}}}))
+    np.save("a.npy", np.full((4, 4), np.inf))
+    np.save("b.npy", 3 * np.eye(4))
+    with pytest.raises(tnd.InputError, match="infinite"):
+        tnd.run(path)
+    (row,) = rows(tmp_path / "out/fit/table.csv")
+    assert (row["input"], float(row["norm"])) == ("b.npy", pytest.approx(6))

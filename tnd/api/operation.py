@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from tnd.errors import InputError, unknown_name
+from tnd.errors import InputError, as_input_error, unknown_name
 from tnd.options.base import Options, described
 
 if TYPE_CHECKING:
@@ -154,7 +154,8 @@ class Call:
             chosen = {option: getattr(opening, option) for option in opening.model_fields_set}
             value = given[name]
             if is_path(value) or (kind.many and is_path_list(value)):
-                value = resolve_name(kind.opener)(value, **chosen)
+                with as_input_error(f"cannot read {value}", PermissionError):
+                    value = resolve_name(kind.opener)(value, **chosen)
             elif chosen and opening is not self.options:
                 raise InputError(f"{min(chosen)} applies only where {name} is a path")
             values.append(resolve_name(kind.check)(value) if kind.check else value)
@@ -166,8 +167,10 @@ class Call:
         if stored is None or self.output is None:
             return None
         from tnd.storage.arrays.opened import paths_behind
-        from tnd.storage.output.destination import Destination
+        from tnd.storage.output.destination import Destination, require_store_name
 
+        if stored.suffix == ".zarr" and not stored.formats:
+            require_store_name(self.output)
         inputs: list[str] = []
         for value in given.values():
             paths = [value] if is_path(value) else value
@@ -187,12 +190,21 @@ class Call:
         return self._apply(self.operation.plan, inputs) if self.operation.plan else None
 
     def compute(self, inputs: list[Any], destination: "Destination | None" = None) -> Any:
-        return self.store(self._apply(self.operation.compute, inputs), destination)
+        from tnd.api.results import guarded
+        from tnd.storage.files.changes import watching
 
-    def store(self, value: Any, destination: "Destination | None") -> Any:
+        if destination is not None:
+            guarded(destination, inputs).check()
+        with watching():
+            value = self._apply(self.operation.compute, inputs)
+        return self.store(value, inputs, destination)
+
+    def store(self, value: Any, inputs: list[Any], destination: "Destination | None") -> Any:
+        from tnd.api.results import guarded
+
         if destination is None or self.operation.output is None:
             return value
-        return resolve_name(self.operation.output.writer)(value, destination, self.options)
+        return resolve_name(self.operation.output.writer)(value, guarded(destination, inputs), self.options)
 
     def run(self, given: Mapping[str, Any]) -> Any:
         destination = self.destination(given)

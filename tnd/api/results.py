@@ -18,8 +18,9 @@ from tnd.storage.arrays.readable import Readable
 from tnd.storage.formats import netcdf_output
 from tnd.storage.objects import as_labelled
 from tnd.storage.output import saved
-from tnd.storage.output.destination import Destination
+from tnd.storage.output.destination import Destination, require_store_name
 from tnd.storage.output.encoding import to_json
+from tnd.storage.tables.base import Table
 from tnd.storage.tensors import open_tensor
 
 
@@ -44,6 +45,16 @@ def truncate(model: Model, options: TruncateOptions) -> Model:
     return Truncatable.require(model, "; fit that rank instead").truncate(**options.model_dump())
 
 
+def guarded(destination: Destination, inputs: list[Any]) -> Destination:
+    """`destination`, made to spare what models were fitted to, and to fail if a table changes meanwhile."""
+    for value in inputs:
+        if isinstance(value, Model):
+            destination = value.sparing_inputs(destination)
+        elif isinstance(value, Table):
+            destination = destination.made_from(getattr(value, "stamps", ()))
+    return destination
+
+
 def write_model(model: Model, destination: Destination, options: Options) -> Model:
     model.save(destination.location, destination.overwrite)
     return model
@@ -59,11 +70,13 @@ def write_reconstruction(model: Model, destination: Destination, options: Recons
     x = by_labels(model.reconstruct(), options.where or {})
     if not x.dims:  # one cell, which is written as a tensor of one cell
         x = x.expand_dims(model.dims)
-    guarded = model.sparing_inputs(destination)
-    by_suffix = "netcdf" if destination.path.suffix.lower() in netcdf_output.SUFFIXES else "zarr"
-    if (options.format or by_suffix) == "zarr":
-        return write_tensor(x, guarded, options)
-    writing.write_netcdf(x, guarded, options.chunks)
+    is_netcdf = destination.path.suffix.lower() in netcdf_output.SUFFIXES
+    if options.format is None and not is_netcdf:
+        require_store_name(destination.location)
+    is_zarr = options.format == "zarr" if options.format else not is_netcdf
+    (writing.write_zarr if is_zarr else writing.write_netcdf)(
+        x, destination, options.chunks, model.lossy_note
+    )
     return open_tensor(destination.path)
 
 

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -13,9 +13,11 @@ import xarray as xr
 
 from tnd.errors import InputError
 from tnd.plots.markup import format_summary, notebook_view
+from tnd.storage.arrays.opened import stamps_behind
+from tnd.storage.files import changes
 from tnd.storage.files.locations import locate
-from tnd.storage.output import saved
-from tnd.storage.output.destination import Destination
+from tnd.storage.output import replacement, saved
+from tnd.storage.output.destination import Destination, require_store_name
 
 if TYPE_CHECKING:
     from tnd.plots.sheet import Sheet
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 @cache
 def _library_versions() -> dict[str, str]:
     return {name: version(name) for name in ("tnd", "numpy", "dask", "xarray", "zarr")}
+
+
+def _digests_of_inputs() -> tuple[str, ...]:
+    return tuple(digest for stamp in changes.watched() for digest in stamp.digests)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +53,16 @@ class FitInfo:
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     #: The paths that the data was read from.
     inputs: tuple[str, ...] = field(default=(), repr=False)
+    #: Of their sizes and times, by which the data is known after it has been moved.
+    input_digests: tuple[str, ...] = field(default_factory=_digests_of_inputs, repr=False)
     versions: dict[str, str] = field(default_factory=_library_versions, repr=False)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         # A later tnd may record more, within the same format version.
         known = {each.name: record[each.name] for each in fields(cls) if each.name in record}
-        return cls(**{**known, "history": tuple(record["history"]), "inputs": tuple(record["inputs"])})
+        known |= {"history": tuple(record["history"]), "inputs": tuple(record["inputs"])}
+        return cls(**{**known, "input_digests": tuple(record.get("input_digests", ()))})
 
     def summary(self) -> dict[str, Any]:
         figures = {"method": self.method, "relative_error": self.relative_error, "loss": self.loss}
@@ -98,11 +107,18 @@ class Model(ABC):
         """Load a saved model of this type."""
         return read_model(path, lambda kind: cls)
 
+    def sparing_inputs(self, destination: Destination) -> Destination:
+        """`destination`, made to refuse the data that the model was fitted to."""
+        inputs = tuple(dict.fromkeys([*destination.inputs, *self.info.inputs]))
+        return replace(destination, inputs=inputs, digests=(*destination.digests, *self.info.input_digests))
+
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Save as a zarr group. `overwrite` replaces an earlier model, and never anything else."""
+        require_store_name(path)
         dataset, structure = self.to_saved()
         record = {"model": self.kind, "structure": structure, "info": asdict(self.info)}
-        with Destination(path, "model", overwrite, self.info.inputs).staged_store() as staging:
+        destination = Destination(path, "model", overwrite, self.info.inputs)
+        with destination.made_from(stamps_behind(dataset)).staged_store() as staging:
             saved.write(staging, dataset, "model", record)
 
     def __repr__(self) -> str:
@@ -114,9 +130,13 @@ class Model(ABC):
 
 def read_model(path: str | os.PathLike[str], type_of: Callable[[str], type[Model]]) -> Any:
     """The model saved at `path`, as the type that `type_of` gives for its kind."""
-    dataset, record = saved.read(locate(path), "model")
+    location = locate(path)
+    marker = changes.InputStamp([replacement.latest_complete(location) / "zarr.json"])
+    dataset, record = saved.read(location, "model")
     model_type = type_of(record["model"])
     if record["model"] != model_type.kind:
         raise InputError(f"{path} holds a model of the kind {record['model']}, not {model_type.kind}")
     with saved.naming_damage(path):
-        return model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
+        model = model_type.from_saved(dataset, record["structure"], FitInfo.from_record(record["info"]))
+    marker.check()  # or it could have parts of two models
+    return model

@@ -11,16 +11,22 @@ from tnd.api.shared_storage import check_shared_storage
 from tnd.cluster.connect import connect
 from tnd.cluster.resources import active_client, current_resources
 from tnd.engine import checkpoint, progress
-from tnd.errors import ClusterError, InputError, MemoryBudgetError, TndError
+from tnd.errors import ClusterError, InputError, MemoryBudgetError
+from tnd.models.base import Model
 from tnd.pipeline import side_by_side
 from tnd.pipeline.file import Pipeline
 from tnd.pipeline.ledger import STATE, Ledger
 from tnd.pipeline.table import TABLES, sweep_rows, write_table
 from tnd.pipeline.tasks import Task, in_step
 from tnd.pipeline.values import Results, Values
+from tnd.storage.arrays.opened import stamps_behind
+from tnd.storage.arrays.readable import readables_behind
+from tnd.storage.files import changes
 from tnd.storage.files.locations import overlap
+from tnd.storage.files.retries import best_effort
 from tnd.storage.output import leases
 from tnd.storage.output.destination import Destination, require_writable
+from tnd.storage.tables.base import Table
 
 log = logging.getLogger("tnd")
 
@@ -38,18 +44,23 @@ class Execution:
         self._results = Results(pipeline.steps, self._values)
         self._client: Any = None
         self._sources = {str(source): str(source) for source in pipeline.sources}
+        #: Of all that the tasks have opened.
+        self._stamps: dict[changes.InputStamp, None] = {}
 
     def _pending(self) -> list[Task]:
         """The tasks to do, once it is sure that the results of all of them can be stored."""
         pending = [task for task in self._pipeline.tasks if self._ledger.reason_to_run(task)]
         for task in pending:
             with in_step(task.name):
+                if task.output and (rival := self._ledger.rival(task)) and task.output.exists():
+                    advice = "choose another output, or overwrite it"
+                    raise InputError(f"{task.output} exists, and the pipeline {rival} wrote it; {advice}")
                 self._destination(task)
         for step in {task.step for task in pending if task.choices and task.output}:
             for table in (self._pipeline.output / step / name for name in TABLES):
                 if table.exists() and not self._ledger.has_swept(step):
                     raise InputError(
-                        f"step {step!r}: {table} exists and is not a sweep's; choose another output"
+                        f"step {step!r}: {table} exists and is not this sweep's; choose another output"
                     )
         return pending
 
@@ -112,14 +123,35 @@ class Execution:
             self._plans(pending)
             for number, (step, tasks) in enumerate(self._pipeline.steps.items(), 1):
                 self._run_step(step, tasks, f"{number} of {len(self._pipeline.steps)}")
-        for source in self._ledger.changed_sources() if pending else ():
-            raise TndError(f"{source} changed during the run, so results may mix old and new data; run again")
+        changes.glance(self._stamps)  # or one step could have read the old data, and another the new
         return self._results
 
     def _run_step(self, step: str, tasks: list[Task], position: str) -> None:
         pending = [task for task in tasks if self._ledger.reason_to_run(task)]
         state = f"running, since {self._ledger.reason_to_run(pending[0])}" if pending else "already done"
         log.info("%s (%s): %s", step, position, state, extra={"step": step})
+        if pending:
+            self._tabulate(step, tasks)  # at no time does a row hold the figures of a replaced result
+        try:
+            self._run_tasks(pending)
+        except BaseException:
+            with best_effort():
+                self._tabulate(step, tasks)
+            raise
+        rows = self._tabulate(step, tasks)
+        self._results.summaries[step] = rows if tasks[0].choices else self._ledger.summary(tasks[0])
+
+    def _tabulate(self, step: str, tasks: list[Task]) -> list[dict[str, Any]]:
+        """The rows of those points of a sweep that are done, which become its table."""
+        if not tasks[0].choices:
+            return []
+        rows = sweep_rows({task: self._ledger.summary(task) for task in filter(self._ledger.is_done, tasks)})
+        if tasks[0].output:
+            with in_step(step):
+                write_table(rows, self._pipeline.output / step)
+        return rows
+
+    def _run_tasks(self, pending: list[Task]) -> None:
         if len(pending) > 1 and active_client() is not None:
             self._run_small(pending)
         errors = []
@@ -130,13 +162,15 @@ class Execution:
                 errors.append(error)
         if errors:
             raise errors[0]
-        summaries = {task: self._ledger.summary(task) for task in tasks}
-        self._results.summaries[step] = sweep_rows(summaries) if tasks[0].choices else summaries[tasks[0]]
-        if tasks[0].choices and tasks[0].output:
-            with in_step(step):
-                write_table(self._results.summaries[step], self._pipeline.output / step)
 
-    def _begin(self, task: Task) -> Call:
+    def _begin(self, task: Task, inputs: list[Any]) -> Call:
+        for value in inputs:
+            stamps = getattr(value, "stamps", ()) if isinstance(value, Table) else stamps_behind(value)
+            self._stamps |= dict.fromkeys(stamps)
+            self._ledger.note_reads(task, (str(place) for each in stamps for place in each.places))
+            # An array that is named by its own folder takes its labels from the zarr group around it.
+            groups = {readable.path for readable in readables_behind(value).values() if readable.path}
+            self._ledger.note_reads(task, (f"{group}/{name}" for group in groups for name in value.coords))
         if task.output is None:
             return self._values.call(task)
         if self._client is not None and self._client.status != "running":
@@ -153,32 +187,34 @@ class Execution:
         for task in tasks if resources.threads > 1 else ():
             with in_step(task.name):
                 if side_by_side.is_small(task, inputs := self._values.inputs(task), resources):
-                    work[task] = (self._begin(task), inputs)
+                    work[task] = (self._begin(task, inputs), inputs)
         progress.current().begin("sweep", len(work) or 1, "fits")
         with closing(side_by_side.compute(work, resources)) as values:  # type: ignore[type-var]
             for task, value in values:
                 with in_step(task.name):
-                    self._finish(task, work[task][0], value)
+                    self._finish(task, *work[task], value)
                 progress.current().advance(1)
 
     def _run_task(self, task: Task) -> None:
         started = time.perf_counter()
         with in_step(task.name):
-            call = self._begin(task)
-            if task.output is None:
-                self._finish(task, call, self._values.of(task))
-                return
             inputs = self._values.inputs(task)
+            call = self._begin(task, inputs)
+            if task.output is None:
+                self._finish(task, call, inputs, self._values.of(task))
+                return
             arrays = [value.data.name for value in inputs if getattr(value, "chunks", None)]
             journal = checkpoint.Journal(self._ledger.checkpoints(task), arrays)
             with checkpoint.keeping(journal):
                 value = call.compute(inputs)
             if journal.replayed:
                 log.info("%s: went on from %d checkpoints", task.name, journal.replayed)
-            self._finish(task, call, value, started)
+            self._finish(task, call, inputs, value, started)
 
-    def _finish(self, task: Task, call: Call, value: Any, started: float | None = None) -> None:
-        summary = summarize(call.store(value, self._destination(task)))
+    def _finish(self, task: Task, call: Call, inputs: list[Any], value: Any, started: float = 0.0) -> None:
+        summary = summarize(call.store(value, inputs, self._destination(task)))
+        if task.operation.plan and isinstance(value, Model):  # a fit may have opened more by itself
+            self._ledger.note_reads(task, value.info.inputs)
         if task.values.get("seed") is None and "seed" in call.options.model_fields_set:
             summary = {**summary, "seed": call.options.seed}
         self._ledger.finish(task, summary)

@@ -51,7 +51,8 @@ def apply_settings(
     filler = _Filler()
     for name, default in declared.items():
         if default is None and name not in settings:
-            raise InputError(f"the parameter {name} has no default; give it with --set {name}=VALUE")
+            advice = f"give it with --set {name}=VALUE, or in Python with set"
+            raise InputError(f"the parameter {name} has no default; {advice}")
         filler.params[name] = settings[name] if name in settings else filler.fill(default)
     steps = {}
     for name, fields in document.pop("steps").items():

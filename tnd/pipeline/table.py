@@ -8,7 +8,7 @@ from typing import Any
 
 from tnd.pipeline.strict_json import strict
 from tnd.pipeline.tasks import Task, columns
-from tnd.storage.files.locations import Location, write_whole
+from tnd.storage.files.locations import Location, remove, write_whole
 
 TABLES = ("table.csv", "table.json")
 
@@ -34,6 +34,10 @@ def _cell(value: Any) -> Any:
 
 
 def write_table(rows: list[dict[str, Any]], folder: Location) -> None:
+    if not rows:
+        for name in TABLES:
+            remove(folder / name)
+        return
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, line) for line in [rows[0], *(row.values() for row in rows)])
     contents = (text.getvalue(), json.dumps(strict(rows), indent=1, default=str))

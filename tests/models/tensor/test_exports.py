@@ -1,3 +1,6 @@
+import os
+import shlex
+import subprocess
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 import xarray as xr
 
 import tnd
+from tests.support.processes import TND
 from tests.support.results import SITES
 from tnd.kernels.boxes import Aligned
 from tnd.storage.tables import csv_folder
@@ -185,3 +189,63 @@ def test_exports_are_pipeline_steps(x):
     )
     assert tnd.run("p.yaml").ran == []
     assert len(tnd.run("p.yaml", set={"fit.rank": 1}).ran) == 3
+
+
+NAMES = ["Zürich", "東京", "c"]
+GAPPED = {
+    "bytes": (np.array([name.encode() for name in NAMES]), NAMES),
+    "bytes as objects": (np.array([b"\xfc", None, "東京".encode()], object), ["ü", "", "東京"]),
+    "none": (np.array(["a", None, "c"], object), ["a", "", "c"]),
+    "nan": (pd.Index(["a", np.nan, "c"]), ["a", "", "c"]),
+    "text with NA": (pd.array(["a", None, "c"], "string"), ["a", "", "c"]),
+    "objects with NA": (np.array(["a", pd.NA, pd.NaT], object), ["a", "", ""]),
+    "truths with NA": (pd.array([True, None, False]), ["True", "", "False"]),
+    "ids with NA": (pd.array([2**60 + 1, None, 3]), [str(2**60 + 1), "", "3"]),
+    "categories": (pd.Categorical(["a", None, "c"]), ["a", "", "c"]),
+    "intervals": (pd.cut([1, 9, 2], [0.0, 1, 2]), ["(0.0, 1.0]", "", "(1.0, 2.0]"]),
+}
+
+
+@pytest.mark.parametrize("kind", GAPPED)
+def test_labels_that_are_missing_or_bytes_survive(kind):
+    labels, texts = GAPPED[kind]
+    x = xr.DataArray(np.arange(12.0).reshape(3, 4), {"site": labels}, ("site", "t"))
+    tnd.svd(x, 2).save("m.zarr")
+    model = tnd.load_model("m.zarr")
+    assert repr(model.u.indexes["site"].tolist()) == repr(x.indexes["site"].tolist())
+    assert model.relative_error(x) < 1e-9
+    model.to_netcdf("r.nc")
+    with netCDF4.Dataset("r.nc") as file:
+        assert file["site"][:].tolist() == texts
+    model.to_csv("out")
+    if kind != "truths with NA":  # those are spelled as Arrow does
+        assert pd.read_csv("out/u.csv", dtype=str, keep_default_na=False)["site"].tolist() == texts
+
+
+@pytest.mark.parametrize("opened", ["path", "xarray", "xarray without the projection"])
+@pytest.mark.parametrize("crs", [np.int32(0), np.bytes_(b"")])
+def test_a_reconstruction_is_a_whole_cf_file_that_says_it_is_lossy(x, cli, opened, crs):
+    projection = {"grid_mapping_name": "polar_stereographic", "standard_parallel": 70.0}
+    x.assign_attrs(grid_mapping="crs").to_dataset().assign(crs=((), crs, projection)).to_netcdf("x.nc")
+    source = xr.load_dataset("x.nc", decode_coords="all" if opened == "xarray" else True)["heat"]
+    (model := tnd.svd("x.nc" if opened == "path" else source, 2)).save("m.zarr")
+    for name in ("r.nc", "r.zarr"):
+        cli("reconstruct", "m.zarr", "-o", name)
+        written = xr.load_dataset(name, engine="zarr" if name == "r.zarr" else None)
+        assert written.history.startswith("Lossy")
+        assert written.history.endswith(f"{model.info.relative_error:.3g}")
+        if "without" in opened:
+            assert "grid_mapping" not in written["heat"].attrs
+        else:
+            assert written[written["heat"].grid_mapping].attrs == projection
+
+
+def test_a_disk_that_takes_no_more_is_named_and_is_no_bad_input():
+    model = tnd.svd(np.eye(200), 2)
+    model.save("m.zarr")
+    limited = f"ulimit -f 40; {shlex.join(TND)} reconstruct m.zarr -o r.nc --quiet"
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(limited, shell=True, capture_output=True, text=True, env=env)
+    assert done.returncode == 1
+    assert done.stderr.endswith("cannot write r.nc as NetCDF: File too large\n")
+    assert [path.name for path in Path().iterdir()] == ["m.zarr"]

@@ -88,3 +88,61 @@ def test_an_unfinished_damaged_or_newer_model_does_not_load(folder, damage, mess
     damage(zarr.open_group("model.zarr", use_consolidated=False))
     with pytest.raises(tnd.InputError, match=message):
         tnd.load_model("model.zarr")
+
+
+@pytest.mark.parametrize("place", ["x.zarr", "renamed.zarr"])
+@pytest.mark.parametrize("command", ["reconstruct model.zarr", "transform model.zarr new.zarr"])
+def test_the_training_data_is_not_replaced_wherever_it_has_moved(folder, refused, cli, command, place):
+    tnd.ingest(planted((6, 5, 4), 2), "new.zarr")
+    (folder / "x.zarr").rename(place)
+    before = snapshot(folder)
+    assert place in refused(*command.split(), "-o", place, "--overwrite")
+    assert snapshot(folder) == before
+    cli(*command.split(), "-o", "other.zarr", "--overwrite")
+
+
+def test_a_reconstruction_cannot_replace_the_training_data(folder):
+    with pytest.raises(tnd.InputError, match="overlaps the input"):
+        tnd.ingest(tnd.load_model("model.zarr").reconstruct(), "x.zarr", overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["u/notes.txt", "u/c/0/notes.txt"])
+def test_a_file_deep_in_a_model_is_kept_unless_it_is_litter(folder, name):
+    model = tnd.load_model("model.zarr")
+    (folder / "model.zarr" / name).write_text("mine")
+    with pytest.raises(tnd.InputError, match="never replaced"):
+        model.save("model.zarr", overwrite=True)
+    (folder / "model.zarr" / name).rename(folder / "model.zarr/u/.DS_Store")
+    model.save("model.zarr", overwrite=True)
+
+
+def test_no_zarr_store_gets_the_name_of_another_format(folder, refused):
+    before = set(folder.iterdir())
+    with pytest.raises(tnd.InputError, match=r"no \.nc file.*to_netcdf"):
+        tnd.load_model("model.zarr").save("m.nc")
+    for command in (
+        "svd x.zarr --rank 1 -o m.h5",
+        "ingest x.zarr -o x.nc",
+        "reconstruct model.zarr -o r.npy",
+    ):
+        assert "is a zarr store" in refused(*command.split())
+    assert set(folder.iterdir()) == before
+
+
+def test_a_call_from_python_clears_what_a_killed_run_left(folder):
+    before = set(folder.iterdir())
+    for name in ("model.zarr.partial-0123abcd", "other.zarr.replaced-0123abcd"):
+        (folder / name / "u").mkdir(parents=True)
+    tnd.svd("x.zarr", rank=2).save("model.zarr", overwrite=True)
+    tnd.ingest("x.zarr", "other.zarr", overwrite=True)
+    assert set(folder.iterdir()) == before
+
+
+def test_a_path_may_hold_a_double_colon(tmp_path, cli):
+    x = tnd.ingest(planted((6, 5, 4), 3), "run::1/x::1.zarr")
+    cli("svd", "run::1/x::1.zarr", "--rank", 3, "-o", "run::1/m.zarr")
+    cli("export", "run::1/m.zarr", "-o", "run::1/factors")
+    for name in ("run::1/r.zarr", "run::1/r.nc"):
+        cli("reconstruct", "run::1/m.zarr", "-o", name)
+        np.testing.assert_allclose(tnd.open_tensor(name), x, atol=1e-6)
+    assert [path.name for path in tmp_path.iterdir()] == ["run::1"]

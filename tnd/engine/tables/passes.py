@@ -15,6 +15,7 @@ from tnd.cluster.resources import current_resources
 from tnd.engine import progress
 from tnd.engine.blas import single_threaded_blas
 from tnd.engine.dask_settings import large_graphs
+from tnd.storage.files import changes
 from tnd.storage.tables.base import Table
 
 Mapped = TypeVar("Mapped")
@@ -52,6 +53,7 @@ def map_parts(
 
     The parts of a dask collection go at once, since they may share work, unless they have `large_results`.
     """
+    changes.glance(changes.watched())
     resources = thread_resources() if local else current_resources()
     report = progress.current()
     report.begin(label, len(parts), "parts")

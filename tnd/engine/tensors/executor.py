@@ -13,6 +13,7 @@ from tnd.engine.tensors.cache import Cache
 from tnd.engine.tensors.schedule import Schedule, require_room, schedule_pass
 from tnd.kernels.boxes import extent
 from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.files import changes
 
 
 class Executor:
@@ -32,6 +33,8 @@ class Executor:
         return max(1, math.ceil(self.counts[0] / self.origin.values.size))
 
     def fill_cache(self) -> None:
+        if not self.counts.any():  # before the first read, which may be the only one
+            changes.glance(self.origin.stamps)
         self.counts[0] += self.origin.values.size * self.cache.fill()
 
     def run(self, work: Pass, schedule: Schedule, is_numbered: bool = True) -> Sums:
@@ -41,6 +44,8 @@ class Executor:
         label = "finishing" if self.is_derived else f"pass {self.counts[1] // self.origin.values.size + 1}"
         progress.current().begin(label, visited * schedule.layout.itemsize)
         is_read = not (self.cache.is_kept or isinstance(data, np.ndarray))
+        if is_read:
+            changes.glance(self.origin.stamps)
         self.counts += visited * is_read, visited * is_numbered
         execute = partial(execution.execute, data, work, schedule)
         return checkpoint.current().totals(self.origin, work, schedule.region, execute)

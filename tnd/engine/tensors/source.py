@@ -20,7 +20,7 @@ from tnd.kernels.block_statistics import safe_range
 from tnd.kernels.boxes import Aligned, Box, Modes, Shape, cells, whole
 from tnd.kernels.linalg import cancellation_floor
 from tnd.kernels.preparation import Adjustment, Modelled, Preparation, Rescale
-from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.opened import OpenArray, checked
 
 # Up to this size, exact dense algorithms are quicker than passes.
 _SMALL_CELLS = 2**18
@@ -298,7 +298,7 @@ class Source:
     def contract_lazily(self, modes: Modes, matrix: np.ndarray) -> Any:
         """The data summed against `matrix` over `modes`: a result too large for the driver."""
         prepare = partial(_prepared_chunk, *self._preparation())
-        prepared = self.executor.cache.in_blocks().map_blocks(
+        prepared = checked(self.executor.cache.in_blocks(), self.origin.stamps).map_blocks(
             prepare, meta=np.empty((0,) * self.order, self.dtype)
         )
         axes = (list(modes), list(range(len(modes))))

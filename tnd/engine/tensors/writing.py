@@ -27,7 +27,7 @@ from tnd.storage.files.url_store import zarr_store
 from tnd.storage.formats import netcdf_output
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
-from tnd.storage.output.unfinished import is_resumable, unfinished
+from tnd.storage.output.unfinished import resume_key, unfinished
 
 _CHUNK_BYTES = 16 * 2**20
 _COPIES = 8  # of a slab of NetCDF, while it is computed and written
@@ -38,9 +38,10 @@ ChunkSizes = Sequence[int] | Mapping[str, int] | None
 log = logging.getLogger("tnd")
 
 
-def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes = None) -> None:
-    """One process writes, since the format allows no more."""
-    data = OpenArray.of(x).data
+def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes, history: str) -> None:
+    """One process writes, since the format allows no more. `history` says where the values come from."""
+    array = OpenArray.of(x)
+    data, destination = array.data, destination.made_from(array.stamps)
     limit = min(_CHUNK_BYTES, memory_budget() // _COPIES) / x.dtype.itemsize
     chunk = None if chunks is None else chunk_shape(layout_of(data), x.dims, chunks)
     step = grow(chunk, x.shape, limit) if chunk else slab(x.shape, limit)
@@ -51,12 +52,15 @@ def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes =
         return values
 
     progress.current().begin("writing", x.nbytes)
-    netcdf_output.write_netcdf(x.rename(_variable_name(x)), destination, step, read, chunk)
+    netcdf_output.write_netcdf(x.rename(_variable_name(x)), destination, step, read, chunk, history)
 
 
-def write_zarr(x: xr.DataArray, destination: Destination, chunks: ChunkSizes = None) -> None:
+def write_zarr(
+    x: xr.DataArray, destination: Destination, chunks: ChunkSizes = None, history: str = ""
+) -> None:
     """Each task writes whole chunks."""
-    data = OpenArray.of(x).data
+    opened = OpenArray.of(x)
+    data, destination = opened.data, destination.made_from(opened.stamps)
     layout = layout_of(data)
     resources = thread_resources() if isinstance(data, np.ndarray) else current_resources()
     chunk = chunk_shape(layout, x.dims, chunks)
@@ -72,14 +76,15 @@ def write_zarr(x: xr.DataArray, destination: Destination, chunks: ChunkSizes = N
 
     def store(fill: Callable[[Location], None]) -> None:
         record, dataset = {"variable": name, "name": x.name}, x.to_dataset(name=name)
+        dataset.attrs = {"history": history} if history else {}
         with destination.staged_store() as staging:
             saved.write(staging, dataset, "tensor", record, {name: chunk}, lambda _: fill(staging / name))
 
-    if not (x.ndim and is_resumable(data)):
+    if not (x.ndim and (key := resume_key(data, chunk))):
         store(write)
         return
     destination.check()
-    with unfinished(destination.path, data, chunk) as earlier:  # type: ignore[arg-type]
+    with destination.held(), unfinished(destination.path, key, data, chunk) as earlier:  # type: ignore[arg-type]
         if count := np.count_nonzero(earlier.written):
             log.info("going on from %d of %d chunks", count, earlier.written.size)
 

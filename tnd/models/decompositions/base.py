@@ -22,6 +22,7 @@ from tnd.models.tensor import preprocessing as steps
 from tnd.models.tensor.base import TensorModel
 from tnd.options.decomposition import TransformOptions, TruncateOptions
 from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.files.changes import watching
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,6 +92,7 @@ class Decomposition(TensorModel):
     def _has_scores(self, number: int) -> bool:
         return number > 0
 
+    @watching()
     def transform(self, x: Any, dim: Any = None) -> xr.DataArray:
         """The least-squares scores of new samples along `dim`, in one pass. The model's constraints hold.
 

@@ -21,9 +21,11 @@ from tnd.labels.tensor import Labels
 from tnd.models.base import FitInfo, Model
 from tnd.models.tensor import preprocessing as steps
 from tnd.options.data import WriteOptions
-from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.opened import OpenArray, checked, stamps_behind
 from tnd.storage.arrays.readable import Readable, lazy_array
+from tnd.storage.files.changes import InputStamp, watching
 from tnd.storage.output.destination import Destination
+from tnd.storage.output.grid_mapping import with_grid_mapping
 
 
 class Expansion(Readable):
@@ -120,14 +122,20 @@ class TensorModel(Model):
         name, variable = self._variable(number)
         return self.labels.put_on(variable, name)
 
+    def _stamps(self) -> tuple[InputStamp, ...]:
+        """Of the files that lazy parts are read from."""
+        return tuple(stamp for part in self.parts for stamp in stamps_behind(part.array))
+
     def _modelled(self, like: Any = None) -> da.Array:
         expansion = Expansion(
             self.shape, self.dtype, Modelled(self._expand(), self.parts, self.preprocessing)
         )
+        expansion.paths, expansion.stamps = self.info.inputs, self._stamps()
         return lazy_array(expansion, getattr(like, "chunks", None))
 
     def _like_input(self, values: Any) -> xr.DataArray:
-        return self.labels.put_on(xr.Variable(self.dims, values, dict(self.labels.attrs)), self.labels.name)
+        attrs = with_grid_mapping(self.labels.attrs, self.labels.coords)
+        return self.labels.put_on(xr.Variable(self.dims, values, attrs), self.labels.name)
 
     def reconstruct(self) -> xr.DataArray:
         """The modelled tensor, lazily, with the input's labels and units. A selection costs only that part.
@@ -151,6 +159,7 @@ class TensorModel(Model):
         source.promote(self.dtype)
         return source.masked() if self._expects_missing else source
 
+    @watching()
     def measure(self, x: Any, along: Modes = ()) -> Residuals:
         """The size of the residual on the observed cells of `x`, from one pass."""
         source = self._source(self.labels.match(x), self.preprocessing)
@@ -172,9 +181,13 @@ class TensorModel(Model):
             **self.info.summary(),
         }
 
-    def sparing_inputs(self, destination: Destination) -> Destination:
-        """`destination`, made to refuse the paths of the data that the model approximates."""
-        return replace(destination, inputs=(*destination.inputs, *self.info.inputs))
+    @property
+    def lossy_note(self) -> str:
+        """What a written reconstruction says of itself, so that it is not taken for the data."""
+        error = self.info.relative_error
+        centred = " after preprocessing" * any(step.kind != "observed" for step in self.preprocessing)
+        measured = "" if error is None else f"; its relative error{centred} is {error:.3g}"
+        return f"Lossy reconstruction from tnd's {self.kind} model of rank {self.rank}{measured}"
 
     def to_csv(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a folder with a CSV file for each factor, and for every other array of the model."""
@@ -184,7 +197,9 @@ class TensorModel(Model):
         """As `to_csv`. It returns the files' names."""
         from tnd.storage.tables.csv_folder import is_own_folder, write_folder
 
-        destination = replace(self.sparing_inputs(destination), replaceable=is_own_folder)
+        destination = replace(
+            self.sparing_inputs(destination).made_from(self._stamps()), replaceable=is_own_folder
+        )
         arrays = self._csv_arrays()
         write_folder(arrays, self.dims, destination, thread_resources().threads)
         return [f"{name}.csv" for name in arrays]
@@ -205,7 +220,7 @@ class TensorModel(Model):
 
         options = WriteOptions.parse({"chunks": chunks})
         destination = self.sparing_inputs(Destination(path, "tensor", overwrite, replaceable=is_own_tensor))
-        write_netcdf(self.reconstruct(), destination, options.chunks)
+        write_netcdf(self.reconstruct(), destination, options.chunks, self.lossy_note)
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
         arrays = [self._labelled(number) for number in range(len(self.parts))]
@@ -241,7 +256,10 @@ class TensorModel(Model):
 
         def read(name: str, lazy: bool = False) -> xr.DataArray:
             try:
-                return dataset[name] if lazy else dataset[name].compute(scheduler="threads")
+                stored = dataset[name]
+                if lazy:
+                    return stored.copy(deep=False, data=checked(stored.data, stamps_behind(stored)))
+                return stored.compute(scheduler="threads")
             except RuntimeError as error:
                 raise InputError(f"the saved model's {name!r} is damaged: {error}") from error
 

@@ -1,12 +1,20 @@
 """A tensor's values as the engine takes them, and where they come from."""
 
+import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
+import dask
 import dask.array as da
 import numpy as np
+import zarr
 
-from tnd.storage.arrays.readable import Readable, readables_behind
+from tnd.errors import InputError
+from tnd.redaction import without_secrets
+from tnd.storage.arrays.readable import Readable, constants_behind, readables_behind
+from tnd.storage.files.changes import InputStamp, watch
 
 Data = np.ndarray | Readable | da.Array
 
@@ -18,11 +26,13 @@ class OpenArray:
     stores: dict[str, Readable] = field(default_factory=dict)
     #: The files and stores that are read, as far as they are known.
     paths: tuple[str, ...] = ()
+    stamps: tuple[InputStamp, ...] = ()
 
     @classmethod
     def of(cls, x: Any) -> Self:
         """From an array of xarray, dask or NumPy."""
-        return cls(x.data if hasattr(x, "dims") else x, readables_behind(x), paths_behind(x))
+        watch(stamps := stamps_behind(x))
+        return cls(x.data if hasattr(x, "dims") else x, readables_behind(x), paths_behind(x), stamps)
 
     @property
     def name(self) -> str | None:
@@ -36,6 +46,56 @@ class OpenArray:
 
 
 def paths_behind(x: Any) -> tuple[str, ...]:
-    paths: list[Any] = [path for readable in readables_behind(x).values() for path in readable.paths]
+    paths: list[Any] = [path for readable in readables_behind(x).values() for path in _whole_paths(readable)]
     paths.append(getattr(x, "encoding", {}).get("source"))
-    return tuple(dict.fromkeys(str(path) for path in paths if path))
+    return tuple(dict.fromkeys(without_secrets(str(path)) for path in paths if path))
+
+
+def _whole_paths(readable: Readable) -> list[str]:
+    """Its paths, with each store that was opened in place of the folder of its one array."""
+    opened = set(readable.provenance.files) if readable.provenance else set()
+
+    def whole(path: str) -> str:
+        store = path
+        while store and store not in opened:
+            store = store.rpartition("/")[0]
+        return store or path
+
+    return [*map(whole, readable.paths)]
+
+
+def stamps_behind(x: Any) -> tuple[InputStamp, ...]:
+    """The stamps of all that a lazy array reads. What xarray or dask opened on a disk is stamped now."""
+    constants = list(constants_behind(x))
+    stamps = [each for readable in readables_behind(x).values() for each in readable.stamps]
+    stamps += [node for node in constants if isinstance(node, InputStamp)]
+    if not stamps and constants:
+        source = getattr(x, "encoding", {}).get("source") or ""
+        places = [*filter(None, map(_zarr_folder, constants)), *[source] * Path(source).is_file()]
+        stamps += [InputStamp(places)] if places else []
+    return tuple(dict.fromkeys(stamps))
+
+
+def _zarr_folder(node: Any) -> Path | None:
+    while type(node).__module__.startswith("xarray."):  # its wrappers for lazy indexing and decoding
+        node = getattr(node, "array", getattr(node, "_array", None))
+    is_local = isinstance(node, zarr.Array) and isinstance(node.store, zarr.storage.LocalStore)
+    return node.store.root / node.path if is_local else None
+
+
+def checked(array: da.Array, stamps: Sequence[InputStamp]) -> da.Array:
+    """For a lazy part of a model, which outlives its opening: no block comes from files that have changed."""
+    if not stamps:
+        return array
+    # As tasks of their own, they reach a worker once, and `stamps_behind` finds them.
+    shared = [dask.delayed(each, f"tnd-stamp-{uuid.uuid4().hex}", traverse=False) for each in stamps]
+    return da.map_blocks(_checked_block, array, *shared, meta=np.empty((0,) * array.ndim, array.dtype))
+
+
+def _checked_block(block: np.ndarray, *stamps: InputStamp) -> np.ndarray:
+    try:
+        for each in stamps:
+            each.glance()
+    except InputError as error:
+        raise InputError(f"the model's long factor is not in memory, and {error}") from None
+    return block

@@ -3,6 +3,7 @@
 import math
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode
 
 from tnd.kernels.boxes import Box, Shape, extent, grow, slab, split, whole
+from tnd.storage.files.changes import InputStamp
 
 #: A block is large enough to outweigh the cost of a task, and a run that of a seek.
 BLOCK_BYTES = 32 * 2**20
@@ -24,8 +27,7 @@ class Provenance(NamedTuple):
     """The options and the files that a tensor was opened from."""
 
     options: dict[str, Any]
-    #: The files in order, each with its stamp from before it was opened; None for a store or a URL.
-    files: dict[str, str | None]
+    files: tuple[str, ...]
 
 
 class Readable(ABC):
@@ -44,6 +46,11 @@ class Readable(ABC):
     def paths(self) -> tuple[str, ...]:
         """All files and stores that are read. An array that reads several assigns this."""
         return (self.path,) if self.path else ()
+
+    @cached_property
+    def stamps(self) -> tuple[InputStamp, ...]:
+        """The state of `paths`. An opener assigns this, so that it is as old as what was read so far."""
+        return (InputStamp(self.paths),) if self.paths else ()
 
     @property
     def ndim(self) -> int:
@@ -159,9 +166,13 @@ def readable_of(x: Any) -> Readable:
 
 def readables_behind(array: Any) -> dict[str, Readable]:
     """Every `Readable` that a dask array draws on, by the name of the dask array in front of it."""
+    return {leaf.array_name: leaf.readable for leaf in constants_behind(array) if isinstance(leaf, _Leaf)}
+
+
+def constants_behind(array: Any) -> Iterator[Any]:
+    """The objects that lie in a dask array's graph, among some of its tasks."""
     graph = array.__dask_graph__() if dask.is_dask_collection(array) else {}
     layers = [graph]
     if isinstance(graph, HighLevelGraph):  # the other layers hold only tasks, which are slow to list
         layers = [layer for layer in graph.layers.values() if layer.is_materialized()]
-    leaves = (node for layer in layers for node in layer.values() if isinstance(node, _Leaf))
-    return {leaf.array_name: leaf.readable for leaf in leaves}
+    return (node.value if isinstance(node, DataNode) else node for layer in layers for node in layer.values())

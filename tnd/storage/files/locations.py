@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tnd.errors import InputError
+from tnd.storage.files.listing import LEFT_BY_FILE_BROWSERS as LEFT_BY_FILE_BROWSERS
+from tnd.storage.files.listing import is_litter, unreadable, walk
 from tnd.storage.files.patterns import is_pattern, matches, would_match
-from tnd.storage.files.urls import Url
+from tnd.storage.files.urls import Url, cached_lookups
 
 Location = Path | Url
 
-LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_HIDDEN = re.compile("/[._]")
 
 
 def locate(location: str | os.PathLike[str] | Url, folder: Location | None = None) -> Location:
@@ -51,10 +53,16 @@ def children(folder: Location) -> list[Location]:
 
 
 def files_under(folder: Location) -> dict[str, Location]:
-    """Each file at any depth, by its relative path."""
+    """Each file but litter, by its relative path. An unreadable entry is an error, unless it is hidden."""
     if isinstance(folder, Url):
-        return {name: folder / name for name in folder.files()}
-    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+        return {name: folder / name for name in folder.files() if not is_litter(name.rpartition("/")[2])}
+    files: dict[str, Location] = {}
+    for name, status in walk(folder) if folder.is_dir() else ():
+        if not isinstance(status, OSError):
+            files[name[1:]] = folder / name[1:]
+        elif not _HIDDEN.search(name):
+            raise unreadable(f"{folder}{name}", status)
+    return files
 
 
 def write_whole(location: Location, content: bytes | memoryview) -> None:
@@ -112,6 +120,9 @@ class Stamp(NamedTuple):
     nbytes: int
     #: False where the server does not tell what has changed; the digest is then new each time.
     is_known: bool = True
+    files: int = 0
+    #: The message on the first entry that cannot be read.
+    unreadable: str | None = None
 
 
 def stamp(location: Location, strict: bool = True) -> Stamp:
@@ -120,41 +131,35 @@ def stamp(location: Location, strict: bool = True) -> Stamp:
     `strict` also notices a write after which the time was set back, and with that any change of permissions.
     """
     files: list[tuple[Any, ...]]
+    problem = None
     if is_pattern(location):
         stamps = {str(found): stamp(found, strict) for found in matches(location)}
-        files = [(name, each.nbytes, each.digest) for name, each in stamps.items()]
+        files = [(name, each.nbytes, each.digest if each.is_known else "") for name, each in stamps.items()]
     elif isinstance(location, Path):
-        files = _local_files(location, strict)
-    elif location.is_listable:
-        files = [(name, *status) for name, status in location.files().items()]
+        files, problem = _local_files(location, strict)
     else:
-        files = [("", 0, "")]
+        files = _remote_files(location)
     nbytes = sum(file[1] for file in files)
     if any(file[2] == "" for file in files):
         return Stamp(uuid.uuid4().hex, nbytes, is_known=False)
     digest = hashlib.sha256(repr(sorted(files)).encode()).hexdigest() if files else None
-    return Stamp(digest, nbytes)
+    return Stamp(digest, nbytes, files=len(files), unreadable=problem)
 
 
-def _local_files(root: Path, strict: bool) -> list[tuple[Any, ...]]:
-    def described(name: str, status: os.stat_result) -> tuple[Any, ...]:
-        return name, status.st_size, status.st_mtime_ns, strict and status.st_ctime_ns
+def _local_files(root: Path, strict: bool) -> tuple[list[tuple[Any, ...]], str | None]:
+    files, problem = [], None
+    for name, status in walk(root) if root.is_dir() else [("", root.stat())] if root.exists() else ():
+        if not isinstance(status, OSError):
+            files.append((name, status.st_size, status.st_mtime_ns, strict and status.st_ctime_ns))
+        elif not (problem or _HIDDEN.search(name)):
+            problem = str(unreadable(f"{root}{name}", status))
+    return files, problem
 
-    if not root.is_dir():
-        return [described("", root.stat())] if root.exists() else []
-    files, folders = [], [str(root)]
-    followed_links = set()
-    start = len(str(root))
-    while folders:
-        with os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                if entry.is_file():
-                    if entry.name not in LEFT_BY_FILE_BROWSERS:
-                        files.append(described(entry.path[start:], entry.stat()))
-                elif entry.is_dir():
-                    if entry.is_symlink():  # each link is followed once, so a loop ends
-                        if (link := entry.inode()) in followed_links:
-                            continue
-                        followed_links.add(link)
-                    folders.append(entry.path)
-    return files
+
+def _remote_files(url: Url) -> list[tuple[Any, ...]]:
+    with suppress(InputError), cached_lookups():  # a bucket may allow reading, but no listing
+        if url.is_file():
+            return [("", *url.stat())]
+        if url.is_listable:
+            return [(name, *s) for name, s in url.files().items() if not is_litter(name.rpartition("/")[2])]
+    return [("", 0, "")]

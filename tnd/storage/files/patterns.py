@@ -2,10 +2,14 @@
 
 import fnmatch
 import glob
+import os
 import re
 from pathlib import Path
 
+from tnd.storage.files.listing import is_litter, unreadable
 from tnd.storage.files.urls import Url
+
+_WILDCARD = re.compile(r"[*?[]")
 
 
 def natural(name: object) -> tuple[str, str]:
@@ -17,12 +21,12 @@ def is_pattern(location: Path | Url) -> bool:
     """Whether it has wildcards, unless a file of that very name exists."""
     if isinstance(location, Url):
         return location.is_listable and "*" in location.name and not location.exists()
-    return bool(re.search(r"[*?[]", str(location))) and not location.exists()
+    return bool(_WILDCARD.search(str(location))) and not os.path.exists(location)  # noqa: PTH110 (never raises)
 
 
 def _split(pattern: Path) -> tuple[Path, str]:
     """The deepest folder that exists, whose name is taken literally, and the rest."""
-    folder = next(parent for parent in pattern.parents if parent.exists())
+    folder = next(parent for parent in pattern.parents if os.path.exists(parent))  # noqa: PTH110
     return folder, str(pattern.relative_to(folder))
 
 
@@ -36,9 +40,30 @@ def matches(location: Path | Url) -> list[Path | Url]:
         found = [u for u in listed if u.name[0] != "." and fnmatch.fnmatchcase(u.name, location.name)]
     else:
         folder, rest = _split(location)
-        # Unlike Path.glob, this leaves out hidden files, such as the ._ twins that macOS makes.
-        found = [folder / name for name in glob.glob(rest, root_dir=folder, recursive=True)]  # noqa: PTH207
+        _require_searchable(folder, Path(rest).parts)
+        found = [*_globbed(folder, rest)]
     return sorted(set(found), key=natural)
+
+
+def _globbed(folder: Path, pattern: str) -> list[Path]:
+    # Unlike Path.glob, this leaves out hidden files, such as the ._ twins that macOS makes.
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+
+
+def _require_searchable(folder: Path, parts: tuple[str, ...]) -> None:
+    """Refuse a folder or a link on a pattern's way that cannot be read, which glob takes for empty."""
+    for depth, part in enumerate(parts):
+        on_the_way = "/".join(parts[: depth + (part == "**")])
+        for place in [folder, *_globbed(folder, on_the_way)] if depth or part == "**" else [folder]:
+            try:
+                if _WILDCARD.search(part):
+                    os.scandir(place).close()
+                os.stat(f"{place}/.")  # noqa: PTH116 (pathlib drops the dot, which takes the right to enter)
+            except NotADirectoryError:
+                continue
+            except OSError as error:
+                if not is_litter(place.name):
+                    raise unreadable(place, error) from None
 
 
 def is_present(location: Path | Url) -> bool:

@@ -36,6 +36,9 @@ class Scratch:
         write_json(self._folder / _OWNER, heartbeat_record())
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
     def __truediv__(self, name: str) -> Path:
         if not self._folder.is_dir():
             raise ClusterError(

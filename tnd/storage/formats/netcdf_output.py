@@ -1,14 +1,17 @@
 """Writes a lazy tensor to a NetCDF-4 file, a slab at a time."""
 
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tnd.errors import InputError, as_input_error, library
+from tnd.errors import InputError, TndError, library
 from tnd.kernels.boxes import Box, Shape, split, whole
 from tnd.storage.files.locations import Location
 from tnd.storage.formats.cf import valid_range
@@ -20,7 +23,11 @@ SUFFIXES = (".nc", ".nc4", ".cdf")
 
 # Ranges describe the input's values, often in packed units, and readers would mask cells by them.
 # The others name variables that are not written.
-_DROPPED = {*valid_range.ATTRIBUTES, "actual_range", "ancillary_variables", "cell_measures", "formula_terms"}
+_DROPPED = {
+    *(*valid_range.ATTRIBUTES, "actual_range"),
+    *("ancillary_variables", "cell_measures", "climatology", "formula_terms", "geometry", "quantization"),
+}
+_CONVENTIONS = "CF-1.9"  # the first with 64-bit integers, in which xarray writes times
 
 
 def is_own_tensor(path: Location, kind: str) -> bool:
@@ -51,19 +58,24 @@ def _attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _plain(x: xr.DataArray) -> xr.Dataset:
     """The tensor with labels and attributes that NetCDF can hold."""
-    intervals = {
-        key: (coord.dims, np.array([str(label) for label in coord.to_index()], object))
+    texts = {
+        key: (coord.dims, encoding.as_text(np.ravel(coord)).reshape(coord.shape), coord.attrs)
         for key, coord in x.coords.items()
-        if isinstance(coord.dtype, pd.IntervalDtype)
+        if isinstance(coord.dtype, pd.IntervalDtype) or coord.dtype.kind == "S"
     }
-    plain, _ = encoding.encode(x.assign_coords(intervals).to_dataset())
+    plain, _ = encoding.encode(x.assign_coords(texts).to_dataset())
     for variable in plain.variables.values():
         variable.attrs = _attributes(variable.attrs)
     return plain
 
 
 def write_netcdf(
-    x: xr.DataArray, destination: Destination, step: Shape, read: Callable[[Box], Any], chunk: Shape | None
+    x: xr.DataArray,
+    destination: Destination,
+    step: Shape,
+    read: Callable[[Box], Any],
+    chunk: Shape | None,
+    history: str,
 ) -> None:
     """`read` gives the values, in boxes of the shape `step`. Without `chunk`, they are stored in one run."""
     netcdf = library("netCDF4", destination.location)
@@ -74,9 +86,7 @@ def write_netcdf(
     labels = plain.drop_vars(name)
     others = [str(key) for key in plain.coords if key not in plain.dims]
     marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
-    problem = f"cannot write {destination.location} as NetCDF"
-    # These errors are how netCDF4 reports a bad name or a full disk.
-    with destination.staged() as staging, as_input_error(problem, RuntimeError, AttributeError):
+    with destination.staged() as staging, _naming_failure(staging, destination.location):
         unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
         labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)
         with netcdf.Dataset(staging, "a") as file:
@@ -88,4 +98,23 @@ def write_netcdf(
             values.set_auto_maskandscale(False)
             for box in split(whole(x.shape), step):
                 values[box] = read(box)
-            file.setncattr(saved.MARKER, json.dumps(marker))
+            file.setncatts(
+                {"Conventions": _CONVENTIONS, "history": history, saved.MARKER: json.dumps(marker)}
+            )
+
+
+@contextmanager
+def _naming_failure(file: Path, shown: object) -> Iterator[None]:
+    """The library tells no cause where the disk refuses a write, so a write of our own finds that out."""
+    problem = f"cannot write {shown} as NetCDF"
+    try:
+        yield
+    except (RuntimeError, AttributeError, OSError) as error:
+        try:
+            with file.open("ab") as stream:
+                stream.write(os.urandom(2**20))
+                os.fsync(stream.fileno())
+        except OSError as cause:
+            raise OSError(cause.errno, f"{problem}: {cause.strerror}") from error
+        is_failure = isinstance(error, OSError) or "HDF error" in str(error)  # and otherwise a bad name
+        raise (TndError if is_failure else InputError)(f"{problem}: {error}") from error

@@ -16,6 +16,7 @@ _CF_ATTRIBUTES = {
     *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"),
     *("coordinates", "calendar", "dtype", "bounds", "_ARRAY_DIMENSIONS"),
 }
+_MISSING = {type(pd.NA): "NA", type(pd.NaT): "NaT"}
 
 
 def to_json(value: Any) -> Any:
@@ -109,15 +110,27 @@ def _encode_values(variable: xr.Variable, name: Hashable) -> tuple[Any, dict[str
         return values.astype(object) if dtype.kind in "US" else values, {"type": "numpy", "dtype": dtype.str}
     if isinstance(dtype, np.dtype):
         values = variable.values.astype(object)
-        index = pd.Index(values.ravel().tolist(), tupleize_cols=False)
+        labels = values.ravel().tolist()
+        # pandas would put its own mark in place of each missing label.
+        index = pd.Index(labels, object if pd.isna(values).any() else None, tupleize_cols=False)
     else:
         index = pd.Index(variable.data if variable.ndim == 1 else [variable.values.item()])
     values, note = _encode_index(index, name)
     return values.reshape(variable.shape), note
 
 
-def _as_text(labels: Iterable[Any]) -> np.ndarray:
-    return np.array([str(label) for label in labels], object)
+def as_text(labels: Iterable[Any]) -> np.ndarray:
+    """Labels for readers of text. A missing one is empty, and bytes are UTF-8 where they can be."""
+
+    def text(label: Any) -> str:
+        if not isinstance(label, bytes):
+            return "" if pd.isna(label) is True else str(label)
+        try:
+            return label.decode()
+        except UnicodeDecodeError:
+            return label.decode("latin-1")
+
+    return np.array([*map(text, labels)], object)
 
 
 def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str, Any]]:
@@ -125,7 +138,7 @@ def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str
         categories, note = _encode_index(index.categories, name)
         listed = to_json(categories.tolist() if categories.dtype == object else categories)
         note = {"type": "categorical", "categories": {"values": listed, **note}}
-        return _as_text(index), {**note, "codes": index.codes.tolist(), "ordered": index.ordered}
+        return as_text(index), {**note, "codes": index.codes.tolist(), "ordered": index.ordered}
     if isinstance(index, pd.IntervalIndex):
         (left, note), (right, _) = _encode_index(index.left, name), _encode_index(index.right, name)
         return left, {"type": "interval", "right": to_json(right), "closed": index.closed, "ends": note}
@@ -133,12 +146,18 @@ def _encode_index(index: pd.Index, name: Hashable) -> tuple[np.ndarray, dict[str
         return index.to_timestamp().to_numpy(), {"type": "period", "frequency": index.freqstr}
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
         return index.tz_convert(None).to_numpy(), {"type": "zoned", "zone": str(index.tz), "unit": index.unit}
-    values = index.to_numpy()
+    # NumPy's types have no place for pandas' NA.
+    has_na = getattr(index.dtype, "na_value", None) is pd.NA and index.hasnans
+    values = index.to_numpy(object if has_na else None)
     is_plain = values.dtype != object or all(isinstance(label, str) for label in values)
     if is_plain or all(type(label).__module__.startswith("cftime") for label in values):
         return values, {"type": "plain"}
-    if all(label is None or isinstance(label, str | int | float | np.number) for label in values):
-        return _as_text(values), {"type": "mixed", "labels": to_json(list(values))}
+    marks = [_MISSING.get(type(label)) for label in values]
+    labels = [None if mark else label for label, mark in zip(values, marks, strict=True)]
+    if all(label is None or isinstance(label, str | bytes | int | float | np.number) for label in labels):
+        note = {"type": "mixed", "labels": to_json(labels)}
+        note |= {"missing": marks} if any(marks) else {}
+        return as_text(values), note | ({"dtype": str(index.dtype)} if has_na else {})
     kinds = ", ".join(sorted({type(label).__name__ for label in values}))
     raise InputError(f"coordinate {name!r} holds {kinds} labels, which cannot be saved; convert them to text")
 
@@ -153,7 +172,12 @@ def _decode_values(values: np.ndarray, note: dict[str, Any]) -> Any:
     if kind == "plain":
         return values.astype(object) if values.dtype.kind in "TU" else values
     if kind == "mixed":
-        return np.array(from_json(note["labels"]), object).reshape(values.shape)
+        labels = np.array(from_json(note["labels"]), object)
+        for position, mark in enumerate(note.get("missing", ())):
+            labels[position] = {"NA": pd.NA, "NaT": pd.NaT}.get(mark, labels[position])
+        if "missing" in note and values.ndim == 1:  # from an array, xarray would take them for NaN
+            return pd.Index(labels, note.get("dtype", object))
+        return labels.reshape(values.shape)
     flat = values.ravel()
     index: Any
     if kind == "categorical":

@@ -51,6 +51,10 @@ def hold(folder: Location, output: object) -> Iterator[Location]:
             folder.rmdir()
 
 
+def is_held() -> bool:
+    return bool(_held.get())
+
+
 def confirm() -> None:
     """Raise if another run took over while this one was suspended or cut off."""
     if not all(lease.exists() for lease in _held.get()):
@@ -75,13 +79,13 @@ def _holder(own: Location) -> dict[str, Any] | None:
     for lease in children(own.parent):
         if lease != own and lease.suffix == ".json":
             record = read_json(lease)
-            if "heard" in record and _is_held(lease, record):
+            if "heard" in record and _is_live(lease, record):
                 return record
             remove(lease)
     return None
 
 
-def _is_held(lease: Location, record: dict[str, Any]) -> bool:
+def _is_live(lease: Location, record: dict[str, Any]) -> bool:
     """A holder on another machine counts as alive if it renews its lease before that runs out."""
     if lease in _abandoned or time.time() - record["heard"] > _CLOCK_SKEW_SECONDS:
         return False

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
 import zarr
 from zarr.abc.store import Store
 from zarr.codecs import ZstdCodec
+from zarr.storage import LocalStore
 
 from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Shape
@@ -37,12 +39,12 @@ def write(
     left = dict(chunks or {}) if fill else {}
     written = plain.drop_vars(left)
     settings = {name: {"_FillValue": None, "compressors": COMPRESSORS} for name in written.variables}
-    store: Any = zarr_store(path)
+    store = _store(path)
     with warnings.catch_warnings(), zarr.config.set({"array.write_empty_chunks": True}):
         # Without consolidated metadata plain xarray warns; with it, zarr does.
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
         # Until the real marker replaces this one, the store does not pass for someone else's zarr.
-        written.assign_attrs({MARKER: "unfinished"}).to_zarr(
+        written.assign_attrs({**dataset.attrs, MARKER: "unfinished"}).to_zarr(
             store, mode="w-", zarr_format=3, consolidated=False, write_empty_chunks=True, encoding=settings
         )
         group = zarr.open_group(store, mode="r+")
@@ -64,14 +66,21 @@ def write(
         zarr.consolidate_metadata(store)
 
 
+def _store(location: Location) -> Any:
+    # xarray turns a path into text, which zarr takes for a chain of URLs if it holds ::.
+    return LocalStore(location) if isinstance(location, Path) else zarr_store(location)
+
+
 def _latest_store(location: Location | Store) -> Any:
-    return location if isinstance(location, Store) else zarr_store(replacement.latest_complete(location))
+    return location if isinstance(location, Store) else _store(replacement.latest_complete(location))
 
 
 def marker(location: Location | Store) -> dict[str, Any] | None:
     """The marker of a finished store of tnd's, or None for anything else."""
     try:
         group = zarr.open_group(_latest_store(location), mode="r", zarr_format=3, use_consolidated=False)
+    except TndError:
+        raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     found = group.attrs.get(MARKER)

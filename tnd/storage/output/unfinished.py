@@ -6,7 +6,7 @@ zarr writes each chunk under another name first, so one that is there is whole.
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,28 +20,33 @@ from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Shape
 from tnd.storage.arrays.chunks.array import chunk_grid
 from tnd.storage.arrays.readable import Readable
-from tnd.storage.files.locations import Location, children, copy_files, files_under, locate, remove, stamp
+from tnd.storage.files import changes
+from tnd.storage.files.locations import Location, children, copy_files, files_under, remove, stamp
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.files.urls import Url
-from tnd.storage.output import leases, saved
+from tnd.storage.output import saved
 
 _CHUNK = re.compile(r"c(/\d+)+")
 
 
-def _state(source: Readable, before: Mapping[str, str | None]) -> dict[str, str | None]:
-    state = {path: stamp(locate(path)).digest for path in source.paths}
-    for path, now in state.items():
-        if before.get(path) not in (None, now):
-            raise InputError(f"{path} has changed since it was opened; ingest it again once it is complete")
-    return state
-
-
-def is_resumable(source: object) -> bool:
-    """Whether it is read straight from files whose changes can be seen."""
+def resume_key(source: object, chunk: Shape) -> str | None:
+    """What an ingest's chunks are filed under, if it reads straight from files whose changes can be seen."""
     if not isinstance(source, Readable) or source.provenance is None:
-        return False
-    first = locate(source.paths[0])
-    return isinstance(first, Path) or stamp(first) == stamp(first)
+        return None
+    states = [stamp(place) for each in source.stamps for place in each.places]
+    changes.check(source.stamps)
+    if not all(state.is_known for state in states):
+        return None
+    described = (
+        version("tnd"),
+        source.provenance,
+        source.paths,
+        states,
+        source.shape,
+        source.dtype.str,
+        chunk,
+    )
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
 def _sizes(folder: Location) -> dict[str, int]:
@@ -58,12 +63,9 @@ class Unfinished:
     store: Location
     #: For each of its chunks, whether an earlier run wrote it.
     written: np.ndarray
-    source: Readable
-    state: dict[str, str | None]
 
     def hand_over(self, array: Location) -> None:
         """Give all chunks to an empty zarr array of the same layout."""
-        _state(self.source, self.state)
         names = [name for name in _sizes(self.store) if _CHUNK.fullmatch(name)]
         if len(names) != self.written.size:
             raise TndError(f"chunks were removed from {self.store} meanwhile; ingest again")
@@ -74,26 +76,25 @@ class Unfinished:
 
 
 @contextmanager
-def unfinished(output: Location, source: Readable, chunk: Shape) -> Iterator[Unfinished]:
-    """The working store of an ingest. It stays after an interruption, unless bad input is the cause."""
-    assert source.provenance is not None
-    state = _state(source, source.provenance.files)
-    described = (version("tnd"), source.provenance, state, source.shape, source.dtype.str, chunk)
+def unfinished(output: Location, key: str, source: Readable, chunk: Shape) -> Iterator[Unfinished]:
+    """The working store of an ingest that holds the lease on `output`.
+
+    It stays after an interruption, unless bad input is the cause.
+    """
     folder = output.with_name(f"{output.name}.unfinished")
-    store = folder / hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    store = folder / key
     if folder.is_file():
         advice = "move it, or choose another output"
         raise InputError(f"{folder} is in the way of ingest's working folder; {advice}")
-    with leases.hold(output.with_name(f".{folder.name}.claims"), output):
-        for other in children(folder):
-            if other != store and re.fullmatch("[0-9a-f]{32}", other.name):
-                remove(other)
-        try:
-            yield Unfinished(store, _prepare(store, source, chunk), source, state)
-        except InputError:
-            _discard(store)
-            raise
+    for other in children(folder):
+        if other != store and re.fullmatch("[0-9a-f]{32}", other.name):
+            remove(other)
+    try:
+        yield Unfinished(store, _prepare(store, source, chunk))
+    except InputError:
         _discard(store)
+        raise
+    _discard(store)
 
 
 def _discard(store: Location) -> None:
