@@ -23,6 +23,7 @@ from tnd.labels.tensor import Labels, take_labels
 from tnd.models.base import FitInfo
 from tnd.models.decompositions.base import Decomposition
 from tnd.options.decomposition import DecompositionOptions
+from tnd.storage.arrays.chunks.absent import count_absent
 
 # A fit whose measured error misses max_error is done again with a tighter bound.
 _ATTEMPTS, _TIGHTENING = 3, 0.8
@@ -54,7 +55,7 @@ class Method:
         # After each call, BLAS's threads spin for a while on the cores that the next pass needs.
         with single_threaded_blas if fit.is_light else nullcontext():
             model = fit.problem.labels.allowing_missing(fit.source, fit.run)
-        if absent := sum(store.absent_chunks() for store in fit.source.origin.stores.values()):
+        if absent := count_absent(fit.source.origin.stores.values()):
             model.info.details["absent_chunks"] = absent
         model.info = replace(
             model.info, seconds=time.perf_counter() - started, inputs=fit.source.origin.paths
