@@ -11,6 +11,8 @@ from dask.utils import parse_bytes
 
 from tnd.errors import InputError
 
+BESIDE_THE_BUDGET = "Python and its libraries, which take 160 to 500 MiB in each process"
+MORE_MEMORY = "give more memory (--memory, or dask's tnd.memory)"
 #: The memory of a whole fit that runs as one task on a worker. It has one thread, and no client.
 task_memory: ContextVar[int | None] = ContextVar("task_memory", default=None)
 

@@ -9,6 +9,7 @@ import click
 
 from tnd.errors import InputError, TndError
 from tnd.pipeline.interrupts import keeping_interrupts
+from tnd.redaction import redacted
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, code: int) -> int:
-    click.echo(f"tnd: {' '.join(message.split())}", err=True)
+    click.echo(f"tnd: {' '.join(redacted(message).split())}", err=True)
     return code
 
 

@@ -10,9 +10,10 @@ import click
 from tnd.api.catalog import OPERATIONS
 from tnd.api.operation import Call, Operation
 from tnd.cli import output as printing
-from tnd.cli.flags import flags, given
+from tnd.cli.flags import as_flag, flags, given
 from tnd.cli.pipelines import COMMANDS
 from tnd.errors import unknown_name
+from tnd.options.base import unknown_option
 from tnd.options.cluster import ClusterOptions
 from tnd.options.tables import OpenDataOptions
 
@@ -84,6 +85,18 @@ class OperationCommand(click.Command):
         options = [flag for section in self.sections.values() for flag in section]
         perform = partial(_perform, operation)
         super().__init__(operation.name, None, perform, [*arguments, *options], operation.help)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if not error.option_name.startswith("--"):
+                raise
+            known = [name[2:] for flag in self.params for name in flag.opts if name.startswith("--")]
+            name, *known = (each.replace("-", "_") for each in (error.option_name[2:], *known))
+            if name in known:  # typed with underscores
+                raise unknown_name("option", error.option_name, [as_flag(name)]) from None
+            raise unknown_option(name, known, as_flag) from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in self.sections.items():

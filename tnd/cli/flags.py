@@ -64,8 +64,12 @@ def _parse_flag(
     return items if is_list and (len(items) > 1 or not is_single) else value
 
 
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def _flag(name: str, field: FieldInfo) -> click.Option:
-    spelled = f"--{name.replace('_', '-')}"
+    spelled = as_flag(name)
     members = list(_members(field.annotation))
     option = partial(click.Option, help=described(field))
     if members == [bool]:

@@ -1,12 +1,37 @@
 """The base of every set of options, and the value types that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from tnd.errors import InputError, unknown_name
+
+#: The names of TensorLy, xeofs and scikit-learn, each with tnd's own and what to know of it.
+_OF_OTHER_LIBRARIES = {
+    "dim": ("rows", ""),
+    "l2_reg": ("ridge", ""),
+    "modes": ("dims", ""),
+    "n_components": ("rank", ""),
+    "n_init": ("starts", ""),
+    "n_iter_max": ("max_iter", ""),
+    "n_modes": ("rank", ""),
+    "nn_modes": ("nonnegative", ""),
+    "random_state": ("seed", ""),
+    "standardize": ("scale", ", with the dim of the samples"),
+    "use_coslat": ("dim_weights", ", with the value coslat"),
+}
+
+
+def unknown_option(name: str, known: Collection[str], spell: Callable[[str], str] = str) -> InputError:
+    """The error for an option that is not one of `known`. `spell` gives a name as the user would type it."""
+    ours, remark = _OF_OTHER_LIBRARIES.get(name, (None, ""))
+    if ours is not None and ours in known:
+        return InputError(f"unknown option {spell(name)!r}; in tnd that is {spell(ours)!r}{remark}")
+    if name == "mask":
+        return InputError(f"unknown option {spell(name)!r}; set the cells to leave out to NaN: x.where(mask)")
+    return unknown_name("option", spell(name), map(spell, known))
 
 
 class Options(BaseModel):
@@ -19,7 +44,7 @@ class Options(BaseModel):
         """Check `values`, and raise an `InputError` of one line for the first bad one."""
         for name in values:
             if name not in cls.model_fields:
-                raise unknown_name("option", name, cls.model_fields)
+                raise unknown_option(name, cls.model_fields)
         try:
             return cls(**values)
         except ValidationError as error:

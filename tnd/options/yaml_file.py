@@ -97,9 +97,9 @@ def parse_yaml(text: bytes | str, what: str) -> Any:
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         line = mark.buffer.splitlines()[mark.line : mark.line + 1] if mark and mark.buffer else []
         hint = '; inside { } or [ ], put quotes around "${name}"' if "${" in "".join(line) else ""
-        raise InputError(f"cannot read {what}: {error.problem}{where}{hint}") from error
+        raise InputError(f"cannot read {what}: {error.problem}{where}{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
-        raise InputError(f"cannot read {what}: {error}") from error
+        raise InputError(f"cannot read {what}: {error}") from None
 
 
 def read_small(path: Path, what: str) -> bytes:

@@ -1,5 +1,6 @@
 """Where a tensor's values are while it is fitted: streamed from their origin, or read once and kept."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ from tnd.budget import Resources, thread_resources
 from tnd.engine import progress
 from tnd.engine.passes import PassSpec, Total
 from tnd.engine.tensors import execution
+from tnd.engine.tensors.expressions import with_reductions_done
 from tnd.engine.tensors.schedule import Layout, Schedule, schedule_pass
 from tnd.storage.arrays.opened import Data
-from tnd.storage.arrays.readable import Readable, contiguous_unit, lazy_array
+from tnd.storage.arrays.readable import Readable, contiguous_unit, lazy_array, readables_behind
 
 # A tensor this small is quicker to fit on the driver than to send passes to a cluster.
 _GATHER_BYTES = 16 * 2**20
@@ -24,12 +26,18 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else np.float64)
 
 
+def _decoded_bytes(store: Readable) -> int:
+    return math.prod(store.units[-1]) * store.dtype.itemsize
+
+
 def layout_of(data: Data) -> Layout:
     itemsize = data.dtype.itemsize
     if isinstance(data, da.Array):
-        return Layout("graph", data.shape, itemsize, (tuple(map(max, data.chunks)),), data.chunks)
+        decoded = max(map(_decoded_bytes, readables_behind(data).values()), default=0)
+        units = (tuple(map(max, data.chunks)),)
+        return Layout("graph", data.shape, itemsize, units, data.chunks, decoded_bytes=decoded)
     if isinstance(data, Readable):
-        return Layout("store", data.shape, itemsize, data.units)
+        return Layout("store", data.shape, itemsize, data.units, decoded_bytes=_decoded_bytes(data))
     if data.flags.c_contiguous:
         return Layout("memory", data.shape, itemsize)
     return Layout(
@@ -43,7 +51,7 @@ class Cache:
     def __init__(self, data: Data, resources: Resources) -> None:
         self._origin = self.data = data
         self.layout, self.resources = self._streaming = layout_of(self.data), resources
-        self._pending = False
+        self._pending = self._is_reduced = False
         #: The driver's peak while it reads data to keep.
         self.loading_bytes = 0
 
@@ -81,10 +89,14 @@ class Cache:
         self.layout, self.resources = self._streaming
         self._pending = False
 
-    def fill(self) -> bool:
-        """Read the data if it is to be kept and has not been read yet, and say whether that happened."""
+    def fill(self) -> int:
+        """Do the reads that come before any pass, and say how many there were."""
+        reductions = 0
+        if not self._is_reduced:
+            self._origin, reductions = with_reductions_done(self._origin, self._streaming[1])
+            self.data, self._is_reduced = self._origin, True
         if not self._pending:
-            return False
+            return reductions
         self._pending = False
         if self.layout.kind == "graph":
             self.data = self.in_blocks().persist()
@@ -94,7 +106,7 @@ class Cache:
             self.data = execution.load(
                 self._origin if reading.resources.client is None else self.in_blocks(), reading
             )
-        return True
+        return reductions + 1
 
     def in_blocks(self) -> da.Array:
         """The origin as a dask array whose chunks are blocks."""

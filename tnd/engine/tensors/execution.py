@@ -20,6 +20,7 @@ from tnd.engine import progress
 from tnd.engine.blas import single_threaded_blas
 from tnd.engine.dask_settings import large_graphs
 from tnd.engine.passes import Pass, Sums, Total, accumulate, run_blocks
+from tnd.engine.tensors.expressions import held_within
 from tnd.engine.tensors.schedule import Schedule
 from tnd.errors import ClusterError
 from tnd.kernels.boxes import Aligned, Box, Grid, Shape, extent, pick
@@ -43,7 +44,8 @@ def load(data: Data, schedule: Schedule) -> np.ndarray:
         return np.ascontiguousarray(data.compute())
     out = np.empty(data.shape, data.dtype)
     if isinstance(data, da.Array):
-        with _reporting(dict.fromkeys(flatten(data.__dask_keys__()), data.nbytes / data.npartitions)):
+        sizes = dict.fromkeys(flatten(data.__dask_keys__()), data.nbytes / data.npartitions)
+        with _watching(schedule, sizes):
             da.store(data, out, lock=False, scheduler="threads", num_workers=schedule.threads_each)
         return out
 
@@ -74,10 +76,12 @@ def _reader(data: np.ndarray | Readable) -> Callable[[Box], np.ndarray]:
     return read
 
 
-def _reporting(sizes: Mapping[Any, float]) -> Callback:
-    """Reports the bytes that each task stands for, as dask's threads finish it."""
-    report = progress.current()
-    return Callback(posttask=lambda key, *_: report.advance(sizes.get(key, 0)))
+@contextmanager
+def _watching(schedule: Schedule, sizes: Mapping[Any, float]) -> Iterator[None]:
+    """Holds dask's threads to the budget, and reports the bytes that each finished task stands for."""
+    report, room = progress.current(), schedule.resources.worker_memory - schedule.layout.cached_bytes
+    with held_within(room), Callback(posttask=lambda key, *_: report.advance(sizes.get(key, 0))):
+        yield
 
 
 @contextmanager
@@ -192,7 +196,7 @@ def _execute_graph(data: Data, work: Pass, schedule: Schedule) -> Sums:
     graph, client = Graph(data, work, schedule), schedule.resources.client
     boxes, keys = [box for box, _ in graph.outputs], [key for _, key in graph.outputs]
     if client is None:
-        with _reporting(dict(graph.leaves)):
+        with _watching(schedule, dict(graph.leaves)):
             results = dask.threaded.get(graph.tasks, keys, num_workers=schedule.threads_each)
     else:
         results = _gather(client, graph, keys)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tnd.budget import BESIDE_THE_BUDGET
 from tnd.engine.passes import PassSpec
 from tnd.engine.tensors.schedule import require_room
 from tnd.engine.tensors.source import Source
@@ -43,4 +44,5 @@ class Plan:
         )
 
     def summary(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        facts = {name: value for name, value in vars(self).items() if value is not None}
+        return facts | {"not_counted": BESIDE_THE_BUDGET}

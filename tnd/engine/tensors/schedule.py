@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from dask.utils import format_bytes
 
-from tnd.budget import Resources
+from tnd.budget import MORE_MEMORY, Resources
 from tnd.engine.passes import PassSpec
 from tnd.errors import MemoryBudgetError
 from tnd.kernels.boxes import Box, Grid, Shape, cells, extent, grow, slab, whole
@@ -25,6 +25,8 @@ _CACHED_BYTES = 16 * 2**20
 _BLOCK_COPIES, _TILE_COPIES = 2, 3
 # dask's scheduler reads a little ahead, and copies chunks to join them.
 _GRAPH_BLOCK_COPIES = 4
+# A unit is decoded whole: as stored, as it is unpacked piece by piece, and joined.
+_DECODING_COPIES = 3
 # The driver factorizes totals, which takes copies.
 _DRIVER_COPIES = 4
 
@@ -41,6 +43,8 @@ class Layout:
     chunks: tuple[tuple[int, ...], ...] = ()
     #: Bytes of the budget that the data itself takes, over all workers.
     cached_bytes: int = 0
+    #: The size of what a read decodes, however few of its cells are wanted.
+    decoded_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -120,13 +124,21 @@ class Schedule:
         return self.spec.nbytes(self.tile, self.dtype) / (math.prod(self.tile) * self.dtype.itemsize)
 
     @property
+    def _decoding_bytes(self) -> int:
+        layout = self.layout
+        return layout.decoded_bytes and (
+            _DECODING_COPIES * layout.decoded_bytes + math.prod(self.block) * layout.itemsize
+        )
+
+    @property
     def worker_bytes(self) -> int:
         """The peak on one worker, without what the driver does with the totals."""
         layout, block_cells = self.layout, math.prod(self.block)
         copies = {"memory": 0, "store": _BLOCK_COPIES, "graph": _GRAPH_BLOCK_COPIES}[layout.kind]
         reading = copies * block_cells * layout.itemsize
         if layout.kind == "store" and self.block != layout.units[-1]:
-            reading += math.prod(layout.units[-1]) * layout.itemsize
+            reading += layout.decoded_bytes
+        reading = max(reading, self._decoding_bytes)
         computing = (_TILE_COPIES + self.spec.scratch) * math.prod(self.tile) * self.dtype.itemsize
         if not self.spec.totals:
             computing = _BLOCK_COPIES * block_cells * layout.itemsize  # it writes, and encodes
@@ -227,14 +239,19 @@ def _narrowed(schedule: Schedule) -> Schedule:
 def require_room(schedule: Schedule) -> None:
     if schedule.fits:
         return
-    resources = schedule.resources
+    resources, layout = schedule.resources, schedule.layout
     if resources.client is not None and schedule.worker_bytes > resources.worker_memory:
         need, have, where = schedule.worker_bytes, resources.worker_memory, "on each worker, which can spare"
+        more = "give the workers more memory (for a local cluster, --memory)"
     else:
         need, have, where = schedule.driver_bytes, resources.driver_memory, "and the budget is"
-    block = math.prod(schedule.block) * schedule.layout.itemsize
-    advice = "store the data in smaller chunks" if 8 * block > need > have > 2**20 else "lower the rank"
-    raise MemoryBudgetError(
-        f"this needs {format_bytes(need)} {where} {format_bytes(have)}; {advice}, or give more memory "
-        "(--memory, or dask's tnd.memory)"
-    )
+        more = MORE_MEMORY
+    chunk = layout.decoded_bytes or math.prod(schedule.block) * layout.itemsize
+    if 8 * chunk > need and chunk > 2**20:
+        cause = f"the data is read in whole chunks of {format_bytes(chunk)}"
+        advice = f"{cause}, so {more}, if only once to ingest it into smaller chunks"
+    elif schedule.spec.totals:
+        advice = f"{more}, or lower the rank, as a larger max_error does too"
+    else:
+        advice = f"{more}, or choose smaller chunks"
+    raise MemoryBudgetError(f"this needs {format_bytes(need)} {where} {format_bytes(have)}; {advice}")
