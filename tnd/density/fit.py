@@ -14,7 +14,7 @@ from tnd.density.cores import Likelihood
 from tnd.density.hmm import BaumWelch
 from tnd.density.parts import data_parts, validation_table
 from tnd.density.plans import form_of, starting_model
-from tnd.engine.tables.categories import find_categories
+from tnd.engine.tables.categories import as_named_in, find_categories
 from tnd.engine.training.loop import Learner, TrainingSchedule, TrainingState, first_state, train
 from tnd.engine.training.setup import Staged, Workload, staged
 from tnd.errors import InputError
@@ -90,6 +90,7 @@ def _warnings(state: TrainingState, options: DensityOptions) -> list[str] | None
 def fit_density(source: Any, options: DensityOptions) -> DensityModel:
     started = time.perf_counter()
     table = open_table(source)
+    options = as_named_in(table, options)
     init = starting_model(options)
     resources = current_resources()
     held = validation_table(table, options)
@@ -121,12 +122,14 @@ def fit_density(source: Any, options: DensityOptions) -> DensityModel:
         state = _train_starts(stage, objective, init, options)
 
     chain = objective.chain(state.best)
+    doubtful = [c.column for c in categories if c.may_have_typos or c.column in counted.merged]
     details = {
         "validation_nll": state.best_loss if stage.held_out_weight else None,
         "rows": round(stage.weight),
         "held_out_rows": round(stage.held_out_weight),
         "empty_columns": list(counted.empty) or None,
-        "check_labels_of": [column.column for column in categories if column.may_have_typos] or None,
+        "check_labels_of": doubtful or None,
+        "marked_missing_in": list(counted.marked) or None,
         "steps": state.step,
         "epochs": state.step / stage.batching.steps,
         "warnings": _warnings(state, options),

@@ -14,9 +14,10 @@ from tnd.errors import InputError
 from tnd.options.density import DensityOptions
 from tnd.storage.files.locations import locate
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.formats import TEXT_SUFFIXES, text_suffix
-from tnd.storage.tables.labels import Categories, Encoder, factorize, key
+from tnd.storage.tables.formats import is_delimited, is_loose_text, is_sheet
+from tnd.storage.tables.labels import Categories, Encoder, factorize
 from tnd.storage.tables.opening import open_table
+from tnd.storage.tables.rule import key
 
 _TRANSPOSED_AT_ONCE = 2**17  # cells that stay in the cache
 
@@ -53,11 +54,13 @@ class _TableLoader:
 
 
 def validation_table(table: Table, options: DensityOptions) -> Table | None:
-    """The table that `validation` names. A text file is read in the dialect of a text `table`."""
+    """The table that `validation` names. Text or a sheet is read in the dialect of a `table` of its kind."""
     if (data := validation_data(options)) is None:
         return None
-    if isinstance(data, str | os.PathLike) and table.is_text and text_suffix(locate(data)) in TEXT_SUFFIXES:
-        return open_table(data, **table.dialect)
+    if isinstance(data, str | os.PathLike) and table.is_text and (path := locate(data)).is_file():
+        is_text = is_delimited(path) or is_loose_text(path)
+        if is_sheet(path) if table.format == "sheet" else is_text:
+            return open_table(data, **table.dialect)
     return open_table(data)
 
 
@@ -74,7 +77,6 @@ def data_parts(
     if held is None:
         return parts
     # A category that only the held-out table has tells nothing about when to stop, so it counts as missing.
-    held.require([column.column for column in categories])
-    held_counts = held.counts or (counts if counts in held.columns else None)
-    load = _TableLoader(Encoder(categories, (*table.missing, *held.missing), held_counts))
+    held_counts = held.counts or (counts and held.spelling(counts))
+    load = _TableLoader(Encoder.of(held, categories, table.missing, held_counts))
     return parts + [DataPart(part, load, 1.0) for part in held.parts]

@@ -23,9 +23,11 @@ from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.cells import observed
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
 from tnd.storage.cells.observed import CellReader, Cells
+from tnd.storage.cells.opening import is_long
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.frames import is_frame
+from tnd.storage.tables.frames import as_pandas, is_frame
 from tnd.storage.tables.opening import open_tables
+from tnd.storage.tables.rule import MARKS
 from tnd.storage.tensor_files import format_of
 from tnd.storage.tensors import files_of, open_tensor
 
@@ -97,21 +99,22 @@ def _array(source: Any) -> Any:
         raise InputError("the nested lists differ in length; fill the missing cells with NaN") from None
 
 
-def _opened(source: Any, options: OpenDataOptions) -> Any:
-    """The source as a tensor, or as a list of tables."""
+def _opened(source: Any, options: OpenDataOptions, is_listed: bool) -> Any:
+    """The source as a tensor, or as a list of tables. With `is_listed`, a table is known to be a long one."""
     chosen = options.model_dump(include=set(OpenDataOptions.model_fields), exclude_defaults=True)
     paths = source if isinstance(source, list | tuple) else [source]
     if is_table(source):
         if options.absent == "zero":
             raise InputError("absent applies only where input is a path")
-        return open_tables([with_index_columns(source)], options)
+        return open_tables([with_index_columns(as_pandas(source))], options)
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         if chosen:
             raise InputError(f"{min(chosen)} applies only where input is a path or a table")
         return _array(source)
     files = files_of(source)
-    if format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim:
-        return open_tables(files, options)
+    is_sparse = format_of(files[0]) == "table" and options.absent == "missing" and not options.concat_dim
+    if is_sparse and (is_listed or is_long(files, options, source)):
+        return open_tables(files, options, source)
     return open_tensor(source, **chosen)
 
 
@@ -210,7 +213,7 @@ def _long_reader(tables: list[Table], options: OpenDataOptions, channel: Dims | 
 
 def outline(source: Any, options: OpenDataOptions, channel: Dims | None) -> dict[str, Any]:
     """What can be checked and told without reading a cell."""
-    x = _opened(source, options)
+    x = _opened(source, options, len(channel or ()) > 1)
     if isinstance(x, list):
         reader = _long_reader(x, options, channel)
         return {"dims": reader.dims, "values": reader.variables, "expected_passes": 3}
@@ -222,7 +225,7 @@ def outline(source: Any, options: OpenDataOptions, channel: Dims | None) -> dict
 
 def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Observations:
     """The observed cells of a path, a tensor or a table. A table is read once, for its labels."""
-    x = _opened(source, options)
+    x = _opened(source, options, len(channel or ()) > 1)
     if not isinstance(x, list):
         data, labels = take_labels(x)
         return _of_tensor(data, labels, _channel_mode(labels, channel))
@@ -245,9 +248,16 @@ def observe(source: Any, options: OpenDataOptions, channel: Dims | None) -> Obse
     return replace(cells, guessed=guessed)
 
 
+def _has_columns(source: Any, options: OpenDataOptions, dims: Sequence[str]) -> bool:
+    """Whether it is the path of a long table with these dims, rather than of a matrix."""
+    if not isinstance(source, str | os.PathLike) or format_of((files := files_of(source))[0]) != "table":
+        return False
+    return is_long(files, options.model_copy(update={"dim_names": options.dim_names or dims}), source)
+
+
 def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel: int | None) -> Observations:
     """Further cells with a model's labels. A tensor has all of them, and a table may have only some."""
-    x = _opened(source, options)
+    x = _opened(source, options, channel is not None or _has_columns(source, options, labels.dims))
     if isinstance(x, list):
         return _table_like(x, options, labels, channel)
     array, own = take_labels(x)
@@ -261,13 +271,15 @@ def observe_like(source: Any, options: OpenDataOptions, labels: Labels, channel:
 def _table_like(tables: list[Table], options: OpenDataOptions, labels: Labels, channel: Any) -> Observations:
     """The rows' cells at their positions among `labels`. A last dim without a column is columns of values."""
     dims = labels.dims
-    columns = tables[0].columns
+    find = tables[0].spelling
     variables = []
-    if channel == len(dims) - 1 and dims[channel] not in columns and labels.shape[channel] > 1:
+    if channel == len(dims) - 1 and not find(dims[channel]) and labels.shape[channel] > 1:
         dims = dims[:-1]
         variables = [str(name) for name in labels.index(channel)]
-    variable = options.variable or (labels.name if labels.name in columns else None)
-    options = options.model_copy(update={"dim_names": dims, "variable": variable})
+    variable = options.variable or (labels.name if labels.name and find(str(labels.name)) else None)
+    texts = [index for index in map(labels.index, range(len(dims))) if index.inferred_type == "string"]
+    known = (*options.not_missing, *(mark for mark in MARKS if any(mark in index for index in texts)))
+    options = options.model_copy(update={"dim_names": dims, "variable": variable, "not_missing": known})
     reader = LongReader(tables, options, variables)
     contents = _contents(tables, reader)
     coords, lookups = reader.coordinates(contents)

@@ -19,17 +19,29 @@ Keep = Annotated[Names, Field(description="Columns, such as an id, to carry into
 
 
 class TableOptions(Options):
-    missing: Names = Field((), description="Labels that stand for a missing cell, besides the empty one.")
+    missing: Names = Field(
+        (),
+        description="Labels that stand for a missing cell, besides the empty one and marks such as NA.",
+    )
+    not_missing: Names = Field(
+        (), description="Labels, such as NA or ?, that do not stand for a missing cell."
+    )
     delimiter: str | None = Field(
-        None, pattern=r"^[\t !#-~]$", description="The character between a CSV's cells. Default: sniffed."
+        None,
+        pattern=r"^[\t !#-~]$",
+        description="The character between a text file's cells. Default: sniffed.",
     )
     skip_rows: int | None = Field(
-        None, ge=0, le=10**6, description="Lines above a CSV's header. Default: sniffed."
+        None, ge=0, le=10**6, description="Lines above the header. Default: sniffed."
     )
     header: bool | None = Field(
-        None, description="Whether a CSV's first row names the columns. Default: it does."
+        None,
+        description="Whether the first row names the columns. Default: it does, unless it is plainly data.",
     )
-    encoding: str = Field("utf-8", description="A CSV's text encoding.")
+    encoding: str = Field("utf-8", description="A text file's encoding.")
+    sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = Field(
+        None, description="The name of the sheet to read, where a spreadsheet has several."
+    )
 
     @field_validator("encoding")
     @classmethod

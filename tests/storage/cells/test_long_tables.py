@@ -157,7 +157,7 @@ def test_commands_and_pipelines(tmp_path, cli, refused):
     cli("ingest", path, "--dim-names", "day,site,depth", "-o", tmp_path / "x.zarr")
     xr.testing.assert_identical(tnd.open_tensor(tmp_path / "x.zarr").compute(), EXPECTED)
     assert "name its column of values" in refused("cp", path, "--rank", 1, "-o", tmp_path / "m.zarr")
-    assert "absent applies only to CSV" in refused("info", tmp_path / "x.zarr", "--absent", "zero")
+    assert "absent applies only to" in refused("info", tmp_path / "x.zarr", "--absent", "zero")
     (tmp_path / "p.yaml").write_text(
         "steps:\n  data: {do: open, path: '*.csv', variable: temp, delimiter: ','}"
     )

@@ -117,12 +117,10 @@ def test_no_header(tmp_path):
 
 def test_what_counts_as_one_category(tmp_path):
     content = "n,word,zip,q\n1,NA,007,?\n1.0,None,7,a\n 1,,7,a\n2,nan,7,b\n"
-    expected = {"n": [1, 2], "word": ["NA", "None", "nan"], "zip": ["7", "007"], "q": ["?", "a", "b"]}
+    expected = {"n": [1, 2], "word": ["None"], "zip": ["7", "007"], "q": ["a", "b"]}
     assert labels(opened(tmp_path, content)) == expected
-    assert labels(opened(tmp_path, content, missing=["?", "NA"])) == expected | {
-        "word": ["None", "nan"],
-        "q": ["a", "b"],
-    }
+    named = opened(tmp_path, content, missing=["None", "b"], not_missing=["?", "NA"])
+    assert labels(named) == expected | {"word": ["NA"], "q": ["?", "a"]}
     assert labels(tnd.open_table(pd.DataFrame({"n": [1, 1.0, " 1", "x", None]}))) == {"n": ["1", "x"]}
     assert labels(tnd.open_table(np.ma.masked_equal([[1], [-9], [5]], -9))) == {"x0": [1, 5]}
 

@@ -1,18 +1,23 @@
 """Finds the categories of a table's columns in one pass, and refuses columns that are not categorical."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from tnd.engine.tables.passes import map_table
 from tnd.errors import InputError
-from tnd.options.tables import ColumnOptions
+from tnd.options.tables import ColumnOptions, IngestOptions
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.labels import Categories, factorize, key, keys, row_counts, type_name
+from tnd.storage.tables.labels import Categories, factorize, row_counts, type_name
+from tnd.storage.tables.rule import MARKS, NUMBER, key, keys
+
+Chosen = TypeVar("Chosen", bound=ColumnOptions)
 
 _MOST_CATEGORIES = 1000
 _MOST_BEFORE_POOLING = 60_000  # codes have 16 bits
@@ -29,21 +34,25 @@ class TableCategories:
     #: Columns that were left out because they hold nothing.
     empty: tuple[str, ...]
     passes: int
+    #: Columns in which a mark such as NA was a missing cell, and in which 1 and 1.0 were one label.
+    marked: tuple[str, ...] = ()
+    merged: tuple[str, ...] = ()
 
 
 class _Tally(NamedTuple):
     rows: int
     #: For each column, the rows of each label; None where the labels are far too many.
     labels: list[Counter[str] | None]
-    types: list[str]
+    #: None where the labels tell it.
+    types: list[str | None]
 
 
-def _refuse(reasons: dict[str, str | None]) -> None:
+def _refuse(reasons: dict[str, str | None], advice: str) -> None:
     if found := [f"column {column!r} {reason}" for column, reason in reasons.items() if reason]:
         more = [f"and so on for {len(found) - _MOST_NAMED:,} more"] if len(found) > _MOST_NAMED else []
         raise InputError(
             f"{'; '.join([*found[:_MOST_NAMED], *more])}. Leave such a column out with exclude (or name the "
-            "others with columns), bin it, or allow it with max_categories"
+            f"others with columns), bin it, or allow it with max_categories{advice}"
         )
 
 
@@ -55,7 +64,7 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
     columns = part.read([*filter(None, [counts]), *names])
     weights = row_counts(next(columns), counts) if counts else None
     tallies: list[Counter[str] | None] = []
-    types = []
+    types: list[str | None] = []
     for name, cells in zip(names, columns, strict=True):
         positions, labels = factorize(cells, name)
         totals = np.bincount(positions, weights, len(labels))
@@ -66,7 +75,7 @@ def _tally(names: Sequence[str], counts: str | None, most: int, part: Part, posi
             for label, total in zip(labels.take(seen).to_pylist(), totals[seen].tolist(), strict=True):
                 tally[label or ""] += total
         tallies.append(tally)
-        types.append(type_name(cells.type))
+        types.append(None if pa.types.is_decimal(cells.type) else type_name(cells.type))
     return _Tally(len(cells), tallies, types)
 
 
@@ -83,13 +92,22 @@ def _why_not_categorical(column: Categories, most: int | None, min_count: float)
     return None
 
 
+def as_named_in(table: Table, options: Chosen) -> Chosen:
+    """The options with each name of a column spelled as the table spells it."""
+    names = options.model_dump(
+        include={"columns", "exclude", "keep", "counts", "split_by"}, exclude_defaults=True
+    )
+    found = {k: table.find(v) if isinstance(v, str) else tuple(map(table.find, v)) for k, v in names.items()}
+    return options.model_copy(update=found)
+
+
 def chosen_columns(table: Table, options: ColumnOptions, aside: Sequence[str]) -> list[str]:
+    options, aside = as_named_in(table, options), list(map(table.find, aside))
     counts = options.counts or table.counts
-    table.require([*(options.columns or ()), *options.exclude, *aside, *filter(None, [counts])])
     if options.columns is not None and counts in options.columns:
         raise InputError(f"column {counts!r} holds the counts, so leave it out of columns")
     offered = [column.column for column in table.categories] or table.columns
-    names = options.columns or [name for name in offered if name not in (*aside, counts)]
+    names = options.columns or [name for name in offered if name not in (*aside, counts, table.row_names)]
     names = [name for name in dict.fromkeys(names) if name not in options.exclude]
     if not names or options.columns == ():
         raise InputError(f"no column of {table.name} is left to use")
@@ -102,16 +120,17 @@ def is_counted(table: Table, options: ColumnOptions, names: Sequence[str]) -> bo
 
 
 def _count(
-    table: Table, names: Sequence[str], counts: str | None, allowed: int | None, min_count: float
-) -> tuple[list[Categories], list[int]]:
+    table: Table, names: Sequence[str], counts: str | None, allowed: int | None, min_count: float, advice: str
+) -> tuple[list[Categories], list[int], dict[str, Counter[str]]]:
+    """The categories, the rows of each part, and the spellings that were seen in each column."""
     most = _MOST_BEFORE_POOLING if min_count else allowed or _MOST_CATEGORIES
     totals: dict[str, Counter[str]] = {name: Counter() for name in names}
-    types: dict[str, str] = {}
+    types: dict[str, str | None] = {}
     lengths = []
 
     def found(name: str) -> Categories:
         kind = None if table.is_text else types.get(name, "string")
-        return Categories.from_tally(name, totals[name], kind, table.missing)
+        return Categories.from_tally(name, totals[name], kind, table)
 
     for part in map_table(partial(_tally, names, counts, most), table, "finding categories"):
         lengths.append(part.rows)
@@ -123,13 +142,21 @@ def _count(
             if tally is None or _is_far_over(len(totals[name]), most):
                 over[name] = f"has more than {most:,} different values"
         if over:  # reading on is pointless, so the others are judged by what has been read
-            _refuse({n: over.get(n) or _why_not_categorical(found(n), allowed, min_count) for n in names})
+            _refuse(
+                {n: over.get(n) or _why_not_categorical(found(n), allowed, min_count) for n in names}, advice
+            )
     if table.header_assumed and all(key(name) in keys(total) for name, total in totals.items()):
         raise InputError(
             f"the first row of {table.name} looks like data, or its header is repeated further down. "
             "Remove the repeats, or set header to false (or to true, if the file is right)"
         )
-    return list(map(found, names)), lengths
+    return list(map(found, names)), lengths, totals
+
+
+def _merges_numbers(column: Categories, seen: Counter[str], table: Table) -> bool:
+    numbers = [key(label) for label in seen if NUMBER.fullmatch(label)] if table.is_text else []
+    numbers = [number for number in numbers if number not in keys(table.missing)]
+    return not column.exact and len(set(numbers)) < len(numbers)
 
 
 def find_categories(
@@ -143,7 +170,11 @@ def find_categories(
 
     With `uncounted`, labels that occur only in rows with a count of zero are categories too.
     """
+    options = as_named_in(table, options)
     counts = options.counts or table.counts
+    may_be_tensor = isinstance(options, IngestOptions) and table.is_text
+    advice = ". To store a tensor, give a long table's variable, or a matrix's row_labels" * may_be_tensor
+    seen: dict[str, Counter[str]] = {}
     names = chosen_columns(table, options, aside)
     known = {column.column: column for column in table.categories}
     most = options.max_categories
@@ -152,13 +183,18 @@ def find_categories(
         found = [known[name].keeping(lambda label, _: key(label) not in absent) for name in names]
         lengths, most = [part.rows for part in table.parts], most or _MOST_BEFORE_POOLING
     else:
-        found, lengths = _count(table, names, counts, most, min_count)
+        found, lengths, seen = _count(table, names, counts, most, min_count, advice)
+    counted = [column for column in found if column.column in seen]
+    marked = tuple(c.column for c in counted if MARKS.intersection(seen[c.column]) - set(c.labels))
+    if merged := tuple(c.column for c in counted if _merges_numbers(c, seen[c.column], table)):
+        warning = "column %r of %s spells a number in two ways, such as 1 and 1.0, which count as one label"
+        logging.getLogger("tnd").warning(warning, merged[0], table.name)
     found = [column.keeping(lambda _, total: uncounted or total > 0) for column in found]
     empty = tuple(column.column for column in found if not len(column))
     if len(empty) == len(found):
         raise InputError(f"{table.name} has no rows with anything in them")
     if empty and options.columns is not None:
         raise InputError(f"column {empty[0]!r} is empty in every row; leave it out")
-    _refuse({column.column: _why_not_categorical(column, most, min_count) for column in found})
+    _refuse({column.column: _why_not_categorical(column, most, min_count) for column in found}, advice)
     categories = tuple(column.pooling(min_count) for column in found if len(column))
-    return TableCategories(categories, counts, tuple(lengths), empty, int(not ingested))
+    return TableCategories(categories, counts, tuple(lengths), empty, int(not ingested), marked, merged)

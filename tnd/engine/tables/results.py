@@ -17,6 +17,7 @@ from tnd.storage.files.locations import Location
 from tnd.storage.output.destination import Destination
 from tnd.storage.tables import output
 from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.formats import DELIMITERS
 from tnd.storage.tables.labels import number_type, plain, type_name, type_named
 from tnd.storage.tables.opening import open_table
 
@@ -44,8 +45,7 @@ def _outline_part(names: Sequence[str], is_text: bool, part: Part, position: int
 
 def outline_table(table: Table, keep: Sequence[str]) -> TableOutline:
     """The table's outline, which takes a pass where the format does not tell: for text and dask frames."""
-    keep = list(dict.fromkeys(keep))
-    table.require(keep)
+    keep = list(dict.fromkeys(map(table.find, keep)))
     measure = partial(_outline_part, keep or table.columns[:1], table.is_text)
     if table.rows is not None:
         types = measure(table.parts[0], 0)[1] if keep else []
@@ -178,7 +178,7 @@ class RowResult:
                 figures.update(part_figures)
             output.gather(folder, len(self.parts), suffix)
         output.leave_receipt(destination.path)
-        delimiter = output.DELIMITERS.get(suffix)
+        delimiter = DELIMITERS.get(suffix)
         dialect = {"delimiter": delimiter, "skip_rows": 0, "header": True} if delimiter else {}
         notes = {"rows": self.starts[-1], **self.conclude(figures), **self.notes}
         return replace(open_table(destination.path, **dialect), notes=notes)

@@ -34,7 +34,7 @@ _LARGEST_MARGINAL = 10_000_000
 class DensityModel(Model):
     """A joint distribution over categorical columns. Log-probabilities are in nats.
 
-    Tables may be paths, `open_table` results, pandas or dask frames or 2-D arrays, and their columns are
+    Tables may be paths, `open_table` results, frames or 2-D arrays, and their columns are
     matched by name. A table in memory gives pandas or NumPy results, and any other gives dask ones.
     """
 
@@ -70,12 +70,10 @@ class DensityModel(Model):
         return self.column_order.index(str(name))
 
     def _reader(self, table: Table, unknown: str, counts: str | None = None) -> Reader:
-        table.require([*self.columns, *filter(None, [counts])])
-        encoder = Encoder(self.chain_categories, (*self.missing, *table.missing), counts)
-        return Reader(self.chain, encoder, unknown)
+        return Reader(self.chain, Encoder.of(table, self.chain_categories, self.missing, counts), unknown)
 
     def _counts(self, table: Table, options: ScoreOptions) -> str | None:
-        return options.counts or table.counts or (self.counts if self.counts in table.columns else None)
+        return options.counts or table.counts or (self.counts and table.spelling(self.counts))
 
     def _conditions(self, given: Mapping[Any, Any]) -> np.ndarray:
         """The codes of a row that has the given labels, and is otherwise missing."""
@@ -83,7 +81,8 @@ class DensityModel(Model):
         for name, label in given.items():
             column = self.chain_categories[position := self._position(name)]
             # Otherwise a mistyped label would silently count as the pooled category.
-            if (code := replace(column, pooled=False).code(text_of(label, column.column))) <= 0:
+            text = text_of(label, column.column)
+            if (code := replace(column, pooled=False).code(text, is_value=not isinstance(label, str))) <= 0:
                 raise InputError(
                     f"the label given for column {name!r} is not one of its {len(column)} categories"
                 )
@@ -95,7 +94,7 @@ class DensityModel(Model):
     def scoring(self, source: Any, options: ScoreOptions) -> RowResult:
         table = open_table(source)
         reader = self._reader(table, options.unknown, self._counts(table, options))
-        if taken := set(options.keep) & set(SCORES.names):
+        if taken := set(map(table.find, options.keep)) & set(SCORES.names):
             raise InputError(f"keep cannot name {min(taken)!r}, which is a column of the result")
         found = outline_table(table, options.keep)
         compute = replace(reader, outline=found).score
@@ -139,7 +138,8 @@ class DensityModel(Model):
     def imputing(self, source: Any, options: ImputeOptions) -> RowResult:
         table = open_table(source)
         reader = self._reader(table, options.unknown)
-        found = outline_table(table, [name for name in options.keep if name not in self.columns])
+        modelled = set(reader.encoder.spellings.values())
+        found = outline_table(table, [name for name in options.keep if table.find(name) not in modelled])
         seed = _or_fresh(options.seed) if options.draw else None
         compute = partial(replace(reader, outline=found).impute, self.columns, seed)
         notes = {"seed": seed} if options.draw else {}

@@ -16,7 +16,8 @@ from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Box, others
 from tnd.kernels.chain.exact import Chain
 from tnd.labels.tensor import Labels
-from tnd.storage.tables.labels import Categories, as_text, key, type_name
+from tnd.storage.tables.labels import Categories, as_text, type_name
+from tnd.storage.tables.rule import spelled
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,11 @@ def dim_categories(labels: Labels) -> list[Categories]:
         plain = index.dtype.kind in "biufM" and not isinstance(index, pd.MultiIndex)
         values = pa.array(index if plain else [str(label) for label in index])
         texts = tuple(as_text(values, dim).to_pylist())
-        if len({*map(key, texts)} - {None}) < size:
+        if len({*map(spelled, texts)} - {None}) < size:
             raise InputError(
                 f"dim {dim!r} has empty or repeated labels; drop its coordinate or make them distinct"
             )
-        categories.append(Categories(str(dim), texts, type_name(values.type)))
+        categories.append(Categories(str(dim), texts, type_name(values.type), exact=not plain))
     return categories
 
 

@@ -19,9 +19,9 @@ from tnd.labels.lookup import locate
 from tnd.labels.observations import Observations, with_index_columns
 from tnd.models.embedding.network import EmbeddingNetwork
 from tnd.options.embedding import LabelOptions, PredictOptions
-from tnd.storage.cells.long_reader import find_column
 from tnd.storage.cells.observed import Cells
 from tnd.storage.tables.base import Part
+from tnd.storage.tables.frames import as_pandas
 from tnd.storage.tables.opening import open_table
 
 _MOST_POSITIONS = 10**8
@@ -44,6 +44,7 @@ def _located(model: EmbeddingNetwork, mode: int, labels: Any, options: LabelOpti
 
 def _columns(model: EmbeddingNetwork, cells: Any, options: LabelOptions) -> dict[int, np.ndarray]:
     dims = [model.dims[mode] for mode in model.modes]
+    cells = as_pandas(cells)
     cells = with_index_columns(cells) if isinstance(cells, pd.DataFrame) else cells
     if not isinstance(cells, Mapping | pd.DataFrame):
         rows = cells if isinstance(cells, np.ndarray) else np.array(cells, object)
@@ -74,8 +75,8 @@ def predict(model: EmbeddingNetwork, cells: Any, options: LabelOptions) -> xr.Da
 def predicting(model: EmbeddingNetwork, source: Any, options: PredictOptions) -> RowResult:
     """The columns of labels and those in `keep`, then `predicted`, or `predicted_CHANNEL` for each."""
     table = open_table(source)
-    modes = [mode for mode, dim in enumerate(model.dims) if mode in model.modes or dim in table.columns]
-    columns = {mode: find_column(table, model.dims[mode]) for mode in modes}
+    modes = [mode for mode, dim in enumerate(model.dims) if mode in model.modes or table.spelling(dim)]
+    columns = {mode: table.find(model.dims[mode]) for mode in modes}
     names = ["predicted"]
     if model.channel_mode is not None and model.channel_mode not in columns:
         names = [f"predicted_{label}" for label in model.labels.index(model.channel_mode)]

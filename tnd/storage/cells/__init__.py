@@ -1,1 +1,1 @@
-"""Long tables and other lists of observed cells."""
+"""Tables that hold a tensor's cells: long tables, matrices, and other lists of observed cells."""

@@ -4,7 +4,6 @@ Each part is parsed by itself, on any thread or worker. The parts' `Contents` ar
 which give the coordinates. Only then can the labels of a parsed part be turned into positions.
 """
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,13 +16,14 @@ import pyarrow.compute as pc
 from tnd.errors import InputError
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.labelled import hashed
+from tnd.storage.cells.coordinates import LabelReading
 from tnd.storage.files.patterns import natural
 from tnd.storage.tables import spelling
 from tnd.storage.tables.base import Part, Table
-from tnd.storage.tables.labels import folded, is_text, plain
+from tnd.storage.tables.formats import lists_cells
+from tnd.storage.tables.labels import is_text, number_type, plain
+from tnd.storage.tables.rule import key
 from tnd.storage.tables.text import TextPart
-
-log = logging.getLogger("tnd")
 
 
 class Contents(NamedTuple):
@@ -77,39 +77,39 @@ def _dictionary_encoded(column: pa.Array) -> pa.DictionaryArray:
         labels = encoded.dictionary
     if labels.type in (pa.float32(), pa.float64()):
         labels = pc.add(labels, pa.scalar(0.0, labels.type))  # to Arrow, -0.0 is another label
-    elif pa.types.is_string_view(labels.type):
-        labels = labels.cast(pa.string())
     return pa.DictionaryArray.from_arrays(encoded.indices, labels, safe=False)
 
 
 def _distinct(arrays: list[pa.Array], dim: str) -> pa.Array:
+    """Numbers beside text become text, since the other way would merge codes."""
+    kind = next(filter(is_text, arrays), arrays[0]).type
     try:
-        return pc.unique(pa.concat_arrays([labels.cast(arrays[0].type) for labels in arrays]))
+        return pc.unique(pa.concat_arrays([labels.cast(kind) for labels in arrays]))
     except pa.ArrowException:
         kinds = sorted({str(labels.type) for labels in arrays})
         raise InputError(f"column {dim!r} holds {kinds[0]} in one part and {kinds[-1]} in another") from None
 
 
-def find_column(table: Table, name: str) -> str:
-    """The column of this name, in any letter case."""
-    alike = [column for column in table.columns if column.casefold() == name.casefold()]
-    name = alike[0] if len(alike) == 1 else name
-    table.require([name])
-    return name
+def lists_cells_only(table: Table) -> bool:
+    """Whether its format says that its last column holds values, and the others labels."""
+    return table.is_text and lists_cells(table.parts[0].dialect.path)
 
 
-def _starts_empty(table: Table, column: str) -> bool:
-    part = table.parts[0]
-    return isinstance(part, Part) and not next(part.read([column])).cast(pa.string()).is_valid().true_count
+def _starting_empty(table: Table, columns: list[str]) -> list[str]:
+    cells = table.parts[0].read(columns) if columns else ()
+    return [name for name, each in zip(columns, cells, strict=True) if not plain(each).is_valid().true_count]
 
 
 def _roles(table: Table, options: OpenDataOptions, channels: Sequence[str]) -> tuple[list[str], list[str]]:
     """The names of the dims and of the values, spelled as the user did. `channels` overrule `variable`."""
     variables = list(channels or filter(None, [options.variable]))
-    taken = [find_column(table, name) for name in (*(options.dim_names or ()), *variables)]
-    rest = [column for column in table.columns if column not in taken]
-    if rest[-1:] == [f"x{len(table.columns) - 1}"] and _starts_empty(table, rest[-1]):
-        rest.pop()  # no column, but a separator at the end of each row
+    if not variables and lists_cells_only(table):
+        variables = [table.parts[0].dialect.columns[-1]]
+    taken = list(map(table.find, (*(options.dim_names or ()), *variables)))
+    rest = [column for column in table.columns if column not in (*taken, table.row_names)]
+    if not (variables and options.dim_names):  # a separator at the end of each row, or a margin, is no column
+        empty = _starting_empty(table, [column for column in rest if column in table.unnamed])
+        rest = [column for column in rest if column not in empty]
     if len(set(taken)) < len(taken):
         raise InputError(f"dim_names and {'channel' if channels else 'variable'} name a column twice")
     if not variables and (options.dim_names is None or len(rest) != 1):
@@ -129,19 +129,24 @@ class LongReader:
     def __init__(self, tables: list[Table], options: OpenDataOptions, channels: Sequence[str] = ()) -> None:
         self.name = tables[0].name
         self.dims, self.variables = _roles(tables[0], options, channels)
-        self._is_text = tables[0].is_text
-        self._missing = options.missing
-        self._date_format = options.date_format
-        self._marks: list[str] = [options.decimal] if options.decimal else [".", ","]
+        self._missing = tables[0].missing
         dialects = [part.dialect for table in tables if table.is_text for part in table.parts]
-        self._points_may_group = any(dialect.delimiter == ";" for dialect in dialects)
+        named = options.model_copy(
+            update={"missing": self._missing, "not_missing": options.not_missing + tables[0].not_missing}
+        )
+        self._reading = LabelReading(
+            named, tables[0].is_text, any(each.delimiter == ";" for each in dialects)
+        )
+        self._marks = self._reading.marks
+        if options.row_labels is not None:
+            raise InputError(f"row_labels applies only to matrices, and {self.name} is read as a long table")
 
     def where(self, column: str) -> str:
         return f"column {column!r} of {self.name}"
 
     def columns(self, table: Table) -> list[str]:
         """The dims and then the variables, as this table spells them."""
-        return [find_column(table, name) for name in (*self.dims, *self.variables)]
+        return [table.find(name) for name in (*self.dims, *self.variables)]
 
     def parse(self, table: Table, part: Part) -> ParsedPart:
         """The rows of one part. One without a label, or whose value is no number, is an error."""
@@ -177,7 +182,9 @@ class LongReader:
                     "it in missing if it marks a missing cell"
                 )
             readings.append({mark: self._masked(numbers) for mark, numbers in found.items()})
-            ambiguous = ambiguous or spelling.first_ambiguous(texts, readings[-1], self._points_may_group)
+            ambiguous = ambiguous or spelling.first_ambiguous(
+                texts, readings[-1], self._reading.points_may_group
+            )
         marks = [mark for mark in self._marks if all(mark in found for found in readings)]
         values = {mark: [found[mark] for found in readings] for mark in marks}
         dtype = np.result_type(*(numbers for found in readings for numbers in found.values()))
@@ -192,9 +199,7 @@ class LongReader:
         return floats.to_numpy(zero_copy_only=False)
 
     def _masked(self, numbers: np.ndarray) -> np.ndarray:
-        """With NaN for the numbers that `missing` names, however they are spelled."""
-        missing = pd.to_numeric(list(self._missing), errors="coerce").astype(numbers.dtype)
-        return np.where(np.isin(numbers, missing), np.nan, numbers) if len(missing) else numbers
+        return spelling.masked(numbers, self._missing)
 
     def combine(self, parts: Iterable[Contents]) -> Contents:
         """The contents of the whole table, with each label once. Its first mark is the one to read with."""
@@ -225,32 +230,20 @@ class LongReader:
         coordinates = {}
         lookups = []
         for dim, seen in zip(self.dims, contents.labels, strict=True):
-            coordinates[dim], positions = self._coordinate(seen, contents.marks, self.where(dim))
+            coordinates[dim], positions = self._coordinate(seen, contents.marks, dim)
             lookups.append(LabelLookup(_index(seen), seen.type, positions.astype(np.uint32)))
         return coordinates, lookups
 
-    def _coordinate(self, seen: pa.Array, fitting: list[str], where: str) -> tuple[np.ndarray, np.ndarray]:
+    def _coordinate(self, seen: pa.Array, fitting: list[str], dim: str) -> tuple[np.ndarray, np.ndarray]:
         """The sorted labels, as dates or numbers where all are, and the position of each of `seen`."""
+        if pa.types.is_decimal(seen.type):  # as floats, long ids would merge
+            seen = pa.array(map(key, seen.cast(pa.string()).to_pylist()), pa.string())
+            seen = seen.cast(number_type(seen))
+        elif pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
+            seen = seen.cast(pa.timestamp("ns" if getattr(seen.type, "unit", "") == "ns" else "us"))
         if not is_text(seen):
-            if pa.types.is_date(seen.type) or pa.types.is_timestamp(seen.type):
-                seen = seen.cast(pa.timestamp("ns" if getattr(seen.type, "unit", "") == "ns" else "us"))
-            elif pa.types.is_decimal(seen.type):
-                seen = seen.cast(pa.float64())
             return np.unique(seen.to_numpy(zero_copy_only=False), return_inverse=True)
-        texts = spelling.tidy_labels(seen)
-        labels = spelling.date_labels(texts, self._date_format, where)
-        if labels is None and self._is_text:
-            spelling.refuse_missing_numbers(seen, self._missing, where)
-            # One file has one decimal mark, so values that settle it do so for the labels too.
-            for marks in (fitting, self._marks):
-                if (labels := spelling.number_labels(seen, marks, self._points_may_group, where)) is not None:
-                    break
-        if labels is not None:
+        if (labels := self._reading.labels(seen, fitting, self.where(dim), dim)).dtype.kind != "O":
             return np.unique(labels, return_inverse=True)
-        ordered = pd.Index(sorted(set(texts), key=natural), object)
-        spelled: dict[str, str] = {}
-        for label in ordered:  # either may be meant, as with the genotypes AA and Aa
-            if (other := spelled.setdefault(folded(label), label)) != label:
-                log.warning("%s has both %r and %r, which count as two labels", where, other, label)
-                break
-        return ordered.to_numpy(), ordered.get_indexer(pd.Index(texts, object))
+        ordered = pd.Index(sorted(set(labels), key=natural), object)
+        return ordered.to_numpy(), ordered.get_indexer(pd.Index(labels, object))

@@ -1,10 +1,12 @@
 """Opens a long table as a tensor. It is parsed once, and its cells are sorted on disk."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ from tnd.errors import InputError
 from tnd.kernels.boxes import Shape
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.labelled import labelled, shown_label
-from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
+from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader, lists_cells_only
 from tnd.storage.cells.sorted_cells import KeyedValues, SortedCells
 from tnd.storage.files.locations import Location
 from tnd.storage.files.patterns import natural
@@ -67,7 +69,7 @@ def _spilled(scratch: Scratch, lookups: list[LabelLookup], mark: str, shape: Sha
         yield np.ravel_multi_index(positions, shape), batch[mark].to_numpy()
 
 
-def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.DataArray:
+def open_long_table(files: Sequence[Location], options: OpenDataOptions, given: Any = None) -> xr.DataArray:
     """The tensor whose cells are the rows of these files."""
     if options.concat_dim is not None:
         raise InputError("concat_dim does not apply to tables, whose rows say where they belong")
@@ -78,7 +80,7 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     text_bytes = memory // 64 // max(threads, 2)
     sorted_rows = memory // 256
 
-    tables = open_tables(files, options, text_bytes)
+    tables = open_tables(files, options, given, text_bytes)
     reader = LongReader(tables, options)
     scratch = Scratch(reader.name)
     contents = reader.combine(_spill_all(reader, tables, scratch, threads, part_rows=text_bytes // 16))
@@ -89,11 +91,14 @@ def open_long_table(files: Sequence[Location], options: OpenDataOptions) -> xr.D
     if options.date_format not in (None, "text") and not has_dates:
         wanted = f"text in the format {options.date_format!r}"
         raise InputError(f"no column of labels in {reader.name} is {wanted}")
-    is_named = bool(options.dim_names)
+    is_named = bool(options.dim_names) or lists_cells_only(tables[0])
     if math.prod(shape) > (_MOST_CELLS if is_named else _CELLS_A_ROW * contents.rows):
         sizes = " × ".join(f"{len(each):,} {dim}" for dim, each in coordinates.items())
         advice = "that is more than 2^40" if is_named else "name the columns that are dims in dim_names"
         raise InputError(f"the {contents.rows:,} rows of {reader.name} would span {sizes} cells; {advice}")
+    for dim in [dim for dim, each in coordinates.items() if len(each) == 1 and not is_named][:1]:
+        warning = "%s has one label, and is a dim of size 1; dim_names can leave it out"
+        logging.getLogger("tnd").warning(warning, reader.where(dim))
 
     def repeated(key: int) -> InputError:
         at = zip(coordinates.items(), np.unravel_index(key, shape), strict=True)

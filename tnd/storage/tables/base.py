@@ -1,12 +1,16 @@
 """A table is a list of parts that any worker can read by itself."""
 
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+from toolz import groupby
 
 from tnd.errors import InputError, unknown_name
 
@@ -17,6 +21,10 @@ _PART_ROWS = 2**20
 
 def rows_per_part(columns: int, cell_bytes: int = 1) -> int:
     return max(256, min(_PART_ROWS, _PART_CELLS // (max(columns, 1) * cell_bytes)))
+
+
+def loose_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 class Part(ABC):
@@ -45,6 +53,11 @@ class Table:
     paths: tuple[str, ...] = ()
     #: Labels that stand for a missing cell, besides the empty one.
     missing: tuple[str, ...] = ()
+    #: Marks such as NA that are labels all the same.
+    not_missing: tuple[str, ...] = ()
+    #: Columns that the file gives no name, and that of R's row names, which is used only if it is asked for.
+    unnamed: tuple[str, ...] = ()
+    row_names: str | None = None
     #: The options that a text file was opened with.
     dialect: dict[str, Any] = field(default_factory=dict)
     #: The index of a table that is in memory; results for such a table are eager.
@@ -74,7 +87,7 @@ class Table:
     @property
     def is_text(self) -> bool:
         """Whether numbers arrive as text."""
-        return self.format == "csv"
+        return self.format in ("csv", "sheet")
 
     @property
     def in_memory(self) -> bool:
@@ -90,11 +103,23 @@ class Table:
         known: list[Any] = [part.rows if isinstance(part, Part) else None for part in self.parts]
         return None if None in known else sum(known)
 
-    def require(self, names: Sequence[str]) -> None:
-        present = set(self.columns)
-        for name in names:
-            if name not in present:
-                raise InputError(f"{self.name}: {unknown_name('column', name, self.columns[:50])}")
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        alike = groupby(loose_name, self.columns)
+        return {loose: names[0] for loose, names in alike.items() if len(names) == 1} | {
+            name: name for name in self.columns
+        }
+
+    def spelling(self, name: str) -> str | None:
+        """The column of this name, or else the only one that differs from it just in letter case."""
+        return self._spellings.get(name) or self._spellings.get(loose_name(name))
+
+    def find(self, name: str) -> str:
+        if (column := self.spelling(name)) is None:
+            is_doubtful = self.header_assumed and re.fullmatch(r"x\d+", name) and not self.unnamed
+            advice = "; if the first row holds data, set header to false" if is_doubtful else ""
+            raise InputError(f"{self.name}: {unknown_name('column', name, self.columns[:50])}{advice}")
+        return column
 
     def summary(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"format": self.format, "rows": self.rows, "columns": list(self.columns)}

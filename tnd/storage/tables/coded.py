@@ -23,10 +23,12 @@ def categories_record(categories: Sequence[Categories]) -> list[dict[str, Any]]:
 
 
 def categories_from(record: Sequence[dict[str, Any]]) -> tuple[Categories, ...]:
-    return tuple(
-        Categories(each["column"], tuple(each["labels"]), each["type"], tuple(each["totals"]), each["pooled"])
-        for each in record
-    )
+    def read(each: dict[str, Any]) -> Categories:
+        first = each["column"], tuple(each["labels"]), each["type"], tuple(each["totals"]), each["pooled"]
+        marks = each.get("not_missing")
+        return Categories(*first, each.get("exact", False), None if marks is None else tuple(marks))
+
+    return tuple(map(read, record))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ from tnd.errors import InputError
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
 
+#: The name of the text in its folder.
+TEXT = "text"
+
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
     archive = zipfile.ZipFile(file)
@@ -35,7 +38,7 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
 
 
 def text_file(path: Location, unpacked: Scratch | None) -> Location:
-    return path if unpacked is None else unpacked / "text"
+    return path if unpacked is None else unpacked / TEXT
 
 
 def unpack(path: Location) -> Scratch | None:
@@ -44,7 +47,7 @@ def unpack(path: Location) -> Scratch | None:
         return None
     scratch = Scratch(path)
     try:
-        with path.open("rb") as file, opener(file) as text, (scratch / "text").open("wb") as copy:
+        with path.open("rb") as file, opener(file) as text, (scratch / TEXT).open("wb") as copy:
             shutil.copyfileobj(text, copy, 2**20)
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot unpack {path}: {error}") from error

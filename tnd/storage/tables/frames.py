@@ -10,9 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import xarray as xr
 
-from tnd.errors import InputError
+from tnd.budget import memory_budget
+from tnd.errors import InputError, MemoryBudgetError, as_input_error, type_of
 from tnd.storage.arrays.opened import paths_behind
 from tnd.storage.tables.base import Part, Table, rows_per_part
+from tnd.storage.tables.labels import ordinary
 
 
 @dataclass(eq=False)
@@ -34,8 +36,16 @@ def _arrow(series: pd.Series) -> pa.Array:
     try:
         cells = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # numbers mixed with text
-        cells = pa.array(series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True)
-    return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        cells = pa.array(
+            series.astype(object).map(_as_text, na_action="ignore"), pa.string(), from_pandas=True
+        )
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    return cells.cast(ordinary(cells.type))
+
+
+def _as_text(cell: Any) -> str:
+    """A number has no spelling, so 1.0 is the same label as 1."""
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
 def _names(columns: Any) -> tuple[str, ...]:
@@ -65,22 +75,51 @@ def _array_table(array: Any) -> Table:
     return Table(columns=columns, parts=parts, format="array", paths=paths_behind(array))
 
 
+def is_dask_frame(data: Any) -> bool:
+    return hasattr(type(data), "npartitions") and hasattr(data, "columns")
+
+
+def is_arrow_frame(data: Any) -> bool:
+    """Whether it hands over its columns by Arrow's interface, as polars and DuckDB do."""
+    has_columns = hasattr(type(data), "columns") or hasattr(type(data), "schema")
+    return has_columns and hasattr(type(data), "__arrow_c_stream__") and not isinstance(data, pd.DataFrame)
+
+
 def is_frame(data: Any) -> bool:
-    lazy = hasattr(type(data), "npartitions") and hasattr(data, "columns")
-    return lazy or isinstance(data, pd.DataFrame | pa.Table)
+    return isinstance(data, pd.DataFrame) or is_dask_frame(data) or is_arrow_frame(data)
+
+
+def arrow_table(data: Any) -> pa.Table:
+    """A frame's own buffers, or as much of a stream as the budget holds."""
+    is_stream = not any(hasattr(type(data), size) for size in ("nbytes", "estimated_size"))
+    with as_input_error(f"cannot read the {type_of(data)}", pa.ArrowException):
+        stream = pa.RecordBatchReader.from_stream(data)
+        batches, room = [], memory_budget()
+        for batch in stream:
+            batches.append(batch)
+            if is_stream and (room := room - batch.nbytes) < 0:
+                advice = "write it as Parquet, and give that path or a dask frame of it"
+                raise MemoryBudgetError(f"the {type_of(data)} does not fit in the memory budget; {advice}")
+        table = pa.Table.from_batches(batches, stream.schema)
+        fields = [field.with_type(ordinary(field.type)) for field in table.schema]
+        return table.cast(pa.schema(fields, table.schema.metadata))
+
+
+def as_pandas(data: Any) -> Any:
+    """A frame of Arrow's interface as one of pandas. As floats, long ids beside a null would change."""
+    return arrow_table(data).to_pandas(integer_object_nulls=True) if is_arrow_frame(data) else data
 
 
 def frame_table(data: Any) -> Table:
-    if isinstance(data, pa.Table):
-        data = data.to_pandas()
+    data = as_pandas(data)
     if isinstance(data, pd.DataFrame):
         size = rows_per_part(data.shape[1])
         parts = [FramePart(data.iloc[start : start + size]) for start in range(0, max(len(data), 1), size)]
         return Table(columns=_names(data.columns), parts=parts, format="frame", index=data.index)
-    if is_frame(data):
+    if is_dask_frame(data):
         lazy = [dask.delayed(FramePart)(partition) for partition in data.to_delayed()]
         return Table(columns=_names(data.columns), parts=lazy, format="dask frame")
     if hasattr(data, "ndim") and hasattr(data, "dtype"):
         return _array_table(data)
-    kind = type(data).__name__
-    raise InputError(f"a table is a path, a pandas or dask frame, or a 2-D array, not a {kind}")
+    advice = "; call its collect() first" if hasattr(type(data), "collect") else ""
+    raise InputError(f"a table is a path, a frame or a 2-D array, not a {type_of(data)}{advice}")

@@ -1,12 +1,11 @@
-"""What makes two cells the same category, and the way between users' labels and codes."""
+"""A column's categories, and the way between users' labels and codes."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from decimal import Context, Decimal
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -15,40 +14,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tnd.errors import InputError
-from tnd.storage.tables.base import Part
+from tnd.storage.tables.base import Part, Table
+from tnd.storage.tables.rule import (
+    MARKS,
+    NUMBER,
+    are_codes,
+    are_values,
+    folded,
+    key,
+    keys,
+    missing_marks,
+    spelled,
+)
 
 POOL = "(other)"
 
-# Leading zeros, as in postal codes, mark text. So does an exponent without a sign, as in the code 2E1.
-_NUMBER_PATTERN = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+][0-9]{1,3})?"
-_NUMBER = re.compile(_NUMBER_PATTERN)
-_TIME_WITH_ZEROS = re.compile(r"(\d{4}-\d\d-\d\d)(?: 00:00:00(?:\.0+)?|( \d\d:\d\d:\d\d)\.0+)")
 _DIGITS = re.compile(r"[-+]?[0-9][0-9.,]*")
 _ZONED = re.compile(r"timestamp\[(\w+), tz=(.+)\]")
-_EXACT = Context(prec=2000)
 #: Integers below this serve as their own positions, which spares hashing them.
 _SMALL_INTEGERS = 2048
 
 
-def key(label: str | None) -> str | None:
-    """One spelling for all the ways to write a label, such as 1, 1.0 and " 1". None is a missing cell."""
-    label = (label or "").strip()
-    if _NUMBER.fullmatch(label):
-        return format(_EXACT.plus(Decimal(label)).normalize(_EXACT), "f")
-    if moment := _TIME_WITH_ZEROS.fullmatch(label):
-        return moment[1] + (moment[2] or "")
-    if label.lower() in ("true", "false"):
-        return label.lower()
-    return unicodedata.normalize("NFC", label) or None
-
-
-def keys(labels: Iterable[str]) -> frozenset[str | None]:
-    return frozenset({None, *map(key, labels)})
-
-
-def folded(label: str) -> str:
-    """A key that is the same for labels that differ only in case, width or a full stop."""
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+def ordinary(kind: pa.DataType) -> pa.DataType:
+    """A type with the same values that Arrow can compute on."""
+    if pa.types.is_dictionary(kind):
+        index = kind.index_type if pa.types.is_signed_integer(kind.index_type) else pa.int32()
+        return pa.dictionary(index, ordinary(kind.value_type), kind.ordered)
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    others = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary(), pa.float16(): pa.float32()}
+    return next((other for unusual, other in others.items() if kind == unusual), kind)
 
 
 def is_text(cells: pa.Array) -> bool:
@@ -97,7 +92,10 @@ def number_type(texts: pa.Array) -> str:
 
     if all_match("0|-?[1-9][0-9]{0,17}"):
         return "int64"
-    return "double" if all_match(_NUMBER_PATTERN) and all_match(r"-?[0-9]{1,15}([^0-9].*)?") else "string"
+    if not (all_match(NUMBER.pattern) and all_match(r"-?[0-9]{1,15}([^0-9].*)?")):
+        return "string"
+    has_zeros = pc.match_substring_regex(texts, r"\.[0-9]+0$").true_count
+    return "string" if has_zeros and are_codes(texts.unique().drop_null().to_pylist()) else "double"
 
 
 def type_name(arrow_type: pa.DataType) -> str:
@@ -120,7 +118,7 @@ def from_text(texts: pa.Array, name: str) -> pa.Array:
 
 
 def _sort_order(label_key: str) -> tuple[bool, Decimal | str]:
-    return (False, Decimal(label_key)) if _NUMBER.fullmatch(label_key) else (True, label_key)
+    return (False, Decimal(label_key)) if NUMBER.fullmatch(label_key) else (True, label_key)
 
 
 @dataclass(frozen=True)
@@ -134,38 +132,53 @@ class Categories:
     totals: tuple[float, ...] = ()
     #: Whether the last label stands for every label that is not listed.
     pooled: bool = False
+    #: Whether the labels are text, so that each spelling is another one. Otherwise they are values.
+    exact: bool = False
+    #: The marks such as NA that are labels here; any other is a missing cell. None stands for all.
+    not_missing: tuple[str, ...] | None = None
 
     @classmethod
-    def from_tally(cls, column: str, tally: Counter[str], type: str | None, missing: Iterable[str]) -> Self:
-        """From each spelling's count of rows. Without a `type`, labels that are all numbers become such."""
-        spelling: dict[str, str] = {}
-        totals: dict[str, float] = {}
-        absent = keys(missing)
-        for label in sorted(tally, key=lambda label: (len(label.strip()), label)):
-            if (label_key := key(label)) and label_key not in absent:
-                spelling.setdefault(label_key, label.strip())
-                totals[label_key] = totals.get(label_key, 0.0) + tally[label]
+    def from_tally(cls, column: str, tally: Counter[str], type: str | None, table: Table) -> Self:
+        """From each spelling's count of rows. Without a `type`, the labels tell theirs."""
+        absent = keys(table.missing)
+        rows: dict[str, float] = {}
+        for label, total in tally.items():
+            if (text := spelled(label)) and key(text) not in absent:
+                rows[text] = rows.get(text, 0.0) + total
+        for mark in missing_marks(rows, table.not_missing) if table.is_text else ():
+            del rows[mark]
+        exact = type.endswith("string") if type else not are_values(rows)
+        spelling: dict[Any, str] = {}
+        totals: dict[Any, float] = {}
+        for label in sorted(rows, key=lambda label: (len(label), label)):
+            spelling.setdefault(same := label if exact else key(label), label)
+            totals[same] = totals.get(same, 0.0) + rows[label]
         ordered = sorted(totals, key=_sort_order)
         if type is None:
-            type = number_type(pa.array(ordered, pa.string()))
+            type = "string" if exact else number_type(pa.array(ordered, pa.string()))
             if type == "double" and any(key(text_of(float(text), column)) != text for text in ordered):
                 type = "string"
             spelling = spelling if type == "string" else dict(zip(ordered, ordered, strict=True))
-        return cls(column, tuple(spelling[k] for k in ordered), type, tuple(totals[k] for k in ordered))
+        labels = tuple(spelling[k] for k in ordered)
+        not_missing = tuple(sorted(MARKS.intersection([*labels, *table.not_missing])))
+        return cls(column, labels, type, tuple(totals[k] for k in ordered), False, exact, not_missing)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def may_have_typos(self) -> bool:
-        """Whether labels differ only in case, width or a full stop, or a lone word stands among numbers.
+        """Whether labels are nearly the same, one is a mark such as NA, or a lone word stands among numbers.
 
-        Either may be meant (the genotypes AA and Aa; 1, 2, "more"), so they are kept and reported.
+        Each may be meant (the genotypes AA and Aa; Namibia; 1, 2, "more"), so they are kept and reported.
         """
         listed = self.labels[: len(self) - self.pooled]
-        has_twins = len(set(map(folded, listed))) < len(listed)
+        has_twins = len({folded(key(label) or "") for label in listed}) < len(listed)
         words = [rows for text, rows in zip(listed, self.totals, strict=False) if not _DIGITS.fullmatch(text)]
-        return self.type == "string" and (has_twins or (words == [1] and len(listed) > 2))
+        has_commas = not words and any("," in text for text in listed)  # decimals, or lists such as 1,3
+        return self.type == "string" and (
+            has_commas or has_twins or not MARKS.isdisjoint(listed) or (words == [1] and len(listed) > 2)
+        )
 
     def keeping(self, is_kept: Callable[[str, float], bool]) -> Self:
         """With only the labels for which `is_kept(label, total)` holds."""
@@ -181,18 +194,43 @@ class Categories:
         return replace(self, labels=(*common.labels, POOL), totals=totals, type="string", pooled=True)
 
     @cached_property
-    def _codes(self) -> dict[str | None, int]:
-        return {key(label): code for code, label in enumerate(self.labels, 1)}
+    def _by_spelling(self) -> dict[str | None, int]:
+        return {spelled(label): code for code, label in enumerate(self.labels, 1)}
 
-    def code(self, label: str | None, absent: Collection[str | None] = (None,)) -> int:
-        """0 for a missing cell, and -1 for a label that is not one of these."""
-        label_key = key(label)
-        return 0 if label_key in absent else self._codes.get(label_key, len(self) if self.pooled else -1)
+    @cached_property
+    def _by_value(self) -> dict[str | None, int]:
+        """Without the values that several labels spell."""
+        values = list(map(key, self.labels))
+        times = Counter(values)
+        return {value: code for code, value in enumerate(values, 1) if times[value] == 1}
+
+    def code(
+        self, label: str | None, absent: Collection[str | None] = (None,), is_value: bool = False
+    ) -> int:
+        """0 for a missing cell, and -1 for a label that is not one of these.
+
+        `is_value` says that the label was a number, a time or a truth value, which has no spelling.
+        """
+        value = key(label)
+        if value in absent:
+            return 0
+        if self.not_missing is None and self.type == "int32" and value and re.fullmatch("[0-9]+", value):
+            value = value.lstrip("0") or "0"  # such models were saved when the folder month=01 gave 1
+        if found := (
+            self._by_spelling.get(spelled(label))
+            if self.exact and not is_value
+            else self._by_value.get(value)
+        ):
+            return found
+        if value in MARKS and self.not_missing is not None and value not in self.not_missing:
+            return 0
+        return len(self) if self.pooled else -1
 
     def encode(self, cells: pa.Array, absent: Collection[str | None], out: np.ndarray) -> np.ndarray | None:
         """Write the cells' codes to `out`. Unknown labels get 0; if any occur, the result marks them."""
         positions, labels = factorize(cells, self.column)
-        codes = np.array([self.code(label, absent) for label in labels.to_pylist()], np.int64)
+        is_value = not is_text(getattr(cells, "dictionary", cells))
+        codes = np.array([self.code(label, absent, is_value) for label in labels.to_pylist()], np.int64)
         known = np.maximum(codes, 0).astype(out.dtype)
         if len(known) and np.array_equal(known, known[0] + np.arange(len(known))):
             np.add(positions, known[0], out=out, casting="unsafe")
@@ -244,10 +282,24 @@ class Encoder:
     categories: Sequence[Categories]
     missing: tuple[str, ...] = ()
     counts: str | None = None
+    #: The table's own spelling of the columns' names.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: Table, categories: Sequence[Categories], missing: Iterable[str], counts: Any) -> Self:
+        """For another table than the one that `categories` and `missing` come from."""
+        spellings = {column.column: table.find(column.column) for column in categories}
+        if more := table.not_missing:
+            categories = [
+                c if c.not_missing is None else replace(c, not_missing=c.not_missing + more)
+                for c in categories
+            ]
+        return cls(categories, (*missing, *table.missing), counts and table.find(counts), spellings)
 
     def __call__(self, part: Part, extra: Sequence[str] = ()) -> Encoded:
         names = [column.column for column in self.categories]
-        cells = part.read([*names, *filter(None, [self.counts]), *extra])
+        wanted = [*names, *filter(None, [self.counts]), *extra]
+        cells = part.read([self.spellings.get(name, name) for name in wanted])
         absent = keys(self.missing)
         codes = np.empty(0)
         unknown = {}

@@ -6,84 +6,108 @@ from dataclasses import replace
 from typing import Any
 
 from tnd.errors import InputError, as_input_error
-from tnd.options.tables import OpenDataOptions, TableOptions
+from tnd.options.tables import TableOptions
 from tnd.storage.files.locations import Location, locate
+from tnd.storage.files.patterns import matches
 from tnd.storage.files.urls import Url, cached_lookups
 from tnd.storage.formats.numpy_files import open_npy
 from tnd.storage.formats.zarr_tensor import open_zarr_tensor
 from tnd.storage.output import saved
 from tnd.storage.output.replacement import latest_complete
-from tnd.storage.tables import text
+from tnd.storage.tables import formats
 from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
-from tnd.storage.tables.dialect import sniff
-from tnd.storage.tables.formats import DELIMITED, files_in, is_parquet, is_zarr, text_suffix
+from tnd.storage.tables.folder_keys import key_types, keys_of, refuse_logged_table, root_of
 from tnd.storage.tables.frames import frame_table
+from tnd.storage.tables.text_table import open_text
+
+_FOR_TEXT = TableOptions.model_fields.keys() - {"missing", "not_missing"}
 
 
 def open_table(source: Any, **options: Any) -> Table:
-    """Open CSV, TSV or Parquet (a file or a folder of them) or zarr as a lazy table. No rows are kept.
+    """Open text, a spreadsheet or Parquet (a file, a folder or a pattern) or zarr as a lazy table.
 
-    A pandas or dask frame and a 2-D array work too. Options: `missing` names labels that stand for a
-    missing cell; `delimiter`, `skip_rows` and `header` overrule what is sniffed; `encoding` is UTF-8.
+    A frame of pandas, polars, Arrow or dask and a 2-D array work too. Options: `missing` names more labels
+    that stand for a missing cell, and `not_missing` those that do not; `delimiter`, `skip_rows` and `header`
+    overrule what is sniffed; `sheet` chooses a sheet; `encoding` is UTF-8.
     """
-    return _open(source, TableOptions.parse(options))
+    return open_tables([source], TableOptions.parse(options))[0]
 
 
-def open_tables(given: Sequence[Any], options: OpenDataOptions, text_bytes: int | None = None) -> list[Table]:
-    """A table for each source, with those of the options that are for tables."""
-    chosen = options.model_dump(include=set(TableOptions.model_fields), exclude_defaults=True)
-    return [_open(source, TableOptions.parse(chosen), text_bytes) for source in given]
-
-
-def _open(source: Any, parsed: TableOptions, text_bytes: int | None = None) -> Table:
-    """`text_bytes` bounds the parts of a text file."""
-    if isinstance(source, str | os.PathLike | Url):
-        table = _open_path(latest_complete(locate(source)), parsed, text_bytes)
+def open_tables(
+    sources: Sequence[Any], options: TableOptions, given: Any = None, text_bytes: int | None = None
+) -> list[Table]:
+    """A table for each source. `given` is the pattern that found them; `text_bytes` bounds parts of text."""
+    if all(isinstance(source, str | os.PathLike | Url) for source in sources):
+        paths = [latest_complete(locate(source)) for source in sources]
+        tables = _open_paths(paths, keys_root(paths, given), options, text_bytes)
     else:
-        table = source if isinstance(source, Table) else frame_table(source)
-    if not table.is_text and (unused := parsed.model_fields_set - {"missing"}):
-        raise InputError(f"{min(unused)} applies only to CSV and TSV files")
-    return replace(table, missing=(*table.missing, *parsed.missing)) if parsed.missing else table
+        tables = [source if isinstance(source, Table) else frame_table(source) for source in sources]
+    unused = options.model_dump(include=_FOR_TEXT, exclude_defaults=True)
+    if unused and not all(table.is_text for table in tables):
+        raise InputError(f"{min(unused)} applies only to text files and spreadsheets")
+    if not (options.missing or options.not_missing):
+        return tables
+    return [
+        replace(t, missing=t.missing + options.missing, not_missing=t.not_missing + options.not_missing)
+        for t in tables
+    ]
 
 
-def _open_path(path: Location, options: TableOptions, text_bytes: int | None) -> Table:
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    if is_zarr(path):
+def keys_root(paths: Sequence[Location], given: Any) -> Location:
+    """Where key=value folders start to count."""
+    patterns = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    return root_of([*map(locate, patterns), *paths])
+
+
+def _open_paths(paths: list[Location], root: Location, options: TableOptions, text_bytes: Any) -> list[Table]:
+    stored = {path: _open_stored(path) for path in paths}
+    files = {path: table_files(path) for path in paths if stored[path] is None}
+    keys = {file: keys_of(file, root) for found in files.values() for file, _ in found}
+    types = key_types(list(keys.values()))  # of all together, so that a label is the same in each table
+    if parquet := [file for found in files.values() for file, is_parquet in found if is_parquet]:
+        refuse_logged_table(parquet, root)
+
+    def opened(path: Location) -> Table:
+        own = {file: keys[file] for file, _ in files[path]}
+        with as_input_error(f"cannot read {path}", OSError):
+            if not files[path][0][1]:
+                return open_text(path, own, list(types), options, text_bytes)
+            from tnd.storage.tables.parquet import open_parquet
+
+            return open_parquet(path, own, types)
+
+    return [stored[path] or opened(path) for path in paths]
+
+
+def _open_stored(path: Location) -> Table | None:
+    """The table in a zarr store or a .npy file, if that is what `path` is."""
+    if formats.is_zarr(path):
         if (saved.marker(path) or {}).get("kind", "tensor") != "tensor":
             return open_coded(path)
         with cached_lookups():
             return frame_table(open_zarr_tensor(path, None, "auto"))
-    if path.suffix.lower() == ".npy":
-        return frame_table(open_npy(path, None))
+    return frame_table(open_npy(path, None)) if path.suffix.lower() == ".npy" and path.is_file() else None
+
+
+def table_files(path: Location) -> list[tuple[Location, bool]]:
+    """The files of the table at a file, a folder or a pattern, each with whether it is Parquet."""
+    if not (found := matches(path)):
+        raise InputError(f"{path} matches no file")
+    if not found[0].exists():
+        raise InputError(f"{path} does not exist")
     with as_input_error(f"cannot read {path}", OSError):
-        files = files_in(path)
-        if parquet := [file for file in files if is_parquet(file)]:
-            from tnd.storage.tables.parquet import open_parquet
-
-            if any(text_suffix(file) in DELIMITED for file in set(files) - set(parquet)):
-                raise InputError(f"{path} holds both Parquet and CSV files; keep one kind in the folder")
-            return open_parquet(path, parquet)
-        if path.is_dir():
-            files = [file for file in files if text_suffix(file) in DELIMITED]
-            names = set(map(str, files))
-            for file in (file for file in files if str(file).removesuffix(file.suffix) in names):
-                raise InputError(f"{file} lies beside its unpacked copy, so its rows would count twice")
-        return _open_text(path, files, options, text_bytes)
-
-
-def _open_text(path: Location, files: list[Location], options: TableOptions, text_bytes: int | None) -> Table:
+        files = [file for each in found for file in formats.files_in(each)]
+        if parquet := [file for file in files if formats.is_parquet(file)]:
+            if any(map(formats.is_delimited, files)):
+                raise InputError(f"{path} holds both Parquet and CSV files; choose one kind with a pattern")
+            return [(file, True) for file in parquet]
+        if files != found:  # a folder may hold notes too
+            kinds = (formats.is_delimited, formats.is_sheet, formats.is_loose_text)
+            files = next(filter(None, (list(filter(kind, files)) for kind in kinds)), [])
     if not files:
-        raise InputError(f"{path} holds no CSV, TSV or Parquet file")
-    dialects = [sniff(file, options) for file in files]
-    for dialect in dialects:
-        if sorted(dialect.columns) != sorted(dialects[0].columns):
-            raise InputError(f"{dialect.path} and {dialects[0].path} have different columns")
-    return Table(
-        columns=dialects[0].columns,
-        parts=[part for dialect in dialects for part in text.split(dialect, text_bytes)],
-        format="csv",
-        paths=(str(path),),
-        dialect=options.model_dump(exclude_unset=True, exclude={"missing"}),
-    )
+        raise InputError(f"{path} holds no text file, spreadsheet or Parquet file")
+    names = set(map(str, files))
+    for file in (file for file in files if file.suffix and str(file).removesuffix(file.suffix) in names):
+        raise InputError(f"{file} lies beside its unpacked copy, so its rows would count twice")
+    return [(file, False) for file in files]

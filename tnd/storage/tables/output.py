@@ -14,9 +14,9 @@ from tnd.storage.files.locations import Location, children, remove, stamp, write
 from tnd.storage.files.urls import Url
 from tnd.storage.output import saved
 from tnd.storage.tables.dialect import FORMULA
+from tnd.storage.tables.formats import DELIMITERS
 from tnd.storage.tables.labels import is_text, plain
 
-DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _MARK = {saved.MARKER.encode(): b"rows"}
 
 

@@ -1,7 +1,9 @@
 """Parquet files, alone or in a folder, with any key=value folders as columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -13,11 +15,15 @@ from tnd.errors import InputError, as_input_error
 from tnd.storage.files.locations import Location
 from tnd.storage.files.urls import Url
 from tnd.storage.tables.base import Part, Table, rows_per_part
+from tnd.storage.tables.folder_keys import Keys
+from tnd.storage.tables.labels import ordinary
 
 #: Few columns and rows are decoded at a time, so that a wide table fits in memory.
 _COLUMNS_A_READ = 8
 _BATCH_ROWS = 2**17
 _BUFFER_BYTES = 2**18
+#: Spark's times reach the year 9999, and in nanoseconds they would wrap around after 2262.
+_INT96: dict[str, Any] = {"coerce_int96_timestamp_unit": "us"}
 
 
 class _UrlHandler(fs.FSSpecHandler):
@@ -42,6 +48,7 @@ class ParquetPart(Part):
 
     fragment: ds.ParquetFileFragment
     schema: pa.Schema
+    keys: Keys
     groups: tuple[int, ...]
     skip: int
     rows: int
@@ -68,16 +75,19 @@ class ParquetPart(Part):
     def _schema_of(self, columns: Sequence[str]) -> pa.Schema:
         return pa.schema(map(self.schema.field, dict.fromkeys(columns)))
 
+    def _key(self, name: str, rows: int) -> pa.Array:
+        label = pa.scalar(self.keys.get(name), pa.string())
+        return pa.repeat(label.cast(self.schema.field(name).type), rows)
+
     def _decoded(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
         """The row groups in batches. Unlike the fragment's scanner, this does not decode ahead."""
-        keys = ds.get_partition_keys(self.fragment.partition_expression)
         names = [name for name in schema.names if name in self.fragment.physical_schema.names]
         is_remote = self.fragment.filesystem.type_name != "local"  # there, each read costs a request
         buffering = {"pre_buffer": is_remote, "buffer_size": 0 if is_remote else _BUFFER_BYTES}
         with self.fragment.open() as source:
-            file = pq.ParquetFile(source, metadata=self.fragment.metadata, **buffering)
+            file = pq.ParquetFile(source, metadata=self.fragment.metadata, **buffering, **_INT96)
             for batch in file.iter_batches(rows, self.groups, names, use_threads=False) if self.rows else ():
-                cells = (batch[n] if n in names else pa.repeat(keys.get(n), len(batch)) for n in schema.names)
+                cells = (batch[n] if n in names else self._key(n, len(batch)) for n in schema.names)
                 yield pa.record_batch(list(map(pa.Array.cast, cells, schema.types)), schema)
 
 
@@ -89,36 +99,38 @@ class _DecodedPart(Part):
         return map(self.batch.column, columns)
 
 
-def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema) -> Iterator[ParquetPart]:
+def _cut(fragment: ds.ParquetFileFragment, schema: pa.Schema, keys: Keys) -> Iterator[ParquetPart]:
     """The file in parts: small row groups are joined, and very large ones are split."""
     most = rows_per_part(len(schema))
+    part = partial(ParquetPart, fragment, schema, keys)
     run: list[int] = []
     rows = 0
     for group in fragment.row_groups:
         if run and rows + group.num_rows > most:
-            yield ParquetPart(fragment, schema, tuple(run), 0, rows)
+            yield part(tuple(run), 0, rows)
             run, rows = [], 0
         if group.num_rows <= 2 * most:
             run, rows = [*run, group.id], rows + group.num_rows
             continue
         for skip in range(0, group.num_rows, 2 * most):
-            yield ParquetPart(fragment, schema, (group.id,), skip, min(2 * most, group.num_rows - skip))
+            yield part((group.id,), skip, min(2 * most, group.num_rows - skip))
     if run or not fragment.row_groups:
-        yield ParquetPart(fragment, schema, tuple(run), 0, rows)
+        yield part(tuple(run), 0, rows)
 
 
-def open_parquet(path: Location, files: Sequence[Location]) -> Table:
-    """The table in `files`, which are `path` itself or lie under it."""
+def open_parquet(path: Location, files: Mapping[Location, Keys], key_types: Mapping[str, str]) -> Table:
+    """The table in `files`, which `path` stands for. A key that is also a column in them adds nothing."""
     with as_input_error(f"cannot read {path} as Parquet", pa.ArrowException, OSError):
-        keyed = {"partitioning": "hive", "partition_base_dir": str(path)} if path.is_dir() else {}
-        filesystem = fs.PyFileSystem(_UrlHandler()) if isinstance(files[0], Url) else None
-        dataset = ds.dataset([str(file) for file in files], format="parquet", filesystem=filesystem, **keyed)
-        fragments = list(dataset.get_fragments())
-        for fragment in fragments:
-            if set(fragment.physical_schema.names) != set(fragments[0].physical_schema.names):
+        filesystem = fs.PyFileSystem(_UrlHandler()) if isinstance(path, Url) else fs.LocalFileSystem()
+        reader = ds.ParquetFileFormat(ds.ParquetReadOptions(**_INT96))
+        fragments = [reader.make_fragment(str(file), filesystem) for file in files]
+        schemas = [pa.schema((f.name, ordinary(f.type)) for f in each.physical_schema) for each in fragments]
+        for fragment, own in zip(fragments, schemas, strict=True):
+            if (set(own.names) ^ set(schemas[0].names)) - key_types.keys():
                 raise InputError(f"{fragment.path} and {fragments[0].path} have different columns")
-        schemas = [dataset.schema, *(fragment.physical_schema for fragment in fragments)]
-        schema = pa.unify_schemas(schemas, promote_options="permissive").remove_metadata()
-        parts = [part for fragment in fragments for part in _cut(fragment, schema)]
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        schema = pa.schema([*schema, *(key for key in key_types.items() if key[0] not in schema.names)])
+        keyed = zip(fragments, files.values(), strict=True)
+        parts = [part for fragment, keys in keyed for part in _cut(fragment, schema, keys)]
     columns = tuple(name for name in schema.names if name not in ("__index_level_0__", "__null_dask_index__"))
     return Table(columns=columns, parts=parts, format="parquet", paths=(str(path),))

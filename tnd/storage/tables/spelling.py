@@ -1,7 +1,6 @@
 """Reads numbers and dates as people spell them, and refuses what could mean two things."""
 
 import re
-import unicodedata
 import warnings
 from contextlib import suppress
 
@@ -9,12 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 from pandas.tseries.api import guess_datetime_format
 
 from tnd.errors import InputError, as_input_error
+from tnd.storage.tables.rule import MARKS, spelled
 
-_MISSING = pyarrow.csv.ConvertOptions().null_values
 _GROUPING = {".": ",", ",": "."}
 _SPACES = "'’ \u00a0\u202f"
 _MONTH = (
@@ -29,7 +27,14 @@ _DATE = re.compile(
 
 
 def without_missing(texts: pa.Array, named: tuple[str, ...]) -> pa.Array:
-    return pc.if_else(pc.is_in(texts, pa.array([*_MISSING, *named])), None, texts)
+    """Among numbers, every mark stands for a missing cell."""
+    return pc.if_else(pc.is_in(texts, pa.array(["", *MARKS, *named])), None, texts)
+
+
+def masked(numbers: np.ndarray, named: tuple[str, ...]) -> np.ndarray:
+    """With NaN for the numbers that are named as missing, however they are spelled."""
+    missing = pd.to_numeric(list(named), errors="coerce").astype(numbers.dtype)
+    return np.where(np.isin(numbers, missing), np.nan, numbers) if len(missing) else numbers
 
 
 def first_misfit(texts: pa.Array, mark: str) -> int:
@@ -87,15 +92,6 @@ def number_labels(texts: pa.Array, marks: list[str], points_may_group: bool, whe
     return values.astype(np.int64) if is_whole else values
 
 
-def refuse_missing_numbers(texts: pa.Array, named: tuple[str, ...], where: str) -> None:
-    """Raise if NA, #DIV/0! or the like stands among numbers, where it is a lost label and not a name."""
-    lost = pc.or_(without_missing(texts, named).is_null(), pc.match_substring_regex(texts, "^#[A-Z/0]+[!?]$"))
-    rest = texts.filter(pc.invert(lost))
-    if 0 < len(rest) < len(texts) and numbers_by_mark(rest, list(_GROUPING)):
-        label = texts.filter(lost)[0].as_py()
-        raise InputError(f"{where} has {label!r} among numbers; mend or remove those rows")
-
-
 def _times(texts: list[str], date_format: str) -> pd.DatetimeIndex:
     return pd.to_datetime(texts, format=date_format, errors="coerce", utc=True).tz_convert(None)
 
@@ -140,4 +136,4 @@ def date_labels(texts: list[str], date_format: str | None, where: str) -> np.nda
 
 
 def tidy_labels(texts: pa.Array) -> list[str]:
-    return [unicodedata.normalize("NFC", text.strip()) for text in texts.to_pylist()]
+    return [spelled(text) or "" for text in texts.to_pylist()]

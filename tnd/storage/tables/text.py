@@ -1,15 +1,17 @@
-"""The rows of CSV and TSV files. Arrow parses runs of whole lines."""
+"""The rows of text files. Arrow parses runs of whole lines."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from tnd.errors import InputError
 from tnd.storage.tables.base import Part
+from tnd.storage.tables.delimiters import squeezed
 from tnd.storage.tables.dialect import HEAD_BYTES, Dialect, decode, tidy
 
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -30,11 +32,15 @@ class TextPart(Part):
     is_last: bool = True
     #: Columns of measurements, which hardly repeat: looking for equal cells would double the time.
     measured: Sequence[str] = ()
+    #: Further columns that have one label in all rows, from the file's folders.
+    keys: Mapping[str, str | None] = field(default_factory=dict)
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Array]:
         cells = {}
         filled = np.zeros(1, bool)
-        for name, column in zip(self.dialect.columns, self._parse().columns, strict=True):
+        types = [pa.string() if name in self.measured else _CODED_TEXT for name in self.dialect.columns]
+        table = self._parse(types)
+        for name, column in zip(self.dialect.columns, table.columns, strict=True):
             column = column.combine_chunks()
             if name in self.measured:
                 codes, labels = np.arange(len(column), dtype=np.int32), tidy(column)
@@ -43,25 +49,36 @@ class TextPart(Part):
             cells[name] = pa.DictionaryArray.from_arrays(codes, labels, safe=False)
             if not filled.all():
                 filled = filled | labels.is_valid().to_numpy(zero_copy_only=False)[codes]
-        if self.is_last and not self.dialect.rows_given and filled.any():
-            last = int(np.flatnonzero(filled)[-1]) if not filled.all() else -1
-            self._refuse_totals(cells[self.dialect.columns[0]], last)
+        for name, label in self.keys.items():
+            only = tidy(pa.array([label], pa.string()))
+            cells[name] = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), only, safe=False)
+        self._refuse_totals(cells[self.dialect.columns[0]], filled)
         return (cells[name] if filled.all() else cells[name].filter(filled) for name in columns)
 
-    def _refuse_totals(self, first_column: pa.DictionaryArray, last: int) -> None:
-        codes = first_column.indices.to_numpy()
-        label = first_column[last].as_py() if len(codes) else None
-        if _TOTALS.fullmatch(label or "") and np.count_nonzero(codes == codes[last]) == 1:
+    def grid(self) -> pa.Array:
+        """All cells, one column after the other. This spares a wide file the work for each column."""
+        table = self._parse([pa.string()] * len(self.dialect.columns))
+        cells = tidy(pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks]))
+        filled = cells.is_valid().to_numpy(zero_copy_only=False).reshape(table.shape[::-1]).any(axis=0)
+        self._refuse_totals(cells[: len(table)], filled)
+        return cells if filled.all() else cells.filter(np.tile(filled, table.num_columns))
+
+    def _refuse_totals(self, first_column: pa.Array, filled: np.ndarray) -> None:
+        if not self.is_last or self.dialect.rows_given or not filled.any():
+            return
+        label = first_column[-1 if filled.all() else int(np.flatnonzero(filled)[-1])].as_py()
+        if _TOTALS.fullmatch(label or "") and pc.equal(first_column, label).true_count == 1:
             raise InputError(
-                f"the last row of {self.dialect.path} looks like a row of totals; remove it, "
+                f"the last row of {self.dialect.name} looks like a row of totals; remove it, "
                 "or give skip_rows (0 where there is no title) to read every row as data"
             )
 
-    def _parse(self) -> pa.Table:
+    def _parse(self, types: Sequence[pa.DataType]) -> pa.Table:
         dialect, delimiter = self.dialect, self.dialect.delimiter
         with dialect.file.open("rb") as file:
             file.seek(self.start)
-            whole = decode(file.read(self.stop - self.start), dialect.path, dialect.encoding)
+            whole = decode(file.read(self.stop - self.start), dialect.name, dialect.encoding)
+        whole = squeezed(whole) if dialect.separator.aligned else whole
         text = whole[0 if self.start else dialect.preamble :]
         # Arrow lets an open quote swallow the rest. This blank last row shows whether one did.
         body = f"{text}\n{delimiter * len(dialect.columns)}\n".encode()
@@ -75,13 +92,13 @@ class TextPart(Part):
             blank.append(row.text)
             return "skip"
 
-        types = {name: pa.string() if name in self.measured else _CODED_TEXT for name in dialect.columns}
+        names = list(map(str, range(len(types))))
         try:
             table = csv.read_csv(
                 pa.BufferReader(body),
-                csv.ReadOptions(use_threads=False, block_size=len(body) + 1, column_names=dialect.columns),
+                csv.ReadOptions(use_threads=False, block_size=len(body) + 1, column_names=names),
                 csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_uneven),
-                csv.ConvertOptions(column_types=types),
+                csv.ConvertOptions(column_types=dict(zip(names, types, strict=True))),
             )
         except pa.ArrowInvalid:
             if not uneven:
@@ -90,8 +107,8 @@ class TextPart(Part):
             at = f"\n{whole}".replace("\r", "\n").find(f"\n{row.text[:200]}".replace("\r", "\n"))
             line = self.first_line + len(whole[: max(0, at)].splitlines())
             raise InputError(
-                f"line {line} of {dialect.path} has {row.actual_columns} cells separated by {delimiter!r}, "
-                f"not {row.expected_columns}; mend or remove it, or check its quotes"
+                f"line {line} of {dialect.name} has {row.actual_columns} cells separated by {delimiter!r}, "
+                f"not {row.expected_columns}; mend it, check its quotes, or give delimiter or skip_rows"
             ) from None
         if blank[-1:] != [delimiter * len(dialect.columns)]:
             raise InputError(f"{dialect.path} has a quote that is never closed, after line {self.first_line}")
