@@ -27,11 +27,12 @@ from tnd.storage.tables.formats import has_table_suffix, holds_table, is_zarr
 _FOR_ARRAYS = {"variable", "dim_names", "concat_dim", "valid_range"}
 
 
-def open_files(files: list[Location], options: OpenDataOptions) -> xr.DataArray:
+def open_files(files: list[Location], options: OpenDataOptions, given: object = None) -> xr.DataArray:
+    """`given` is the path, the pattern or the list that the files were found by."""
     if format_of(files[0]) == "table":
-        from tnd.storage.cells.long_table import open_long_table
+        from tnd.storage.cells.opening import open_table_tensor
 
-        return open_long_table(files, options)
+        return open_table_tensor(files, options, given)
     if unused := options.model_dump(exclude_defaults=True).keys() - _FOR_ARRAYS:
         raise InputError(
             f"{min(unused)} applies only to tables (text, sheets and Parquet), and {files[0]} is none"

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tnd.engine.tables.passes import map_parts, map_table, part_tasks
+from tnd.storage.files.changes import InputStamp, glance
 from tnd.storage.files.locations import Location
 from tnd.storage.output.destination import Destination
 from tnd.storage.tables import output
@@ -72,6 +73,14 @@ def _least(rows: pa.Table, numbers: np.ndarray, name: str, count: int) -> tuple[
     return rows.take(chosen[:count]), numbers[chosen[:count]]
 
 
+def _if_unchanged(stamps: Sequence[InputStamp], compute: Callable[..., Any], *arguments: Any) -> Any:
+    """Lazy rows outlive the call that opened their table."""
+    try:
+        return compute(*arguments)
+    finally:
+        glance(stamps)
+
+
 @dataclass(frozen=True)
 class RowResult:
     """Rows that have not been computed yet."""
@@ -97,6 +106,7 @@ class RowResult:
         """A row for each of the table's, with the kept columns before the `new` ones."""
         kept = [(name, type_named(kind)) for name, kind in found.types.items()]
         starts = np.cumsum([0, *found.lengths]).tolist()
+        compute = partial(_if_unchanged, table.stamps, compute)
         return cls(table.parts, compute, starts, pa.schema([*kept, *new]), table.index, **fields)
 
     @property

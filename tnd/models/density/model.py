@@ -22,6 +22,7 @@ from tnd.kernels.chain.exact import Chain, row_slices
 from tnd.models.base import FitInfo, Model
 from tnd.models.density.rows import SCORES, PartResult, Reader, conclude_scores, decoded
 from tnd.options.density import ImputeOptions, SampleOptions, ScoreOptions
+from tnd.storage.files.changes import watching
 from tnd.storage.tables.base import Table, rows_per_part
 from tnd.storage.tables.coded import categories_from, categories_record
 from tnd.storage.tables.labels import Categories, Encoder, code_type, text_of
@@ -123,6 +124,7 @@ class DensityModel(Model):
         """The log-probability of each row's observed cells, as an array."""
         return self.scoring(table, ScoreOptions.parse({"unknown": unknown})).array("log_prob")
 
+    @watching()
     def nll(self, table: Any, unknown: str = "error", counts: str | None = None) -> float:
         """The negated mean of `log_prob`, weighted by the rows' counts if the table has them."""
         options = ScoreOptions.parse({"unknown": unknown, "counts": counts})

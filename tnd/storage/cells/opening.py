@@ -34,7 +34,6 @@ def is_long(files: Sequence[Location], options: OpenDataOptions, given: Any = No
 
 
 def open_table_tensor(files: Sequence[Location], options: OpenDataOptions, given: Any = None) -> xr.DataArray:
-    """`given` is the path, the pattern or the list that the files were found by."""
     if is_long(files, options, given):
         return open_long_table(files, options, given)
     found = [each for path in files for each in table_files(path)]

@@ -13,6 +13,7 @@ import pyarrow as pa
 from toolz import groupby
 
 from tnd.errors import InputError, unknown_name
+from tnd.storage.files.changes import InputStamp
 
 #: The largest part, so that each thread can hold one.
 _PART_CELLS = 2**24
@@ -51,6 +52,8 @@ class Table:
     parts: Sequence[Any]
     format: str
     paths: tuple[str, ...] = ()
+    #: The state of its files when it was opened.
+    stamps: tuple[InputStamp, ...] = ()
     #: Labels that stand for a missing cell, besides the empty one.
     missing: tuple[str, ...] = ()
     #: Marks such as NA that are labels all the same.

@@ -14,9 +14,11 @@ import pyarrow as pa
 import xarray as xr
 
 from tnd.kernels.boxes import Box, slab, split, whole
-from tnd.storage.files.locations import LEFT_BY_FILE_BROWSERS, Location, read_json, write_json
+from tnd.storage.files.listing import is_litter
+from tnd.storage.files.locations import Location, read_json, write_json
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
+from tnd.storage.output.encoding import as_text
 from tnd.storage.tables.output import gather, write_part
 
 _RECEIPT = f".{saved.MARKER}"
@@ -32,7 +34,7 @@ def is_own_folder(path: Location, kind: str) -> bool:
     """Whether tnd wrote every file in the folder, and nobody has changed one."""
     if not (path.is_dir() and (digests := read_json(path / _RECEIPT))):
         return False
-    files = (file for file in path.iterdir() if file.name not in {_RECEIPT, *LEFT_BY_FILE_BROWSERS})
+    files = (file for file in path.iterdir() if not (file.name == _RECEIPT or is_litter(file.name)))
     return all(file.name in digests and _digest(file) == digests[file.name] for file in files)
 
 
@@ -44,7 +46,7 @@ def _cells(labels: xr.Variable) -> pa.Array:
     is_naive_time = isinstance(index, pd.DatetimeIndex) and index.tz is None
     if is_naive_time and not (index.microsecond | index.nanosecond).any():
         return pa.array(index.as_unit("s"))
-    texts = [label.decode("latin-1") if isinstance(label, bytes) else str(label) for label in index.tolist()]
+    texts = as_text(index.tolist())
     return pa.array(texts, pa.string(), mask=np.asarray(index.isna()))
 
 

@@ -12,7 +12,7 @@ import xarray as xr
 
 from tnd.budget import memory_budget
 from tnd.errors import InputError, MemoryBudgetError, as_input_error, type_of
-from tnd.storage.arrays.opened import paths_behind
+from tnd.storage.arrays.opened import paths_behind, stamps_behind
 from tnd.storage.tables.base import Part, Table, rows_per_part
 from tnd.storage.tables.labels import ordinary
 
@@ -72,7 +72,9 @@ def _array_table(array: Any) -> Table:
         return frame_table(_array_frame(values, columns))
     blocks = values.rechunk({0: rows_per_part(len(columns), values.itemsize), 1: -1}).to_delayed().ravel()
     parts = [dask.delayed(_array_part)(block, columns) for block in blocks]
-    return Table(columns=columns, parts=parts, format="array", paths=paths_behind(array))
+    return Table(
+        columns=columns, parts=parts, format="array", paths=paths_behind(array), stamps=stamps_behind(array)
+    )
 
 
 def is_dask_frame(data: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tnd.errors import InputError, as_input_error
 from tnd.options.tables import TableOptions
+from tnd.storage.files.changes import InputStamp, watch
 from tnd.storage.files.locations import Location, locate
 from tnd.storage.files.patterns import matches
 from tnd.storage.files.urls import Url, cached_lookups
@@ -43,6 +44,7 @@ def open_tables(
         tables = _open_paths(paths, keys_root(paths, given), options, text_bytes)
     else:
         tables = [source if isinstance(source, Table) else frame_table(source) for source in sources]
+    watch(stamp for table in tables for stamp in table.stamps)
     unused = options.model_dump(include=_FOR_TEXT, exclude_defaults=True)
     if unused and not all(table.is_text for table in tables):
         raise InputError(f"{min(unused)} applies only to text files and spreadsheets")
@@ -70,24 +72,28 @@ def _open_paths(paths: list[Location], root: Location, options: TableOptions, te
 
     def opened(path: Location) -> Table:
         own = {file: keys[file] for file, _ in files[path]}
-        with as_input_error(f"cannot read {path}", OSError):
-            if not files[path][0][1]:
-                return open_text(path, own, list(types), options, text_bytes)
+        stamp = InputStamp(own)  # before anything is read
+        if files[path][0][1]:
             from tnd.storage.tables.parquet import open_parquet
 
-            return open_parquet(path, own, types)
+            return replace(open_parquet(path, own, types), stamps=(stamp,))
+        with as_input_error(f"cannot read {path}", OSError):
+            return replace(open_text(path, own, list(types), options, text_bytes), stamps=(stamp,))
 
     return [stored[path] or opened(path) for path in paths]
 
 
 def _open_stored(path: Location) -> Table | None:
     """The table in a zarr store or a .npy file, if that is what `path` is."""
-    if formats.is_zarr(path):
-        if (saved.marker(path) or {}).get("kind", "tensor") != "tensor":
-            return open_coded(path)
-        with cached_lookups():
-            return frame_table(open_zarr_tensor(path, None, "auto"))
-    return frame_table(open_npy(path, None)) if path.suffix.lower() == ".npy" and path.is_file() else None
+    is_zarr = formats.is_zarr(path)
+    if not (is_zarr or (path.suffix.lower() == ".npy" and path.is_file())):
+        return None
+    stamp = InputStamp([path])
+    if is_zarr and (saved.marker(path) or {}).get("kind", "tensor") != "tensor":
+        return replace(open_coded(path), stamps=(stamp,))
+    with cached_lookups():
+        array = open_zarr_tensor(path, None, "auto") if is_zarr else open_npy(path, None)
+    return replace(frame_table(array), stamps=(stamp,))
 
 
 def table_files(path: Location) -> list[tuple[Location, bool]]:
