@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from tnd.errors import InputError, as_input_error, unknown_name
-from tnd.options.base import Options, described
+from tnd.errors import InputError, as_input_error
+from tnd.options.base import Options, described, unknown_option
 
 if TYPE_CHECKING:
     from tnd.storage.output.destination import Destination
@@ -94,7 +94,7 @@ class Operation:
         """Check `values`, and share them out among the option sets."""
         known = {name for options in self.option_sets for name in options.model_fields}
         if unknown := [name for name in values if name not in known]:
-            raise unknown_name("option", unknown[0], sorted(known))
+            raise unknown_option(unknown[0], sorted(known))
         return {
             options: options.parse({key: values[key] for key in values if key in options.model_fields})
             for options in self.option_sets
@@ -169,8 +169,6 @@ class Call:
         from tnd.storage.arrays.opened import paths_behind
         from tnd.storage.output.destination import Destination, require_store_name
 
-        if stored.suffix == ".zarr" and not stored.formats:
-            require_store_name(self.output)
         inputs: list[str] = []
         for value in given.values():
             paths = [value] if is_path(value) else value
@@ -178,6 +176,8 @@ class Call:
         replaceable = resolve_name(stored.replaceable)
         destination = Destination(self.output, stored.kind, self.overwrite, tuple(inputs), replaceable)
         destination.check()
+        if stored.suffix == ".zarr" and not stored.formats:
+            require_store_name(self.output)
         return destination
 
     def _apply(self, function: str, inputs: list[Any]) -> Any:

@@ -51,7 +51,7 @@ def guarded(destination: Destination, inputs: list[Any]) -> Destination:
         if isinstance(value, Model):
             destination = value.sparing_inputs(destination)
         elif isinstance(value, Table):
-            destination = destination.made_from(getattr(value, "stamps", ()))
+            destination = destination.made_from(value.stamps)
     return destination
 
 

@@ -165,11 +165,13 @@ class Execution:
 
     def _begin(self, task: Task, inputs: list[Any]) -> Call:
         for value in inputs:
-            stamps = getattr(value, "stamps", ()) if isinstance(value, Table) else stamps_behind(value)
+            stamps = value.stamps if isinstance(value, Table) else stamps_behind(value)
             self._stamps |= dict.fromkeys(stamps)
             self._ledger.note_reads(task, (str(place) for each in stamps for place in each.places))
             # An array that is named by its own folder takes its labels from the zarr group around it.
-            groups = {readable.path for readable in readables_behind(value).values() if readable.path}
+            groups = {
+                each.path for each in readables_behind(value).values() if each.path not in (None, *each.paths)
+            }
             self._ledger.note_reads(task, (f"{group}/{name}" for group in groups for name in value.coords))
         if task.output is None:
             return self._values.call(task)

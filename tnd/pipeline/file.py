@@ -10,6 +10,7 @@ from typing import Any
 
 from tnd.api.catalog import OPERATIONS
 from tnd.errors import InputError, unknown_name
+from tnd.options.base import unknown_option
 from tnd.options.cluster import ClusterOptions
 from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline.parameters import Settings, apply_settings, parse_settings
@@ -113,7 +114,7 @@ def _read_step(name: object, fields: Any) -> PipelineStep:
     known = [*operation.inputs, *options]
     for key in (*values, *sweep):
         if key not in known:
-            raise unknown_name("option", key, [*known, "sweep"])
+            raise unknown_option(key, [*known, "sweep"])
         if key in values and key in sweep:
             raise InputError(f"{key} is both given and swept; keep one")
     return PipelineStep(name, operation, values, sweep)

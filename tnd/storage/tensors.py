@@ -47,7 +47,7 @@ def open_tensor(
         files = files_of(path)
         # Before anything is read, so that what was learned from a file never passes for a newer one's.
         stamp = InputStamp(file for file in files if not (is_remote_store(file) or file.is_dir()))
-        x = open_files(files, parsed)
+        x = open_files(files, parsed, path)
         readable = readable_of(x)
         stamp.add(readable.paths)
     readable.provenance, readable.stamps = Provenance(parsed.record(), tuple(map(str, files))), (stamp,)

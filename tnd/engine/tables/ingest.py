@@ -13,7 +13,7 @@ import xarray as xr
 import zarr
 
 from tnd.cluster.resources import current_resources
-from tnd.engine.tables.categories import find_categories
+from tnd.engine.tables.categories import as_named_in, find_categories
 from tnd.engine.tables.passes import map_parts
 from tnd.engine.tables.results import outline_table
 from tnd.errors import InputError
@@ -84,6 +84,7 @@ def _runs(table: Table, lengths: Sequence[int], size: int) -> list[Any]:
 
 def ingest_table(table: Table, destination: Destination, options: IngestOptions) -> Table:
     """Store the table in two passes: one finds the categories, and one writes the codes."""
+    options = as_named_in(table, options)
     found = find_categories(table, options, aside=options.keep, uncounted=True)
     modelled = [column.column for column in found.categories]
     keep = [name for name in dict.fromkeys(options.keep) if name not in (*modelled, found.counts)]

@@ -17,6 +17,7 @@ from tnd.engine import progress
 from tnd.engine.passes import Pass, PassSpec, Sums, position
 from tnd.engine.tensors import execution
 from tnd.engine.tensors.cache import layout_of
+from tnd.engine.tensors.expressions import with_reductions_done
 from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow, slab
@@ -69,8 +70,9 @@ def write_zarr(
     name = _variable_name(x)
 
     def write(array: Location, written: np.ndarray | None = None) -> None:
+        source, _ = with_reductions_done(data, resources)
+        source = source if written is None else _Remaining(source, chunk, written)
         progress.current().begin("writing", layout.nbytes)
-        source = data if written is None else _Remaining(data, chunk, written)  # type: ignore[arg-type]
         work = Pass(partial(_write, array), [position(x.ndim)], PassSpec())
         execution.execute(source, work, schedule)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tnd.errors import InputError
 
-LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini", ".directory", "lost+found"}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".directory", "lost+found"}
 
 
 def is_litter(name: str) -> bool:
     """Whether a file browser or the file system leaves this name, and no user."""
-    return name in LEFT_BY_FILE_BROWSERS or name.startswith("._")
+    return name in _LITTER or name.startswith("._")
 
 
 def unreadable(path: str | Path, error: OSError) -> InputError:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tnd.errors import InputError
-from tnd.storage.files.listing import LEFT_BY_FILE_BROWSERS as LEFT_BY_FILE_BROWSERS
 from tnd.storage.files.listing import is_litter, unreadable, walk
 from tnd.storage.files.patterns import is_pattern, matches, would_match
 from tnd.storage.files.urls import Url, cached_lookups
