@@ -1,5 +1,6 @@
 """Where tnd reads bytes past a format's library, it gets that library's values for any layout."""
 
+import ctypes
 import tempfile
 from pathlib import Path
 
@@ -81,6 +82,19 @@ def test_hdf5_of_the_latest_version_with_one_unlimited_dim(unlimited):
     np.testing.assert_array_equal(x, values)
     assert isinstance(readable_of(x), Hdf5Chunks) == (unlimited == 0)
     assert isinstance(readable_of(tnd.open_tensor("x.h5", "plain")), RawArray)
+
+
+def test_hdf5_whose_chunks_at_the_edges_are_not_filtered():
+    values = numbers((5, 7), "f4")
+    layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    layout.set_chunk((4, 4))
+    # h5py has no call for it.
+    assert ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(layout.id), 2) == 0
+    layout.set_deflate(4)
+    with h5py.File("x.h5", "w", libver="latest") as file:
+        space = h5py.h5s.create_simple(values.shape)
+        h5py.Dataset(h5py.h5d.create(file.id, b"x", h5py.h5t.NATIVE_FLOAT, space, layout))[...] = values
+    np.testing.assert_array_equal(tnd.open_tensor("x.h5"), values)
 
 
 @settings(max_examples=60)

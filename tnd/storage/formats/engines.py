@@ -12,6 +12,7 @@ from tnd.options.data import RangeReading
 from tnd.storage.arrays.file_arrays import VariableArray
 from tnd.storage.arrays.labelled import labelled, only_array, only_variable
 from tnd.storage.files.locations import Location
+from tnd.storage.files.scratch import Scratch
 from tnd.storage.formats.cf.packing import unpack
 from tnd.storage.formats.netcdf import UNDECODED, mark_default_fill
 
@@ -41,7 +42,8 @@ def open_grib(path: Location, variable: str | None, reading: RangeReading) -> xr
     if not isinstance(path, Path):
         raise InputError(f"{path} is GRIB, which is read only from a file system; download it first")
     # Left alone, cfgrib writes an index beside the file, and passes over damaged messages.
-    settings = {"indexpath": "", "errors": "raise"}
+    scratch = Scratch(path)
+    settings = {"indexpath": str(scratch / "{short_hash}.idx"), "errors": "raise"}
     with as_input_error(f"cannot read {path} as GRIB", Exception):
         cubes = cfgrib.open_datasets(str(path), backend_kwargs=settings, cache=False)
     found = [(str(name), cube) for cube in cubes for name in cube.data_vars]

@@ -5,7 +5,7 @@ file for the one that is open.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -38,10 +38,11 @@ def _find(name: str, home: Location, prefix: str) -> Location | None:
     """The file that `home` calls `name`, looked for in HDF5's order. A URL never leads to a local file."""
     given = PurePosixPath(name)
     relative = given.name if given.is_absolute() else name
-    places: list[Location] = [home.parent / relative]
+    places: Sequence[Location] = [home.parent / relative]
     if isinstance(home, Path):
-        folders = [*filter(None, os.environ.get(prefix, "").split(":")), home.parent, home.resolve().parent]
-        places = [Path(name)] * given.is_absolute() + [Path(each, relative).absolute() for each in folders]
+        listed = [Path(folder).absolute() for folder in os.environ.get(prefix, "").split(":") if folder]
+        folders = [*listed, home.parent, home.resolve().parent]
+        places = [Path(name)] * given.is_absolute() + [folder / relative for folder in folders]
     return next((place for place in places if place.is_file()), None)
 
 

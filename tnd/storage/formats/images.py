@@ -43,7 +43,7 @@ def _channels(path: Location, stored: Any) -> np.ndarray:
         image.info = stored.info
         return ImageOps.exif_transpose(image)
 
-    layout = stored.tile[0][3] if stored.tile else None
+    layout: Any = stored.tile[0][3] if stored.tile else None
     if stored.format == "PPM" and stored.mode == "RGB" and isinstance(layout[-1], int) and layout[-1] > 255:
         raise InputError(f"{path} is a colour PPM of over 8 bits; convert it to PNG or TIFF")
     is_deep = stored.format == "PNG" and ";16" in str(layout)
