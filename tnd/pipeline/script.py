@@ -9,6 +9,7 @@ from typing import Any
 
 from tnd.errors import InputError, TndError, unknown_name
 from tnd.options.cluster import ClusterOptions
+from tnd.redaction import redacted
 
 _settings: ContextVar[Mapping[str, Any] | None] = ContextVar("settings", default=None)
 
@@ -50,7 +51,8 @@ class Script:
             except TndError as error:
                 raise type(error)(f"{self._line(error)}: {error}") from error
             except Exception as error:
-                traceback.print_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
+                lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
+                sys.stderr.write(redacted("".join(lines)))
                 raise TndError(f"{self._line(error)}: {type(error).__name__}: {error}") from error
             finally:
                 _settings.reset(token)

@@ -27,7 +27,7 @@ LONG = (np.random.default_rng(0).standard_normal((400_000, 6)) @ planted((6, 16)
 
 
 @contextmanager
-def meanwhile(action, when="pass 2"):
+def meanwhile(action, when="pass 2", memory="3MiB"):
     """Does the action once, as that stage of the work begins."""
     waiting = [action]
 
@@ -37,7 +37,7 @@ def meanwhile(action, when="pass 2"):
             if label == when and waiting:
                 waiting.pop()()
 
-    with budget("3MiB"), progress.reporting_to(Acting()):
+    with budget(memory), progress.reporting_to(Acting()):
         yield
     assert not waiting
 
@@ -217,3 +217,23 @@ def test_a_web_server_is_believed_only_where_it_can_tell(tmp_path):
                 stamp.check()
         finally:
             server.shutdown()
+
+
+def test_a_lazy_factor_is_checked_on_workers_too(client):
+    np.save("x.npy", LONG)
+    with budget("16MiB"):
+        model = tnd.svd("x.npy", rank=6)
+    assert model.u.chunks
+    model.save("m.zarr")
+    np.testing.assert_allclose(tnd.load_model("m.zarr").reconstruct()[:9], LONG[:9], atol=1e-3)
+    np.save("x.npy", -LONG)
+    with pytest.raises(tnd.InputError, match=r"x\.npy has changed"):
+        model.u.compute()
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.csv"])
+def test_an_embedding_checks_what_it_opened_by_itself(name):
+    np.save("x.npy", OLD[:8, :8, 0])
+    xr.DataArray(OLD[:8, :8, 0], name="v").to_dataframe().to_csv("x.csv")
+    with meanwhile(Path(name).touch, "training", "1GiB"), pytest.raises(tnd.InputError, match="has changed"):
+        tnd.fit_embedding(name, epochs=1, **({"variable": "v"} if name == "x.csv" else {}))

@@ -66,10 +66,6 @@ class Readable(ABC):
         """Facts about how the values are stored, for a summary."""
         return {}
 
-    def absent_chunks(self) -> int:
-        """How many chunks are not stored, and so read as the fill value."""
-        return self.storage().get("absent_chunks") or 0
-
     def __getitem__(self, key: Any) -> np.ndarray:
         # dask folds a later selection into this call; read only the box around it.
         key = key if isinstance(key, tuple) else (key,)
