@@ -203,6 +203,12 @@ def test_constant_cells_are_not_scaled_up_from_rounding():
     assert np.abs(model.vh[:, :3]).max() < 1e-9
 
 
+def test_constant_cells_come_back_in_the_units_of_the_data():
+    x = planted((30, 8, 9), 2, 0.1)
+    x[:, 3, 4] = 0
+    assert error(x, 1e6 * tnd.tucker(1e-6 * x, 2, scale=0).reconstruct().values) < 0.7
+
+
 def test_scaling_by_one_number(field):
     model = tnd.tt(field, 2, scale=field.dims)
     assert model.relative_error(field) == pytest.approx(tnd.tt(field, 2).info.relative_error)

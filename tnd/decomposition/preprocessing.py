@@ -74,7 +74,10 @@ class Preprocessor:
             # What is constant stays zero after centring, and its rounding must not be blown up.
             summed = cells(source.shape, {*self.averaged, *([self.grouping.mode] if self.grouping else [])})
             noise = (4 * float(real.eps) + summed * eps(float)) * (self._mean_size(*steps) if steps else 0)
-            scale = np.where(rms > noise, rms, 1).astype(real.dtype)
+            # It takes the others' scale, since a model's error there comes back multiplied by it.
+            varies = rms > noise
+            usual = np.median(rms[varies]) if varies.any() else 1
+            scale = np.where(varies, rms, np.maximum(usual, noise)).astype(real.dtype)
             steps.append(Adjustment("scale", Aligned(scale, others(source.order, self.scaled))))
         weights = (Aligned(each.array.astype(real.dtype), each.modes) for each in self.weights)
         return [*steps, *(Adjustment("weights", each) for each in weights)]

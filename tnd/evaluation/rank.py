@@ -104,7 +104,7 @@ class _Search:
         spare = [max(1 - each.unknowns() / observed, 1e-9) for each in self.problems.values()]
         errors = table["held_out_error"] if held else table["error"] / spare
         if errors.isna().any():
-            raise InputError("no observed cell could be held out; raise validation, or set it to none")
+            raise InputError("no observed cell could be held out; raise validation, or set it to 0")
         suggested = suggest(errors, table.get("core_consistency"))
         if rows[suggested].get("core_consistency", 100) < 0:
             log.warning("every rank has a negative core consistency; try lower ranks, or a Tucker model")

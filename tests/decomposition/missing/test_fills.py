@@ -1,5 +1,7 @@
 """Fills are judged on cells that the fit has not seen."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import skimage.data
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 import tnd
 from tests.support.oracles import error, masked_cp_error, planted
 from tests.support.stores import FITS
+from tnd.decomposition.missing.bayesian_cp import BayesianCp
 
 each_model = pytest.mark.parametrize("method", ["svd", "hooi", "tt", "cp"])
 few = settings(max_examples=3)
@@ -108,6 +111,25 @@ def test_a_cloudy_sea_stays_plausible(public_data, center):
 def test_a_few_cells_on_an_offset_are_filled_as_well_as_by_their_mean(shape, offset, share):
     x = planted(shape, 2, 0.05) + offset
     assert hidden_error(tnd.svd, x, scattered(shape, share, seed=1), rank=2) < 1.02
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0}], ids=str)
+@pytest.mark.parametrize("unit", [1e-200, 1e-6, 1e200])
+def test_a_fill_does_not_depend_on_the_units(monkeypatch, unit, options):
+    monkeypatch.setattr("tnd.decomposition.missing.sample._SAMPLE_CELLS", 3000)
+    x = planted((20, 18, 16), 2, 0.05) + 3
+    x[5:15, 4:12, 4:12] = x[:, 0, 0] = np.nan  # the second has no scale of its own
+    ours, plain = (tnd.tucker(x * each, 3, **options).reconstruct() / each for each in (unit, 1))
+    np.testing.assert_allclose(ours, plain, atol=1e-4)
+
+
+def test_slices_of_zeros_leave_the_fill_as_good():
+    x, gone = planted((20, 18, 16), 2, 0.05), blocks((20, 18, 16), 0)
+    without = hidden_error(tnd.cp, x[..., 4:], gone[..., 4:], rank=2)
+    x[..., :4] = gone[..., :4] = 0
+    with mock.patch.object(BayesianCp, "model", autospec=True, side_effect=BayesianCp.model) as spy:
+        assert hidden_error(tnd.cp, x, gone, rank=2) < 1.1 * without
+    assert spy.call_args.args[0].precision < 1e8  # that of the noise is 400
 
 
 def test_the_mean_is_fitted_with_the_model():

@@ -47,6 +47,8 @@ from tnd.kernels.preparation import Expand
 _WARM_UP, _FIRST_NOISE = 10, 1 / 300
 # The degrees of freedom of w and u. With fewer, rows beside a missing block are free to extrapolate wildly.
 _NOISE_FREEDOM, _PRIOR_FREEDOM = 10, 20
+# A row's noise is at least this share of the average. Rows of zeros would otherwise raise τ without end.
+_LEAST_NOISE = 1e-4
 # Each step of shrinking makes the priors this many times as strong.
 _SHRINKING_STEP = 4
 # A missing cell is taken to lie within five standard deviations of the mean. Where most cells are missing,
@@ -272,7 +274,6 @@ class BayesianCp:
         groups = [factor.modes, *(each.modes for each in rest)]
         trust = self._most_trust * min(1, 1 / (self.precision * self._variance))
         covariances = [each.covariance for each in rest]
-        kernel = partial(_row_sums, groups, covariances, source.rescale(self.rms * self._mean), trust)
         row_cells = math.prod(np.count_nonzero(each.weights) for each in rest)
         operands = [Aligned(array, each.modes) for each in rest for array in (each.means, each.weights)]
         width = rank + len(_pairs(rank)[0]) + 2
@@ -281,9 +282,12 @@ class BayesianCp:
         regions = _regions(source, spec, factor.modes)
         numbers = np.arange(factor.weights.size).reshape(factor.weights.shape)
         for region in regions:
-            (totals,) = source.run(Pass(kernel, operands, spec), region if len(regions) > 1 else None)
+            unit = None
+            while unit != source.rescale(self.rms):  # a pass over extreme values changes their units
+                unit = source.rescale(self.rms)
+                kernel = partial(_row_sums, groups, covariances, unit * self._mean, trust)
+                (totals,) = source.run(Pass(kernel, operands, spec), region if len(regions) > 1 else None)
             rows, totals = numbers[pick(region, factor.modes)].ravel(), totals.reshape(-1, width)
-            unit = source.rescale(self.rms)
             for (piece,) in split(whole(rows.shape), [max(1, _PIECE // (8 * rank**2))]):
                 sums = totals[piece]
                 normals = _hermitian(sums[:, rank:-2], rank)
@@ -299,6 +303,7 @@ class BayesianCp:
         """Update one factor, and return each row's count and e."""
         factor = self._factors[number]
         weights = np.where(factor.weights > 0, factor.weights, 1).ravel()
+        least_noise = _LEAST_NOISE * np.mean(1 / weights)
         means = np.empty((len(weights), self.rank), source.dtype)
         counts, residuals = np.empty((2, len(weights)))
         normal_sum = np.zeros_like(factor.prior, source.dtype)
@@ -312,9 +317,8 @@ class BayesianCp:
             uncertain = normals.reshape(len(rows), -1) @ factor.covariance.T.ravel()
             residuals[rows] = np.maximum(energies + (uncertain - explained).real, _LEAST_RESIDUAL * energies)
             if self._sweeps > _WARM_UP:
-                weights[rows] = (counts[rows] + _NOISE_FREEDOM) / (
-                    self.precision * residuals[rows] + _NOISE_FREEDOM
-                )
+                noise = (self.precision * residuals[rows] + _NOISE_FREEDOM) / (observed + _NOISE_FREEDOM)
+                weights[rows] = 1 / np.maximum(noise, least_noise)
             normal_sum += np.tensordot(weights[rows], normals, 1)
         seen = counts > 0
         covariance = np.linalg.inv(self.precision * normal_sum / max(seen.sum(), 1) + factor.prior)

@@ -86,7 +86,7 @@ def _land(counts: Aligned, rows: list[Aligned], size: int) -> tuple[list[Aligned
     empty = seen.size * math.prod(across) - seen.sum()
     if empty > by_chance + 6 * math.sqrt(by_chance) + 0.5:
         return [Aligned(seen, counts.modes)], []
-    warning = f"{empty:.0f} places have no observation, as by chance they may; they were filled"
+    warning = f"{empty:.0f} places have no observation, as by chance they may, so they do not count as land"
     return [], [warning] if empty > 0.5 else []
 
 
