@@ -79,7 +79,8 @@ class InputStamp:
                 self._stamps[place] = then._replace(is_known=False)
                 continue
             how = "changed" if now.digest else "been removed"
-            raise InputError(f"{place} has {how} since it was opened; start again once it is complete")
+            problem = f"{place} has {how} since it was opened, and its old values are still needed"
+            raise InputError(f"{problem}; start again once it is complete")
 
 
 def _is_steady(place: Url, now: Stamp) -> bool:

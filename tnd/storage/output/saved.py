@@ -120,7 +120,9 @@ def read(location: Location | Store, kind: str | None) -> tuple[xr.Dataset, dict
             raise InputError(f"{location} holds a {found['kind']}, not a {kind}")
         if found["kind"] == "model" and not isinstance(found["model"], str):
             raise TypeError("its type of model is no name")
-        dataset = encoding.decode(_stored(store, str(location), found["labels"]), found["labels"])
+        # xarray warns as it falls back on cftime for distant dates, which is what was saved.
+        with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+            dataset = encoding.decode(_stored(store, str(location), found["labels"]), found["labels"])
         return dataset, encoding.from_json({key: value for key, value in found.items() if key != "labels"})
 
 
