@@ -50,6 +50,15 @@ def test_the_users_own_settings_hold_where_the_profile_is_silent(kind, flag):
         assert expected in script
 
 
+@pytest.mark.filterwarnings("ignore:.*has been renamed to")
+def test_former_names_of_settings_and_single_lines_hold():
+    former = {"extra": ["--lifetime", 60], "env_extra": "module load python", "job_extra": "--qos=long"}
+    options = {"cores": 1, "memory": "1GB", "project": "climate", **former}
+    script = worker_job(Profile.parse({"type": "slurm", "options": options})).job_script()
+    assert {"module load python", "#SBATCH --qos=long", "#SBATCH -A climate"} <= set(script.splitlines())
+    assert "--lifetime 60" in script
+
+
 @pytest.mark.parametrize("kind", ["slurm", "pbs"])
 def test_names_and_paths_stay_text_in_a_workers_script(kind, tmp_path):
     python = tmp_path / AWKWARD
@@ -81,6 +90,20 @@ def test_any_text_is_one_shell_word(text):
         ({"type": "slurm", "driver": {"coers": 2}}, "did you mean 'cores'"),
         ({"type": "slurm"}, "say what cores each job"),
         ({"type": "pbs", "options": {"cores": 1, "memory": "1GB", "qeue": "a"}}, "'qeue'"),
+        *(
+            ({"type": "slurm", "options": {"cores": 1, "memory": "1GB", "interface": "lo", **bad}}, message)
+            for bad, message in [
+                ({"cores": "many"}, "cores cannot be 'many'"),
+                ({"processes": 0}, "processes cannot be 0"),
+                ({"memory": "lots"}, "memory cannot be 'lots'"),
+                ({"python": 3}, "python cannot be 3"),
+                ({"log_directory": ["a"]}, "log_directory cannot be"),
+                ({"scheduler_options": 3}, "scheduler_options cannot be 3"),
+                ({"scheduler_options": {"prot": 1}}, "'prot'"),
+                ({"interface": "nowhere0"}, "'nowhere0' is not a valid network interface"),
+                ({"job_script_prologue": 3}, "job_script_prologue cannot be 3"),
+            ]
+        ),
         ({"type": "local", "adapt": {"minimum": 3, "maximum": 2}}, "minimum is above maximum"),
         ({"type": "local", "workers": 1, "adapt": {"maximum": 2}}, "either workers or adapt"),
         ({"type": "absent_package:Cluster"}, "cannot load the cluster type"),

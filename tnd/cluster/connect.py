@@ -63,7 +63,7 @@ def join(address: str, **options: Any) -> Any:
         return ClientWithTimeout(address, timeout=CONNECT_SECONDS, **options)
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot use {address!r} as a scheduler's address: {error}") from error
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # what answers may be no scheduler, and then dask raises anything
         raise ClusterError(
             f"no dask scheduler answered at {address} in {CONNECT_SECONDS:g} s: {error.__cause__ or error}"
         ) from error

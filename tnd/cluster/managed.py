@@ -1,5 +1,6 @@
 """Starts the cluster that a profile describes, with TLS between hosts, and stops it afterwards."""
 
+import asyncio
 import inspect
 import logging
 import time
@@ -10,14 +11,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import dask
+from dask.utils import parse_timedelta
 
 from tnd.cluster import jobqueue, slurm
-from tnd.cluster.checks import POLL_SECONDS, count_workers, wait_for_workers
+from tnd.cluster.checks import count_workers, wait_for_workers
 from tnd.errors import ClusterError, InputError, install_command
 from tnd.options.cluster import Profile
 
 #: A fit is planned for the workers that are there when it begins, so stragglers get a moment.
 _STRAGGLER_SECONDS = 20
+_ROLL_CALL_SECONDS = 0.5
 
 log = logging.getLogger("tnd")
 
@@ -79,10 +82,12 @@ def managed_client(profile: Profile) -> Iterator[Any]:
 def _started(kind: Any, arguments: dict[str, Any]) -> Iterator[Any]:
     try:
         cluster = kind(**arguments)
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # each class has its own
         # dask-jobqueue goes on to list every argument, which may include secrets.
         reason = str(error).partition(" Very likely")[0]
-        raise InputError(f"{kind.__name__} refuses the profile's options: {reason}") from None
+        if isinstance(error.__cause__ or error, TypeError | ValueError | LookupError | AttributeError):
+            raise InputError(f"{kind.__name__} refuses the profile's options: {reason}") from None
+        raise ClusterError(f"{kind.__name__} cannot start: {reason}") from None
     try:
         with cluster:
             yield cluster
@@ -104,14 +109,27 @@ def _require_tls(address: str, profile: Profile) -> None:
 
 
 def _replace_lost_jobs(cluster: Any) -> None:
-    """dask forgets the job of a worker that met its time limit; scaling to the same size submits another."""
+    """Submit another job for one whose workers have all gone, as at its time limit, or that was refused.
+
+    dask at most forgets such a job, and only one of a single process.
+    """
     from tornado.ioloop import PeriodicCallback
 
-    def restore() -> None:
+    patience = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+
+    async def roll_call() -> None:
+        names = {str(worker["name"]) for worker in cluster.scheduler_info["workers"].values()}
+        present = names | {name.rpartition("-")[0] for name in names}  # a job's processes are JOB-0, JOB-1, …
+        now = time.monotonic()
+        for name in present & cluster.workers.keys():
+            cluster.workers[name].last_seen = now
+        lost = [name for name, job in cluster.workers.items() if now - (job.last_seen or now) > patience]
+        await asyncio.gather(*[cluster.workers.pop(name).close() for name in lost])
         if len(cluster.workers) < len(cluster.worker_spec):
             cluster.scale(jobs=len(cluster.worker_spec))
 
-    cluster.periodic_callbacks["tnd"] = callback = PeriodicCallback(restore, 1000 * POLL_SECONDS)
+    cluster.periodic_callbacks["tnd"] = callback = PeriodicCallback(roll_call, 1000 * _ROLL_CALL_SECONDS)
+    cluster.sync(roll_call)
     cluster.loop.add_callback(callback.start)
 
 
@@ -121,9 +139,12 @@ def _require_jobs(cluster: Any, logs: str) -> None:
     for job in jobs:
         if job.refusal:
             raise ClusterError(f"the workers' jobs cannot be submitted: {job.refusal}")
-    ids = [job.job_id for job in jobs]
-    is_slurm = cluster.job_cls.config_name == "slurm"
-    if is_slurm and ids and all(ids) and not set(slurm.states(ids)) & set(slurm.ACTIVE):
-        raise ClusterError(
-            f"the workers' jobs ({', '.join(ids)}) ended before any worker joined; see their logs in {logs}"
-        )
+    submitted = [job.slurm_job for job in jobs]
+    try:
+        are_gone = submitted and all(submitted) and not set(slurm.states(submitted)) & set(slurm.ACTIVE)
+    except ClusterError:  # without an answer, the workers may still come
+        return
+    if are_gone:
+        ids = ", ".join(job.id for job in submitted)
+        problem = f"the workers' jobs ({ids}) ended before any worker joined"
+        raise ClusterError(f"{problem}; see their logs in {logs}")

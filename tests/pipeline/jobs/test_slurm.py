@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import stat
 import subprocess
@@ -109,14 +110,95 @@ def test_a_killed_slurm_job_shows_as_failed(tmp_path):
     assert "working" in command("logs", job.id)
 
 
-def test_a_job_of_workers_that_ends_early_is_replaced(tmp_path):
+def wrap(tmp_path, monkeypatch, name, script):
+    """Puts lines of bash in front of one of Slurm's commands, which they reach as $real."""
+    wrapper = tmp_path / "bin" / name
+    wrapper.parent.mkdir(exist_ok=True)
+    wrapper.write_text(f'#!/bin/bash\nreal={shutil.which(name)}\n{script}\nexec "$real" "$@"\n')
+    wrapper.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{wrapper.parent}:{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_job_of_workers_that_ends_early_is_replaced(tmp_path, processes):
+    cluster = profile(tmp_path, processes, cores=processes)
     with (
         dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),
-        connect(ClusterOptions(cluster=str(profile(tmp_path, 1)))) as client,
+        connect(ClusterOptions(cluster=str(cluster))) as client,
     ):
-        first = set(client.nthreads())
-        subprocess.run(["scancel", *slurm_queue("%i")], check=True)
-        until(lambda: set(client.nthreads()) - first, "another worker joins")
+        first, (job,) = set(client.nthreads()), slurm_queue("%i")
+        subprocess.run(["scancel", job], check=True)
+        until(lambda: len(set(client.nthreads()) - first) == processes, "other workers join")
+        assert len(set(slurm_queue("%i")) - {job}) == 1
+
+
+def test_a_requeued_driver_waits_and_can_be_cancelled(tmp_path):
+    job = sleeping_job(tmp_path, cluster=profile(tmp_path, 1))
+    subprocess.run(["scontrol", "requeue", job.status().slurm_job], check=True)
+    while_running(job, lambda: job.status().state == "queued", "Slurm holds it again")
+    assert (job.status().progress, job.status().error) == ("requeued by Slurm", None)
+    assert job.cancel().state == "cancelled"
+    until(lambda: not slurm_queue(), "all jobs have left the queue")
+
+
+def test_timeouts_of_squeue_are_outlasted(tmp_path, monkeypatch):
+    answer = "slurm_load_jobs error: Socket timed out on send/recv operation"
+    busy = tmp_path / "busy"
+    wrap(
+        tmp_path, monkeypatch, "squeue", f"if rm {busy}/1 || rm {busy}/2; then echo {answer} >&2; exit 1; fi"
+    )
+    busy.mkdir()
+    for name in "12":
+        (busy / name).touch()
+    with connect(
+        ClusterOptions(cluster=str(profile(tmp_path, 1, job_script_prologue=["sleep 1"])))
+    ) as client:
+        assert (len(client.nthreads()), list(busy.iterdir())) == (1, [])
+
+
+def held_job(tmp_path, **options):
+    (tmp_path / "p.py").touch()
+    return tnd.submit(tmp_path / "p.py", cluster=profile(tmp_path, 1, **options), begin="+1h")
+
+
+def test_the_driver_has_the_workers_project(tmp_path):
+    held_job(tmp_path, project="climate")
+    assert slurm_queue("%a") == ["climate"]
+
+
+def test_slurms_variables_in_the_environment_are_harmless(tmp_path, monkeypatch):
+    filters = ["SQUEUE_PARTITION", "SQUEUE_NAMES", "SQUEUE_ACCOUNT", "SCANCEL_NAME", "SBATCH_PARTITION"]
+    others = {"SQUEUE_FORMAT2": "jobid", "SBATCH_WAIT": "1", "SBATCH_ARRAY_INX": "0-1"}
+    with monkeypatch.context() as patch:
+        for name, value in (dict.fromkeys(filters, "other") | others).items():
+            patch.setenv(name, value)
+        job = held_job(tmp_path, queue="main")
+        assert job.status().state == "queued"
+        assert job.cancel().state == "cancelled"
+        with connect(ClusterOptions(cluster=str(tmp_path / "slurm.yaml"))) as client:
+            assert client.submit(os.getenv, "SLURM_ARRAY_JOB_ID").result() is None
+    assert set(slurm_queue()) <= {"COMPLETING"}
+
+
+def test_jobs_are_followed_to_the_cluster_that_they_were_sent_to(tmp_path, monkeypatch):
+    """--clusters needs slurmdbd, so wrappers make the local Slurm the cluster `far` and print as it would."""
+    scripts = {
+        "sbatch": """
+            for word; do [[ $word = --clusters=* ]] || kept+=("$word"); done
+            [ -f "${kept[-1]}" ] && sed -i /--clusters/d "${kept[-1]}"
+            "$real" "${kept[@]}" | sed -E 's/^[0-9]+$/&;far/; s/^Submitted.*/& on cluster far/'; exit""",
+        "squeue": '[ "$1" = --clusters=far ] || exit 0; shift; echo CLUSTER: far',
+        "scancel": '[ "$1" = --clusters=far ] || exit 0; shift',
+    }
+    with monkeypatch.context() as patch:
+        for name, script in scripts.items():
+            wrap(tmp_path, patch, name, script)
+        job = held_job(tmp_path, job_extra_directives=["--clusters=far"])
+        assert job.status().state == "queued"
+        assert job.cancel().state == "cancelled"
+        with connect(ClusterOptions(cluster=str(tmp_path / "slurm.yaml"))) as client:
+            assert len(client.nthreads()) == 1
+    assert set(slurm_queue()) <= {"COMPLETING"}
 
 
 def test_workers_that_cannot_start_are_reported(data, tmp_path):

@@ -18,6 +18,7 @@ from tnd.pipeline import runner
 from tnd.pipeline.interrupts import keeping_interrupts
 from tnd.pipeline.jobs.job import CANCEL, LOG, RESULTS, SOURCE, STATUS, Job, local_log, timestamp
 from tnd.pipeline.strict_json import strict
+from tnd.redaction import redacted
 from tnd.storage.files.heartbeat import heartbeat, heartbeat_record
 from tnd.storage.files.locations import locate, write_json, write_whole
 
@@ -125,13 +126,14 @@ def main(folder: str, scheduler: str | None = None) -> int:
     except KeyboardInterrupt as stop:
         error = f"it was stopped by {stop}, as at a time limit; submit it again to resume"
         is_cancelled = (location / CANCEL).exists()
-        ending = {"state": "cancelled"} if is_cancelled else {"state": "failed", "error": error}
+        failure = {"state": "failed", "error": error, "signalled": True}
+        ending = {"state": "cancelled"} if is_cancelled else failure
     except Exception as error:
         _ignore_stops()
         if not isinstance(error, TndError):
-            traceback.print_exc()
+            sys.stderr.write(redacted(traceback.format_exc()))
         message = str(error) if isinstance(error, TndError) else f"{type(error).__name__}: {error}"
-        ending = {"state": "failed", "error": " ".join(message.split())}
+        ending = {"state": "failed", "error": " ".join(redacted(message).split())}
     log.info("%s", ": ".join(filter(None, (ending["state"], ending.get("error")))))
     reporter.update(**ending, ended=timestamp())
     return 0 if ending["state"] == "done" else 1

@@ -63,6 +63,18 @@ class JobStatus:
         return asdict(self)
 
 
+def _is_open(note: dict[str, Any]) -> bool:
+    """Whether the note may not be the last word. The signal that stops a driver is also that of a requeue."""
+    return note.get("state") not in ENDED or bool(note.get("signalled"))
+
+
+def _loss(process: dict[str, Any] | None, alive: bool | None) -> str | None:
+    """How a job's process came to be gone, if it is."""
+    if alive is None and process and time.time() - process["heard"] > 2 * lease_seconds():
+        return f"its process on {process['host']} was last heard of at {timestamp(process['heard'])}"
+    return "its process died" if alive is False else None
+
+
 class Job:
     """A job that `submit` started, by its id."""
 
@@ -80,12 +92,11 @@ class Job:
     def status(self) -> JobStatus:
         launch = read_json(self.folder / LAUNCH)
         note = read_json(self.folder / STATUS)
-        if note.get("state") not in ENDED and (ending := self._ending(launch, note)):
-            note = read_json(self.folder / STATUS)  # it may have ended in good order meanwhile
-            if note.get("state") not in ENDED:
-                cancelled = (self.folder / CANCEL).exists()
-                error = None if cancelled else f"{ending}; see its log, and submit again to resume"
-                note |= {"state": "cancelled" if cancelled else "failed", "error": error}
+        if _is_open(note) and (verdict := self._verdict(launch, note)):
+            if verdict["state"] in ENDED:
+                note = read_json(self.folder / STATUS)  # it may have ended in good order meanwhile
+            if _is_open(note):
+                note |= verdict
         process = note.get("process") or launch.get("process") or {}
         return JobStatus(
             self.id,
@@ -99,23 +110,37 @@ class Job:
             slurm_job=launch.get("slurm"),
         )
 
-    def _ending(self, launch: dict[str, Any], note: dict[str, Any]) -> str | None:
-        """How the job's process came to be gone, if it is."""
+    def slurm_job(self) -> slurm.SlurmJob | None:
+        launch = read_json(self.folder / LAUNCH)
+        return slurm.SlurmJob(launch["slurm"], launch.get("slurm_cluster")) if "slurm" in launch else None
+
+    def _verdict(self, launch: dict[str, Any], note: dict[str, Any]) -> dict[str, Any] | None:
+        """What to change in the driver's own note, where its process has gone or Slurm knows better."""
         submitter = None if launch else self.request["submitter"]
         process = note.get("process") or launch.get("process") or submitter
-        alive = is_alive(process) if process else None
-        if "slurm" in launch and not alive:
-            with suppress(ClusterError):  # without Slurm at hand, its heartbeat tells
-                states = slurm.states([launch["slurm"]])
-                if not set(states) & set(slurm.ACTIVE):
-                    return f"its Slurm job {launch['slurm']} ended{f' as {states[0]}' if states else ''}"
-                if alive is None or states[0] in slurm.WAITING:
-                    return None
-        if alive is False:
-            return "its process died"
-        if alive is None and process and time.time() - process["heard"] > 2 * lease_seconds():
-            return f"its process on {process['host']} was last heard of at {timestamp(process['heard'])}"
-        return None
+        is_stopped = note.get("state") in ENDED
+        alive = False if is_stopped else is_alive(process) if process else None
+        ending = None
+        if not alive and (job := self.slurm_job()):
+            try:
+                states = slurm.states([job])
+            except slurm.SilenceError:
+                return None
+            except ClusterError:  # without Slurm at hand, its heartbeat tells
+                pass
+            else:
+                # Slurm may start it again, and until the old process is cleared away, it does not tell.
+                if set(states) & set(slurm.WAITING):
+                    progress = "requeued by Slurm" if note else None
+                    return {"state": "queued", "progress": progress, "error": None, "ended": None}
+                if set(states) & set(slurm.ACTIVE):
+                    return {"state": "running", "error": None, "ended": None} if is_stopped else None
+                ending = f"its Slurm job {job.id} ended{f' as {states[0]}' if states else ''}"
+        ending = ending or _loss(process, alive)
+        if (ending or not process) and (self.folder / CANCEL).exists():  # if it began, it would stop
+            return {"state": "cancelled", "error": None}
+        error = f"{ending}; see its log, and submit again to resume"
+        return {"state": "failed", "error": error} if ending and not is_stopped else None
 
     def logs(self) -> str:
         """All that it has printed so far."""
@@ -166,8 +191,8 @@ class Job:
         if (status := self.status()).state in ENDED:
             return status
         write_whole(self.folder / CANCEL, b"")  # its process looks for this, on whichever machine
-        if status.slurm_job:
-            slurm.cancel(status.slurm_job)
+        if job := self.slurm_job():
+            slurm.cancel(job)
         self._signal(signal.SIGTERM)
         if self.wait(_CANCEL_SECONDS, check=False).state not in ENDED:
             self._signal(signal.SIGKILL)

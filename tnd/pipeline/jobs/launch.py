@@ -15,7 +15,7 @@ from typing import Any
 from tnd.budget import parse_memory
 from tnd.cluster import jobqueue, slurm
 from tnd.cluster.checks import check_installation, wait_for_workers
-from tnd.options.cluster import ClusterOptions, Profile
+from tnd.options.cluster import ClusterOptions, Driver
 from tnd.pipeline.jobs.job import ENDED, REQUEST, Job, local_log
 from tnd.storage.files.heartbeat import heartbeat_record
 from tnd.storage.files.locations import Location
@@ -33,9 +33,9 @@ def launcher(cluster: ClusterOptions) -> Callable[[Job], dict[str, Any]]:
     if profile and profile.type != "local":
         from tnd.cluster.managed import class_and_arguments
 
-        kind, _ = class_and_arguments(profile)
+        kind, options = class_and_arguments(profile)
         if profile.type == "slurm":
-            return partial(_through_sbatch, profile, kind)
+            return partial(_through_sbatch, profile.driver, kind, options)
     return lambda job: _spawn(job.folder)
 
 
@@ -76,9 +76,8 @@ def _on_scheduler(address: str, job: Job) -> dict[str, Any]:
         return client.run(_spawn_beside_worker, job.folder, workers=[worker])[worker]
 
 
-def _through_sbatch(profile: Profile, kind: type, job: Job) -> dict[str, Any]:
-    worker_setting = partial(jobqueue.setting, kind, profile.options)
-    driver = profile.driver
+def _through_sbatch(driver: Driver, kind: type, options: dict[str, Any], job: Job) -> dict[str, Any]:
+    worker_setting = partial(jobqueue.setting, kind, options)
     memory = parse_memory(driver.memory or worker_setting("memory"))
     values = {
         "job-name": f"tnd-{Path(job.request['path']).stem}",
@@ -89,32 +88,32 @@ def _through_sbatch(profile: Profile, kind: type, job: Job) -> dict[str, Any]:
         "partition": driver.queue or worker_setting("queue"),
         "account": worker_setting("account"),
         "output": os.devnull,  # its name would be read as a pattern; the script opens the log itself
-        **_timing_flags(job),
     }
+    # Later options win, and the workers' own must not rename or resize the driver.
+    inherited = worker_setting("job_extra_directives") or () if driver.directives is None else ()
+    before, after = map(jobqueue.directive_words, (inherited, driver.directives or ()))
+    values |= _timing_flags(job, [*before, *after])
     skipped = tuple(skip for skip in worker_setting("job_directives_skip") or () if skip.startswith("--"))
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
     flags = [flag for flag in flags if not flag.startswith(skipped)]
-    # Later options win, and the workers' own must not rename or resize the driver.
-    inherited = worker_setting("job_extra_directives") or () if driver.directives is None else ()
-    before, after = (
-        [word for line in lines for word in shlex.split(line)]
-        for lines in (inherited, driver.directives or ())
-    )
     script = [
         worker_setting("shebang") or "#!/usr/bin/env bash",
         f"exec >>{shlex.quote(str(local_log(job.folder)))} 2>&1",
         *(worker_setting("job_script_prologue") or ()),
-        f"exec {jobqueue.python_command(kind, profile.options)} {shlex.join([*_DRIVER, str(job.folder)])}",
+        f"exec {jobqueue.python_command(kind, options)} {shlex.join([*_DRIVER, str(job.folder)])}",
     ]
-    return {"slurm": slurm.submit("\n".join(script) + "\n", [*before, *flags, *after])}
+    submitted = slurm.submit("\n".join(script) + "\n", [*before, *flags, *after])
+    return {"slurm": submitted.id, "slurm_cluster": submitted.cluster}
 
 
-def _timing_flags(job: Job) -> dict[str, str]:
+def _timing_flags(job: Job, directives: list[str]) -> dict[str, str]:
     """sbatch's flags for `begin` and `after`, so that waiting holds no node."""
     flags = {}
     if job.request["begin"]:
         flags["begin"] = f"now+{max(0, math.ceil(job.request['begin'] - time.time()))}"
-    earlier = Job(job.request["after"]).status() if job.request["after"] else None
-    if earlier and earlier.slurm_job and earlier.state not in ENDED:
-        flags["dependency"] = f"afterany:{earlier.slurm_job}"  # the driver then tells how that one ended
+    earlier = Job(job.request["after"]) if job.request["after"] else None
+    awaited = earlier.slurm_job() if earlier and earlier.status().state not in ENDED else None
+    # On another cluster, its id would be that of another job. There, the driver does the waiting.
+    if awaited and awaited.cluster == slurm.chosen_clusters(directives):
+        flags["dependency"] = f"afterany:{awaited.id}"  # the driver then tells how that one ended
     return flags

@@ -14,11 +14,13 @@ from typing import Any
 from dask.utils import parse_timedelta
 
 from tnd.errors import InputError
+from tnd.options.yaml_file import parse_yaml
 from tnd.pipeline import runner
 from tnd.pipeline.file import Pipeline
 from tnd.pipeline.jobs import launch
 from tnd.pipeline.jobs.job import ENDED, LAUNCH, REQUEST, SOURCE, Job, jobs_folder, timestamp
-from tnd.pipeline.parameters import Settings
+from tnd.pipeline.parameters import Settings, parse_settings
+from tnd.redaction import redacted
 from tnd.storage.files.heartbeat import heartbeat_record
 from tnd.storage.files.locations import remove, write_json, write_whole
 
@@ -48,6 +50,9 @@ def submit(
         runner.refuse_for_script(overwrite)
     elif start is None and earlier is None:  # otherwise its inputs may be yet to come
         pipeline.require_sources()
+    _require_no_secrets(parse_settings(_as_json(set)), "the settings")
+    if isinstance(pipeline, Pipeline):
+        _require_no_secrets(parse_yaml(text, str(file)), f"the values in {file}")
     start_process = launch.launcher(pipeline.cluster)
     request = {
         "path": str(file),
@@ -74,6 +79,15 @@ def submit(
         raise
     write_json(folder / LAUNCH, started)
     return job
+
+
+def _require_no_secrets(values: Any, what: str) -> None:
+    """Also where no step would use one, as in a default that a setting replaces."""
+    if redacted(repr(values)) != repr(values):
+        raise InputError(
+            f"{what} are kept in the job's folder, so no URL among them can hold a password, a token or a "
+            "query; pass it in the environment"
+        )
 
 
 def _as_json(settings: Settings) -> Any:
