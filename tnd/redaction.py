@@ -24,7 +24,8 @@ def without_secrets(url: str) -> str:
     else:  # an @ further on is part of the path, if what comes first can be a server or a bucket
         is_secret = (is_web or bool(re.search("[:?]", first))) and not _SERVER.fullmatch(first)
     if is_secret:
-        rest = rest.rpartition("@")[2]
+        before, _, rest = rest.rpartition("@")
+        rest = "" if re.search("[?#]", before) else rest  # that @ may lie in a query
     return f"{protocol}://{re.split('[?#]' if is_web else '[?]', rest)[0]}"
 
 
@@ -33,7 +34,7 @@ def redacted(text: str) -> str:
 
     def clean(found: re.Match[str]) -> str:
         url = f"{found[1]}://{found[2]}"
-        is_url = "://" in found[0] or found[1].lower() in (*_WEB, "s3")
+        is_url = "://" in found[0] or found[1].lower() in (*_WEB, *_NAMING, "s3")
         return without_secrets(url) if is_url and without_secrets(url) != url else found[0]
 
     return _URL.sub(clean, text)

@@ -209,9 +209,9 @@ def test_a_pickle_in_zarr_is_never_loaded(tmp_path, name, text, monkeypatch):
 
 
 def test_a_flipped_bit_fails_the_checksum(tmp_path):
-    x = stored(tmp_path, np.random.default_rng(0).random((40, 40)), (40, 40), **LAYOUTS["checksum"])
+    stored(tmp_path, np.random.default_rng(0).random((40, 40)), (40, 40), **LAYOUTS["checksum"])
     contents = bytearray((tmp_path / "c/0/0").read_bytes())
     contents[len(contents) // 2] ^= 1
     (tmp_path / "c/0/0").write_bytes(contents)
     with pytest.raises(tnd.InputError, match="damaged chunk"):
-        tnd.svd(x, rank=1)
+        tnd.svd(tnd.open_tensor(tmp_path), rank=1)

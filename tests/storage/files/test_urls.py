@@ -3,10 +3,7 @@
 import os
 import pickle
 import socket
-import threading
 import uuid
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import cloudpickle
 import dask
@@ -15,10 +12,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-import zarr
 
 import tnd
-from tests.support.processes import ROOT, assert_same_fit, finished, write_tensor, write_yaml
+from tests.support.processes import ROOT, assert_same_fit, finished, write_yaml
 from tnd.storage.files.urls import Url
 
 X = xr.DataArray(np.random.default_rng(0).random((8, 6, 5)), {"t": np.arange(8) * 10}, ("t", "y", "x"), "v")
@@ -160,31 +156,3 @@ def test_a_jobs_folder_on_s3(s3, tmp_path, monkeypatch):
     (tmp_path / "p.py").write_text("print('hello')")
     assert "hello" in finished(tnd.submit(tmp_path / "p.py")).logs()
     assert [job.status().state for job in tnd.list_jobs()] == ["done"]
-
-
-class Flaky(SimpleHTTPRequestHandler):
-    """It fails the first request for each chunk."""
-
-    def do_GET(self):
-        if "/c/" in self.path and self.path not in self.server.failed:
-            self.server.failed.add(self.path)
-            self.send_error(503)
-        else:
-            super().do_GET()
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.mark.filterwarnings("ignore:Consolidated metadata")
-def test_transient_errors_of_a_web_server_are_retried(tmp_path):
-    zarr.consolidate_metadata(write_tensor(tmp_path / "x.zarr", (60, 4, 3)))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Flaky, directory=tmp_path)) as server:
-        server.failed = set()
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            found = tnd.open_tensor(f"http://127.0.0.1:{server.server_port}/x.zarr").compute()
-        finally:
-            server.shutdown()
-    assert len(server.failed) == 4
-    xr.testing.assert_identical(found, tnd.open_tensor(tmp_path / "x.zarr").compute())

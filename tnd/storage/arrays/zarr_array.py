@@ -16,10 +16,12 @@ import zarr
 
 from tnd.errors import InputError
 from tnd.kernels.boxes import Box, Shape, split
+from tnd.storage.arrays.chunks.absent import UNKNOWN
 from tnd.storage.arrays.chunks.array import ChunkedArray, chunk_grid
 from tnd.storage.arrays.chunks.decoding import Coding
 from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local, submit
 from tnd.storage.arrays.readable import contiguous_unit, native
+from tnd.storage.files.locations import locate
 
 #: Codecs of format 3 that numcodecs decodes without their settings, and those that are its own.
 _STANDARD = {"zstd", "gzip", "blosc", "crc32c"}
@@ -59,6 +61,9 @@ class ZarrArray(ChunkedArray):
     def __init__(self, array: zarr.Array, path: str | None, complete: bool = False) -> None:
         self.array, self.store = array, array.store
         self.path = path
+        if root := getattr(self.store, "root", None) or getattr(self.store, "url", None):
+            # Its own folder, so that writing another variable to the group is no change of this one.
+            self.paths = (str(locate(root) / array.path),)
         self.complete = complete
         self.shape, self.dtype = array.shape, native(array.dtype)
         try:
@@ -94,9 +99,12 @@ class ZarrArray(ChunkedArray):
         return _coding(self.chunks, self.dtype, codecs)
 
     def storage(self) -> dict[str, Any]:
-        return {"chunks": self.chunks, "shards": self.array.shards, "absent_chunks": self.absent_chunks()}
+        is_known = self.complete or self.store.supports_listing
+        absent = self.absent_chunks() if is_known else UNKNOWN
+        return {"chunks": self.chunks, "shards": self.array.shards, "absent_chunks": absent}
 
     def absent_chunks(self) -> int:
+        """Those that a listing shows to be absent."""
         if not self.store.supports_listing:
             return 0
         stored = submit(self._stored_keys()).result()

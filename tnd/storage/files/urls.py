@@ -18,7 +18,8 @@ from urllib.parse import urlsplit
 from toolz import partition_all
 
 from tnd.errors import InputError, install_command
-from tnd.storage.files.retries import StorageError, retried
+from tnd.redaction import without_secrets
+from tnd.storage.files.retries import ANSWERS, MISUSES, ForbiddenError, StorageError, retried
 
 #: How many requests to one server can be under way at a time.
 CONNECTIONS = 64
@@ -26,8 +27,17 @@ CONNECTIONS = 64
 _MAX_QUEUED = 1024
 #: The least that a file asks for at once. Most headers fit in it.
 _BUFFER_BYTES = 256 * 2**10
-_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "modify", "created")
+_VERSION_FIELDS = (
+    *("ETag", "etag", "md5Hash", "generation", "mtime"),
+    *("LastModified", "Last-Modified", "modify", "created"),
+)
+_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+#: Opening a store looks for each of these, and most are absent. So where nothing can be listed, a 403 means
+#: that. For any other file it is an error, since a forbidden chunk would read as fill values.
+ZARR_METADATA = (*_ZARR_MARKS, ".zattrs", ".zmetadata")
 
+#: The buckets that a file system has been allowed to list.
+_listable: set[tuple[Any, str]] = set()
 _lookups: ContextVar[dict[Any, Any] | None] = ContextVar("lookups", default=None)
 
 
@@ -62,14 +72,22 @@ class Url:
     def parse(cls, text: str) -> Self:
         if "::" in re.sub(r"\[[^]]*]", "", text):
             raise InputError("chained URLs (with ::) are not supported; give one protocol")
-        parts = urlsplit(text)
-        if parts.password is not None or parts.query:
-            raise InputError(
-                f"a {parts.scheme}:// URL cannot hold a password or a query, since URLs are logged and "
-                "saved; put credentials in the environment or in fsspec's configuration"
-            )
         protocol, _, rest = text.partition("://")
-        return cls(f"{protocol}://{'/' if rest.startswith('/') else ''}".lower()) / rest
+        if without_secrets(text) != text:
+            raise InputError(
+                f"a URL ({protocol}://) cannot hold a password, a token or a query, since URLs are logged "
+                "and saved; put credentials in the environment or in fsspec's configuration"
+            )
+        url = cls(f"{protocol}://{'/' if rest.startswith('/') else ''}".lower()) / rest
+        if url._is_web or url._is_s3:
+            try:
+                parts = urlsplit(text)
+                server, _ = parts.hostname, parts.port
+            except ValueError:
+                server = None
+            if not server:
+                raise InputError(f"{text} names no valid {'server' if url._is_web else 'bucket'}")
+        return url
 
     def __str__(self) -> str:
         return self.text
@@ -100,21 +118,56 @@ class Url:
         return self.parent / name
 
     @property
+    def _is_web(self) -> bool:
+        return self.text.startswith(("http://", "https://"))
+
+    @property
+    def _is_s3(self) -> bool:
+        return self.text.startswith(("s3://", "s3a://"))
+
+    @property
     def is_listable(self) -> bool:
-        return not self.text.startswith(("http://", "https://"))
+        """A web server is not, and S3 is where its policy allows that."""
+        if not self._is_s3:
+            return not self._is_web
+        filesystem, path = self.filesystem()
+        bucket, _, key = path.partition("/")
+        if (filesystem, bucket) in _listable or self._may_list(bucket, ""):
+            _listable.add((filesystem, bucket))
+            return True
+        return bool(key) and self._may_list(bucket, f"{key}/")
+
+    def _may_list(self, bucket: str, prefix: str) -> bool:
+        def ask() -> bool:
+            query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "MaxKeys": 1}
+            try:
+                self.request(lambda fs, _: fs.call_s3("list_objects_v2", **query, **fs.req_kw))
+            except ForbiddenError:
+                return False
+            except FileNotFoundError:
+                pass
+            return True
+
+        return self._cached((bucket, prefix), ask)
 
     def filesystem(self, **options: Any) -> tuple[Any, str]:
         import fsspec
 
-        try:
-            return fsspec.url_to_fs(self.text, use_listings_cache=False, **options)
-        except (ImportError, ValueError) as error:
-            advice = f"; {install_command('s3')}" if self.text.startswith("s3") else ""
-            raise InputError(f"cannot use {self}: {error}{advice}") from error
+        def connect() -> tuple[Any, str]:
+            try:
+                return fsspec.url_to_fs(self.text, use_listings_cache=False, **options)
+            except (*MISUSES, *ANSWERS) as error:
+                lacks_s3 = self._is_s3 and isinstance(error, ImportError)
+                advice = f"; {install_command('s3')}" if lacks_s3 else ""
+                raise InputError(f"cannot use {self}: {error}{advice}") from None
+
+        # Some file systems log in at once. These two ask nothing yet, so nothing has answered.
+        return connect() if self._is_web or self._is_s3 else retried(self, connect)
 
     def request(self, action: Callable[[Any, str], Any]) -> Any:
         """The result of `action(filesystem, path)`, which must be safe to repeat."""
-        return retried(self, lambda: action(*self.filesystem()))
+        filesystem, path = self.filesystem()
+        return retried(self, lambda: action(filesystem, path))
 
     def _cached(self, slot: object, ask: Callable[[], Any]) -> Any:
         if (lookups := _lookups.get()) is None:
@@ -124,19 +177,35 @@ class Url:
         return lookups[slot][1]
 
     def _info(self) -> dict[str, Any]:
-        return self._cached(self, lambda: self.request(lambda fs, path: fs.info(path)))
+        def ask(fs: Any, path: str) -> dict[str, Any]:
+            try:
+                return fs.info(path)
+            except FileNotFoundError as error:
+                # fsspec takes any failure of a web server for an absent file.
+                cause = error.__cause__ if self._is_web else None
+                failure = error if cause is None or getattr(cause, "status", None) == 404 else cause
+            raise failure
+
+        return self._cached(self, lambda: self.request(ask))
 
     def head(self, size: int) -> bytes:
         """The first bytes. Only those of the latest file are cached."""
         return self._cached("head", lambda: self.read_bytes(0, size))
 
     def _type(self) -> str | None:
-        if not self.is_listable and self.suffix in ("", ".zarr"):
-            return "directory"  # a web server does not tell
+        is_metadata = self.name in ZARR_METADATA
+        # Without listings, the only folder that can be known is a zarr store.
+        may_be_store = self.suffix in ("", ".zarr") and not is_metadata and not self.is_listable
+        if may_be_store and any((self / name).is_file() for name in _ZARR_MARKS):
+            return "directory"
         try:
             return self._info()["type"]
         except FileNotFoundError:
             return None
+        except ForbiddenError:
+            if is_metadata and not self.parent.is_listable:
+                return None
+            raise
 
     def exists(self) -> bool:
         return self._type() is not None
@@ -153,8 +222,9 @@ class Url:
 
     def files(self) -> dict[str, FileStatus]:
         """What the server tells of each file at or under this URL, by its relative path."""
-        found, path = self.request(lambda fs, path: (fs.find(path, detail=True), path))
-        return {name[len(path) + 1 :]: FileStatus.of(info) for name, info in found.items()}
+        found, path = self.request(lambda fs, path: (_find(fs, path), path))
+        # A console marks a folder with an empty object whose name ends in a slash.
+        return {name[len(path) + 1 :]: FileStatus.of(info) for name, info in found.items() if name[-1] != "/"}
 
     def stat(self) -> FileStatus:
         return FileStatus.of(self._info())
@@ -194,18 +264,40 @@ class Url:
         filesystem, _ = self.filesystem()
 
         def call(arguments: tuple[str, ...]) -> None:
-            retried(self, lambda: getattr(filesystem, method)(*arguments))
+            retried(arguments[-1], lambda: getattr(filesystem, method)(*arguments))
 
         with ThreadPoolExecutor(CONNECTIONS // 2 if filesystem.async_impl else 1) as pool:
             for batch in partition_all(_MAX_QUEUED, zip(*paths, strict=True)):
                 list(pool.map(call, batch))
 
 
+def _find(fs: Any, path: str) -> dict[str, dict[str, Any]]:
+    """Each file at or under a path. fsspec's general search would pass over a folder that it cannot list."""
+    from fsspec import AbstractFileSystem
+
+    if fs.async_impl or type(fs).find is not AbstractFileSystem.find:
+        return fs.find(path, detail=True)
+    try:
+        pending = [fs.info(path) | {"name": path}]
+    except FileNotFoundError:
+        return {}
+    found = {}
+    while pending:
+        name = (info := pending.pop())["name"].rstrip("/")
+        if info["type"] == "directory":
+            pending += [entry for entry in fs.ls(name, detail=True) if entry["name"].rstrip("/") != name]
+        else:
+            found[name] = info
+    return found
+
+
 class _Ranges(io.RawIOBase):
     """A file that makes one request for each read."""
 
     def __init__(self, url: Url) -> None:
-        self._url, self._size = url, url.stat().st_size
+        self._url, self._size = url, url._info()["size"]
+        if self._size is None:
+            raise InputError(f"the server of {url} does not tell its size; download it first")
         self._position = 0
 
     def readable(self) -> bool:

@@ -12,8 +12,9 @@ from zarr.abc.store import Store
 
 from tnd.errors import InputError, TndError
 from tnd.kernels.boxes import Box, Shape
+from tnd.redaction import redacted
 from tnd.storage.arrays.chunks.decoding import Coding, Decoder
-from tnd.storage.arrays.chunks.fetching import ByteRange, fetch
+from tnd.storage.arrays.chunks.fetching import ByteRange, fetch, is_local
 from tnd.storage.arrays.readable import FillingReadable
 
 
@@ -44,7 +45,9 @@ class ChunkedArray(FillingReadable):
         except Exception as error:  # each codec has its own
             where = ", ".join(f"{side.start}:{side.stop}" for side in box)
             fault = "an unreadable" if isinstance(error, OSError) and error.errno else "a damaged"
-            raise InputError(f"{self.path or self.store} has {fault} chunk in [{where}]: {error}") from error
+            problem = redacted(f"{self.path or self.store} has {fault} chunk in [{where}]: {error}")
+            # The error of a user's own store may show a signed URL.
+            raise InputError(problem) from (error if is_local(self.store) else None)
 
     def _decode(self, coding: Coding, box: Box, out: np.ndarray) -> bool:
         # For each chunk: its index, its wanted part, and where that goes.
