@@ -73,6 +73,15 @@ def test_files_that_matlab_itself_wrote():
         np.testing.assert_allclose(tnd.open_tensor(SAMPLES / f"test{version}.mat"), angles, strict=True)
 
 
+def test_an_element_of_an_unknown_type_is_refused():
+    scipy.io.savemat("x.mat", {"X": np.ones((3, 3))})
+    with Path("x.mat").open("r+b") as file:
+        file.seek(176)  # the type of the values
+        file.write(b"M")
+    with pytest.raises(tnd.InputError, match="damaged at byte 176"):
+        tnd.open_tensor("x.mat")
+
+
 def test_a_large_array_is_unpacked_once_or_refused(monkeypatch):
     save_7("x.mat", {"X": VALUES})
     monkeypatch.setattr(file_arrays, "LARGEST_WHOLE", 100)

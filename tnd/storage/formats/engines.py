@@ -1,5 +1,6 @@
 """Formats that one of xarray's installed engines opens, such as GRIB."""
 
+import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -44,7 +45,10 @@ def open_grib(path: Location, variable: str | None, reading: RangeReading) -> xr
     # Left alone, cfgrib writes an index beside the file, and passes over damaged messages.
     scratch = Scratch(path)
     settings = {"indexpath": str(scratch / "{short_hash}.idx"), "errors": "raise"}
-    with as_input_error(f"cannot read {path} as GRIB", Exception):
+    with (
+        as_input_error(f"cannot read {path} as GRIB", Exception),
+        warnings.catch_warnings(action="ignore", category=FutureWarning),  # xarray's, meant for cfgrib
+    ):
         cubes = cfgrib.open_datasets(str(path), backend_kwargs=settings, cache=False)
     found = [(str(name), cube) for cube in cubes for name in cube.data_vars]
     keys = [name for name, _ in found]

@@ -1,6 +1,8 @@
 """MATLAB's files. Before version 7.3, SciPy reads them; from then on they are HDF5 with conventions."""
 
+import io
 import math
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ from tnd.storage.files.locations import Location
 _INTEGERS = {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
 #: NumPy's type for each class of numbers.
 NUMBERS = {"double": "float64", "single": "float32", "logical": "bool", **_INTEGERS}
+#: The types that a file's elements can have: numbers, an array, compressed data, and text.
+_ARRAY, _COMPRESSED, _ELEMENTS = 14, 15, {*range(1, 8), 9, *range(12, 19)}
 
 
 def order_of(shape: Shape) -> int:
@@ -59,6 +63,22 @@ def _opened(path: Location) -> Iterator[IO[bytes]]:
     # SciPy reports damage by whatever error it leads to.
     with as_input_error(f"cannot read {path} as a MATLAB file", Exception), path.open("rb") as file:
         yield file
+
+
+def _check_elements(file: IO[bytes]) -> None:
+    """SciPy crashes on an element of an unknown type. Compressed ones are left to their checksums."""
+    file.seek(0)
+    header = file.read(128)
+    if 0 in header[:4]:  # version 4 has no elements
+        return
+    order = "<" if header.endswith(b"IM") else ">"
+    while len(tag := file.read(8)) == 8:
+        kind, size = struct.unpack(f"{order}II", tag)
+        if kind & 0xFFFF not in _ELEMENTS:
+            raise ValueError(f"it is damaged at byte {file.tell() - 8}")
+        # An array's elements follow at once, and a small element lies in its tag.
+        if kind != _ARRAY and kind <= 0xFFFF:
+            file.seek(size if kind == _COMPRESSED else size + -size % 8, io.SEEK_CUR)
 
 
 def _load(path: Location, name: str, kind: str) -> np.ndarray:
@@ -112,6 +132,7 @@ def open_mat(path: Location, variable: str | None, dims: Sequence[str] | None) -
 
     with _opened(path) as file:
         listed = {name: (shape, kind) for name, shape, kind in whosmat(file) if not name.startswith("__")}
+        _check_elements(file)
     orders = {name: order_of(shape) for name, (shape, kind) in listed.items() if kind in (*NUMBERS, "sparse")}
     if variable is None:
         structs = {name: 2 for name, (_, kind) in listed.items() if kind in ("struct", "object")}
