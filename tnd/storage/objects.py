@@ -11,7 +11,7 @@ import zarr
 from dask.array.utils import meta_from_array
 
 from tnd.budget import memory_budget
-from tnd.errors import InputError, as_input_error, type_of
+from tnd.errors import InputError, type_of
 from tnd.kernels.boxes import Box
 from tnd.storage.arrays.file_arrays import VariableArray
 from tnd.storage.arrays.labelled import check_values, default_dims
@@ -46,12 +46,15 @@ def _values(x: Any) -> np.ndarray | da.Array:
         if np.isnan(x.shape).any():
             raise InputError("the dask array has unknown chunk sizes; call compute_chunk_sizes() first")
         return x
-    with as_input_error(f"cannot use a {type_of(x)} as a dense tensor", TypeError, ValueError, RuntimeError):
+    remedies = ("collect", "to_table", "toarray", "todense", "to_tensor", "full")
+    advice = next((f"; call its {name}() first" for name in remedies if hasattr(type(x), name)), None)
+    problem = f"cannot use a {type_of(x)} as a dense tensor"
+    try:
         values = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(problem + (advice or f": {error}")) from error
     if values.dtype == object and not isinstance(x, np.ndarray):
-        remedies = ("collect", "to_table", "toarray", "todense", "to_tensor", "full")
-        advice = "".join([f"; call its {name}() first" for name in remedies if hasattr(type(x), name)][:1])
-        raise InputError(f"cannot use a {type_of(x)} as a dense tensor{advice}")
+        raise InputError(problem + (advice or ": it gives no array of numbers"))
     return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
 
 
@@ -59,6 +62,8 @@ def _other_values(x: Any) -> np.ndarray | da.Array:
     """The values of any library's array."""
     if isinstance(x, np.ndarray | np.generic | da.Array) or not hasattr(x, "shape") or hasattr(x, "nnz"):
         return _values(x)
+    if hasattr(type(x), "to_dask_array"):  # a series
+        return x.to_dask_array(lengths=True)
     if hasattr(type(x), "detach"):  # PyTorch's, which may track gradients or lie on a GPU
         x = x.detach().cpu()
         return _values(x.float() if "bfloat16" in str(x.dtype) else x)

@@ -70,6 +70,7 @@ def test_a_dask_frame_stays_lazy():
     values = np.random.default_rng(0).random((60, 3))
     frame = dd.from_dask_array(da.from_array(values, (20, 3)), columns=list("abc"))
     assert as_labelled(frame).chunks == ((20, 20, 20), (3,))
+    np.testing.assert_array_equal(as_labelled(frame["b"]), values[:, 1])
     np.testing.assert_allclose(tnd.svd(frame, 2).s, np.linalg.svd(values).S[:2])
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import tnd
-from tests.support.density import cells
+from tests.support.density import cells, survey
 
 ROWS = {"site": ["North Bay", "b", "b"], "size": ["1,5", "2", "3,25"], "kind": ["p", "q", "p"]}
 
@@ -108,6 +108,24 @@ def test_a_sheet_is_a_table_and_a_long_table(cli, refused):
         2,
         2,
     ]
+
+
+def test_other_formats_are_named():
+    np.savez("t.npz", a=np.eye(2))
+    with pytest.raises(tnd.InputError, match="it is a zip archive"):
+        tnd.open_table("t.npz")
+    with pytest.raises(tnd.InputError, match="it is a web page"):
+        opened("<!DOCTYPE html>\n<p>Not found</p>\n")
+
+
+def test_a_models_questions_take_the_options_that_errors_name(fitted):
+    model, rows = fitted(), survey(20)
+    rows.to_csv("t.csv", index=False, encoding="utf-16")
+    with pytest.raises(tnd.InputError, match="name its encoding"):
+        model.nll("t.csv")
+    assert model.nll("t.csv", encoding="utf-16") == pytest.approx(model.nll(rows))
+    for ask in (model.score, model.log_prob, model.impute):
+        np.testing.assert_array_equal(ask("t.csv", encoding="utf-16").compute(), ask(rows))
 
 
 def test_spreadsheets_that_cannot_be_read(monkeypatch):

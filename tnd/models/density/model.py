@@ -22,6 +22,7 @@ from tnd.kernels.chain.exact import Chain, row_slices
 from tnd.models.base import FitInfo, Model
 from tnd.models.density.rows import SCORES, PartResult, Reader, conclude_scores, decoded
 from tnd.options.density import ImputeOptions, SampleOptions, ScoreOptions
+from tnd.options.tables import TableOptions
 from tnd.storage.files.changes import watching
 from tnd.storage.tables.base import Table, rows_per_part
 from tnd.storage.tables.coded import categories_from, categories_record
@@ -35,8 +36,9 @@ _LARGEST_MARGINAL = 10_000_000
 class DensityModel(Model):
     """A joint distribution over categorical columns. Log-probabilities are in nats.
 
-    Tables may be paths, `open_table` results, frames or 2-D arrays, and their columns are
-    matched by name. A table in memory gives pandas or NumPy results, and any other gives dask ones.
+    Tables may be paths, `open_table` results, frames or 2-D arrays, and their columns are matched by name.
+    Each question also takes `open_table`'s options. A table in memory gives pandas or NumPy results, and any
+    other gives dask ones.
     """
 
     kind = "density"
@@ -110,6 +112,7 @@ class DensityModel(Model):
         keep: Sequence[str] | str = (),
         unknown: str = "impossible",
         lowest: int | None = None,
+        **reading: Any,
     ) -> Any:
         """A frame of the `keep` columns, `log_prob`, `n_missing` and `n_unknown` for each row.
 
@@ -118,17 +121,18 @@ class DensityModel(Model):
         frame of only that many rows, the least likely first.
         """
         options = ScoreOptions.parse({"keep": keep, "unknown": unknown, "lowest": lowest})
-        return self.scoring(table, options).frame()
+        return self.scoring(open_table(table, **reading), options).frame()
 
-    def log_prob(self, table: Any, unknown: str = "impossible") -> Any:
+    def log_prob(self, table: Any, unknown: str = "impossible", **reading: Any) -> Any:
         """The log-probability of each row's observed cells, as an array."""
-        return self.scoring(table, ScoreOptions.parse({"unknown": unknown})).array("log_prob")
+        options = ScoreOptions.parse({"unknown": unknown})
+        return self.scoring(open_table(table, **reading), options).array("log_prob")
 
     @watching()
-    def nll(self, table: Any, unknown: str = "error", counts: str | None = None) -> float:
+    def nll(self, table: Any, unknown: str = "error", counts: str | None = None, **reading: Any) -> float:
         """The negated mean of `log_prob`, weighted by the rows' counts if the table has them."""
         options = ScoreOptions.parse({"unknown": unknown, "counts": counts})
-        table = open_table(table)
+        table = open_table(table, **reading)
         reader = self._reader(table, options.unknown, self._counts(table, options))
         figures: Counter[str] = Counter()
         for part in map_table(lambda rows, at: reader.score(rows, at)[1], table, "scoring"):
@@ -153,7 +157,10 @@ class DensityModel(Model):
         `draw=True` (with `seed=`) draws a row's missing cells jointly instead, for multiple imputation.
         `unknown="missing"` also replaces categories that were not seen in training.
         """
-        return self.imputing(table, ImputeOptions.parse({"keep": keep, **options})).frame()
+        reading = {name: options.pop(name) for name in options.keys() & TableOptions.model_fields}
+        return self.imputing(
+            open_table(table, **reading), ImputeOptions.parse({"keep": keep, **options})
+        ).frame()
 
     @property
     def _schema(self) -> pa.Schema:

@@ -4,9 +4,11 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse, islice
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from tnd.errors import InputError
@@ -17,6 +19,7 @@ from tnd.storage.tables.delimiters import is_number
 log = logging.getLogger("tnd")
 
 _SHEET_ERROR = re.compile("#[A-Z/0]+[!?]")
+_FEW_WORDS = 32
 _DATED = re.compile("date|day|time", re.IGNORECASE)
 #: The years 1970 to 2100, as spreadsheets count days.
 _SERIAL_DAYS = (25_569, 73_051)
@@ -44,7 +47,7 @@ class LabelReading:
         """The label in each of these cells of text. `fitting` are the decimal marks that the values allow."""
         texts = spelling.tidy_labels(cells)
         if self.is_untyped:
-            self._check_words(texts, where)
+            self._refuse_marks(texts, where)
         if (dates := spelling.date_labels(texts, self.options.date_format, where)) is not None:
             return dates
         if self.is_untyped and not rule.are_codes(texts):
@@ -53,7 +56,8 @@ class LabelReading:
                 if (
                     numbers := spelling.number_labels(cells, marks, self.points_may_group, where)
                 ) is not None:
-                    _warn_of_twins(texts, numbers.tolist(), where, "one label")
+                    if not pd.Index(numbers).is_unique:
+                        _warn_of_twins(texts, numbers.tolist(), where, "one label")
                     if (
                         _DATED.search(dim)
                         and _SERIAL_DAYS[0] < numbers.min() <= numbers.max() < _SERIAL_DAYS[1]
@@ -62,21 +66,25 @@ class LabelReading:
                             "%s stays numbers; if they are a spreadsheet's days, save them as dates", where
                         )
                     return numbers
+            self._check_words(texts, where)
             if rule.are_values(texts):
                 first: dict[str | None, str] = {}
                 texts = [first.setdefault(rule.key(text), text) for text in texts]
         # Either may be meant, as with the genotypes AA and Aa.
-        _warn_of_twins(texts, [rule.folded(rule.key(text) or "") for text in texts], where, "two labels")
+        _warn_of_twins(texts, list(map(rule.folded, texts)), where, "two labels")
         return np.array(texts, object)
 
-    def _check_words(self, texts: list[str], where: str) -> None:
+    def _refuse_marks(self, texts: list[str], where: str) -> None:
         """A cell without a label has no place in the tensor. A mark that all cells share is a name."""
         if (marks := rule.missing_marks(texts, self.options.not_missing)) and len(set(texts)) > 1:
             raise InputError(
                 f"{where} has {min(marks)!r}, which marks a missing label; mend or remove those rows, or "
                 "name it in not_missing if it is a label"
             )
-        words = {text for text in texts if not is_number(text)}
+
+    def _check_words(self, texts: list[str], where: str) -> None:
+        """A few words among numbers are more likely lost labels than names."""
+        words = set(islice(filterfalse(is_number, texts), _FEW_WORDS))
         lost = {word for word in words if word in self.options.missing or _SHEET_ERROR.fullmatch(word)}
         if lost and lost == words != set(texts):
             raise InputError(f"{where} has {min(lost)!r} among numbers; mend or remove those rows")

@@ -23,7 +23,7 @@ from tnd.storage.cells.matrix_layout import MOST_DIMS, Layout, filled_span, find
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
 from tnd.storage.tables import spelling, text
-from tnd.storage.tables.dialect import Head, heads
+from tnd.storage.tables.dialect import Head, has_header, heads
 from tnd.storage.tables.folder_keys import Keys, keys_of
 
 _VALUES = "values"
@@ -63,12 +63,13 @@ class _Parser:
         self._span = filled_span(head)
         self._names = head.names[self._span]
         self._columns = self._dialect.columns[self._span]
+        self._as_table = head.dialect(has_header(head, options)).columns[self._span]
         self._reading = LabelReading.of_text(options, [self._dialect.delimiter])
 
     def _no_matrix(self, reason: str, remedy: str) -> InputError:
         return InputError(
             f"{self._dialect.name} {reason}. If it is a long table, name its column of values with variable "
-            f"({', '.join(self._columns[:20])}); if it is a matrix, {remedy}"
+            f"({', '.join(self._as_table[:20])}); if it is a matrix, {remedy}"
         )
 
     def _grids(self) -> Iterator[tuple[pa.Array, int]]:
@@ -172,17 +173,17 @@ def _parse_all(files: Sequence[Location], options: OpenDataOptions, out: IO[byte
     return matrices
 
 
-def _dims(first: _Matrix, options: OpenDataOptions) -> Sequence[str]:
+def _dims(matrices: list[_Matrix], options: OpenDataOptions) -> Sequence[str]:
+    """A corner names the rows, unless it names the sample or both dims, as in em/ex."""
     if options.dim_names is None:
         rows, columns = default_dims(2)
-        is_name = (
-            first.corner[:1].isalpha() and first.corner != columns and not set(first.corner) & set("/\\")
-        )
-        return first.corner if is_name else rows, columns
+        corner, *others = {matrix.corner for matrix in matrices}
+        is_name = corner[:1].isalpha() and corner != columns and not set(corner) & set("/\\")
+        return corner if is_name and not others else rows, columns
     if len(set(options.dim_names)) != len(options.dim_names) or len(options.dim_names) != 2:
         raise InputError(
-            f"dim_names names neither columns of {first.source} nor the two dims of a matrix, its rows and "
-            "columns; concat_dim names the dim that joins several"
+            f"dim_names names neither columns of {matrices[0].source} nor a matrix's two dims; concat_dim "
+            "names the dim that joins several matrices"
         )
     return options.dim_names
 
@@ -206,7 +207,7 @@ def open_matrices(files: Sequence[Location], root: Location, options: OpenDataOp
     with (scratch / _VALUES).open("wb") as out:
         found = _parse_all(files, options, out)
         is_held = out.tell() <= _HELD_BYTES
-    dims = _dims(found[0][0], options)
+    dims = _dims([matrix for own in found for matrix in own], options)
 
     def tensor(matrix: _Matrix) -> xr.DataArray:
         values: Readable = _Parsed(matrix.source, scratch, matrix.start, matrix.shape)

@@ -13,6 +13,7 @@ from tnd.errors import InputError, as_input_error
 from tnd.options.tables import TableOptions
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
+from tnd.storage.formats import signatures
 from tnd.storage.tables.compressed import text_file, unpack
 from tnd.storage.tables.delimiters import Record, Separator, find_separator, is_number, records, usual_width
 from tnd.storage.tables.formats import DELIMITERS, is_sheet, lists_cells, text_suffix
@@ -134,9 +135,18 @@ def _below_title(rows: Sequence[list[str]]) -> int:
     return 0
 
 
+def _refuse_other_formats(raw: bytes, layout: Dialect) -> None:
+    """A table's text may begin with a short signature by chance, but not as a page or a pointer does."""
+    start = raw[:1024]
+    kind = signatures.array_format(start) or signatures.other_format(start)
+    if kind and (b"\0" in start or kind.startswith(("a web page", "a pointer"))):
+        raise InputError(f"cannot read {layout.name} as a table: it is {kind}")
+
+
 def _head(layout: Dialect, options: TableOptions) -> Head:
     with layout.file.open("rb") as file:
         raw = file.read(HEAD_BYTES)
+    _refuse_other_formats(raw, layout)
     text = decode(raw, layout.name, layout.encoding, final=False)
     if not text.strip():
         raise InputError(f"{layout.name} is empty")

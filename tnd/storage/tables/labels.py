@@ -173,7 +173,7 @@ class Categories:
         Each may be meant (the genotypes AA and Aa; Namibia; 1, 2, "more"), so they are kept and reported.
         """
         listed = self.labels[: len(self) - self.pooled]
-        has_twins = len({folded(key(label) or "") for label in listed}) < len(listed)
+        has_twins = len(set(map(folded, listed))) < len(listed)
         words = [rows for text, rows in zip(listed, self.totals, strict=False) if not _DIGITS.fullmatch(text)]
         has_commas = not words and any("," in text for text in listed)  # decimals, or lists such as 1,3
         return self.type == "string" and (

@@ -46,8 +46,9 @@ def keys(labels: Iterable[str]) -> frozenset[str | None]:
 
 
 def folded(label: str) -> str:
-    """A key that is the same for labels that differ only in case, width, punctuation or a full stop."""
-    return unicodedata.normalize("NFKC", label).casefold().translate(_TYPED).rstrip(".")
+    """A key that is the same for labels that differ only in case, width, punctuation or a number's zeros."""
+    label = label if label.isascii() else unicodedata.normalize("NFKC", label).translate(_TYPED)
+    return (label if label[:1].isalpha() else key(label) or "").casefold().rstrip(".")
 
 
 def are_codes(labels: Iterable[str]) -> bool:
@@ -55,7 +56,7 @@ def are_codes(labels: Iterable[str]) -> bool:
 
     A program writes a fraction in one way, so these are codes or versions. It may well write both 1 and 1.0.
     """
-    fractions = set(filter(_FRACTION.fullmatch, labels))
+    fractions = {label for label in labels if ("." in label or "," in label) and _FRACTION.fullmatch(label)}
     return len({label.rstrip("0") for label in fractions}) < len(fractions)
 
 
