@@ -123,18 +123,20 @@ def find_separator(head: str, skip: int, given: str | None, by_suffix: str | Non
     fits = {each: _fit(head, Separator(each), skip) for each in _USUAL if each in head}
     fits = {each: fit for each, fit in fits.items() if fit.width > 1}
 
-    # A tab is seldom part of a cell, unless it follows a delimiter.
+    # A tab is seldom part of a cell, unless it follows a delimiter. So lines without one are a title.
     is_tabbed = "\t" in fits and (by_suffix == "\t" or not re.search("[,;|]\t", head))
 
     def score(each: str) -> tuple[int, ...]:
         fit = fits[each]
-        return -fit.quotes, -fit.uneven, is_tabbed and each == "\t", fit.digits, fit.width
+        is_likely = is_tabbed and each == "\t"
+        return -fit.quotes, fit.title * is_likely - fit.uneven, is_likely, fit.digits, fit.width
 
     best = Separator(max(fits, key=score) if len(fits) > 1 else next(iter(fits), by_suffix or ","))
     rival = fits.get(best.delimiter) or _fit(head, best, skip)
-    if rival.width > 1 and not (rival.uneven or rival.quotes):
+    if rival.width > 1 and (best.delimiter == "\t" or not (rival.uneven or rival.quotes)):
         return best
-    for each in (each for each in _RARE if each in head):
+    is_padded = rival.width > 1 and f"{best.delimiter} " in head and not rival.quotes
+    for each in (each for each in _RARE if each in head and not (each == " " and is_padded)):
         separator = _spaces(head, skip) if each == " " else Separator(each)
         if _is_plausible(each, _fit(head, separator, skip), rival, by_suffix is not None):
             return separator
