@@ -90,7 +90,7 @@ def test_other_encodings_are_named_and_never_guessed(encoding, tmp_path):
         ("x,1\ny,2\nx,1\n", "looks like data"),
         (CLEAN + "Total,3,\n,,\n", "row of totals"),
         (CLEAN + CLEAN, "header is repeated"),
-        (b"PK\x03\x04\x00\x00", "not utf-8 text"),
+        (b"secret\x00\x00", "not utf-8 text"),
     ],
 )
 def test_broken_files_are_refused_without_showing_a_value(content, message, tmp_path):

@@ -107,15 +107,13 @@ class Table:
         return None if None in known else sum(known)
 
     @cached_property
-    def _spellings(self) -> dict[str, str]:
-        alike = groupby(loose_name, self.columns)
-        return {loose: names[0] for loose, names in alike.items() if len(names) == 1} | {
-            name: name for name in self.columns
-        }
+    def _spellings(self) -> dict[str, list[str]]:
+        return groupby(loose_name, self.columns)
 
     def spelling(self, name: str) -> str | None:
         """The column of this name, or else the only one that differs from it just in letter case."""
-        return self._spellings.get(name) or self._spellings.get(loose_name(name))
+        alike = self._spellings.get(loose_name(name), [])
+        return name if name in alike else alike[0] if len(alike) == 1 else None
 
     def find(self, name: str) -> str:
         if (column := self.spelling(name)) is None:

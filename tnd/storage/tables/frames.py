@@ -78,7 +78,7 @@ def _array_table(array: Any) -> Table:
 
 
 def is_dask_frame(data: Any) -> bool:
-    return hasattr(type(data), "npartitions") and hasattr(data, "columns")
+    return hasattr(type(data), "npartitions") and hasattr(data, "columns") and data.ndim == 2
 
 
 def is_arrow_frame(data: Any) -> bool:
