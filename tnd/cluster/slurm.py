@@ -45,6 +45,8 @@ def _call(name: str, cluster: str | None, *arguments: str, script: str = "") -> 
         done = subprocess.run(words, input=script, capture_output=True, text=True, timeout=_SECONDS)
     except FileNotFoundError:
         raise ClusterError(f"{name} is not on the PATH; run this where Slurm's commands are") from None
+    except (OSError, ValueError) as error:
+        raise ClusterError(f"cannot run {name}: {error}") from error
     except subprocess.TimeoutExpired:
         raise SilenceError(f"{name} did not answer in {_SECONDS} s") from None
     if done.returncode:

@@ -208,6 +208,14 @@ def test_a_pickle_in_zarr_is_never_loaded(tmp_path, name, text, monkeypatch):
     assert not (tmp_path / "sprung").exists()
 
 
+def test_chunks_behind_a_linked_folder_are_not_absent(tmp_path, cli):
+    zarr.create_array(tmp_path / "x.zarr", data=np.ones((4, 4)), chunks=(2, 2))
+    (tmp_path / "x.zarr/c/1").rename(tmp_path / "elsewhere")
+    (tmp_path / "x.zarr/c/1").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/0").unlink()
+    assert cli("info", tmp_path / "x.zarr")["absent_chunks"] == 1
+
+
 def test_a_flipped_bit_fails_the_checksum(tmp_path):
     stored(tmp_path, np.random.default_rng(0).random((40, 40)), (40, 40), **LAYOUTS["checksum"])
     contents = bytearray((tmp_path / "c/0/0").read_bytes())

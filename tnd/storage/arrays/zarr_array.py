@@ -5,6 +5,7 @@ long as decoding it straight into place. So only unusual codecs go through it.
 """
 
 import math
+import os
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
@@ -107,10 +108,17 @@ class ZarrArray(ChunkedArray):
         """Those that a listing shows to be absent."""
         if not self.store.supports_listing:
             return 0
-        stored = submit(self._stored_keys()).result()
+        stored = self._local_keys() if is_local(self.store) else submit(self._listed_keys()).result()
         return sum(self._key(i) not in stored for i in np.ndindex(*chunk_grid(self.shape, self.units[0])))
 
-    async def _stored_keys(self) -> set[str]:
+    def _local_keys(self) -> set[str]:
+        """zarr's own listing takes ten times as long, and misses the chunks behind a linked folder."""
+        store: Any = self.store
+        walk = os.walk(store.root / self._prefix, followlinks=True)
+        folders = ((os.path.relpath(folder, store.root), names) for folder, _, names in walk)
+        return {f"{folder}/{name}".removeprefix("./") for folder, names in folders for name in names}
+
+    async def _listed_keys(self) -> set[str]:
         return {key async for key in self.store.list_prefix(self._prefix)}
 
     def _key(self, index: Shape) -> str:
