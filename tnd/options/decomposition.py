@@ -160,7 +160,7 @@ class SelectRankOptions(DecompositionOptions):
     )
     center: Centring = None  # type: ignore[assignment]
     validation: float | None = Field(
-        0.1, ge=0, lt=1, description="The share of the data to hold out, or none."
+        0.1, ge=0, lt=1, description="The share of the data to hold out, or 0."
     )
     split_by: str | None = Field(
         None,
