@@ -159,9 +159,7 @@ class SelectRankOptions(DecompositionOptions):
         description="The ranks to try, such as 1-10 or 2,4,8. Tucker and TT give each to all dims or bonds.",
     )
     center: Centring = None  # type: ignore[assignment]
-    validation: float | None = Field(
-        0.1, ge=0, lt=1, description="The share of the data to hold out, or 0."
-    )
+    validation: float | None = Field(0.1, ge=0, lt=1, description="The share of the data to hold out, or 0.")
     split_by: str | None = Field(
         None,
         description="Hold out runs along this dim, or whole groups such as time.year, and not single cells.",

@@ -52,10 +52,10 @@ def test_an_expression_that_holds_the_whole_tensor_is_stopped_and_the_advice_cur
     by_place = {"dim_0": 240, "dim_1": 4}
     with budget(0.6 * VALUES.nbytes):
         with pytest.raises(tnd.MemoryBudgetError, match=r"lazy expression.*ingest\(x, path, chunks"):
-            tnd.svd(x.chunk(by_place), rank=3)
+            tnd.svd(np.sqrt(x).chunk(by_place), rank=3)
         assert max(reads.values()) == 1
-        model = tnd.svd(tnd.ingest(x, tmp_path / "y.zarr", chunks=by_place), rank=3)
-    np.testing.assert_allclose(model.s, tnd.svd(VALUES, 3).s, rtol=1e-3)
+        model = tnd.svd(tnd.ingest(np.sqrt(x), tmp_path / "y.zarr", chunks=by_place), rank=3)
+    np.testing.assert_allclose(model.s, tnd.svd(np.sqrt(VALUES), 3).s, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from dask.utils import format_bytes
 from tnd.budget import MORE_MEMORY, Resources
 from tnd.engine import progress
 from tnd.errors import MemoryBudgetError
+from tnd.kernels.boxes import Box
+from tnd.storage.arrays.readable import Readable
 
 # The share of the budget that the values of reductions may take.
 _REDUCED_SHARE = 1 / 8
@@ -60,6 +62,17 @@ def with_reductions_done(array: Any, resources: Resources) -> tuple[Any, int]:
         done = MaterializedLayer(dict(zip(keys, values, strict=True)))
         graph = HighLevelGraph({**graph.layers, name: done}, {**graph.dependencies, name: set()})
     return (da.Array(graph, array.name, array.chunks, meta=array), len(names)) if names else (array, 0)
+
+
+class BoxByBox(Readable):
+    """Computes a chunk anew for each box that cuts it, where one graph would hold it until the last."""
+
+    def __init__(self, array: da.Array) -> None:
+        self._array = array
+        self.shape, self.dtype, self.units = array.shape, array.dtype, (array.chunksize,)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.asarray(self._array[box].compute(scheduler="sync"))
 
 
 def held_within(room: int) -> Callback:

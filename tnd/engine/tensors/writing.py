@@ -2,22 +2,24 @@
 
 import logging
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 import zarr
 
-from tnd.budget import Resources, memory_budget, thread_resources
+from tnd.budget import Resources, thread_resources
 from tnd.cluster.resources import current_resources
 from tnd.engine import progress
 from tnd.engine.passes import Pass, PassSpec, Sums, position
 from tnd.engine.tensors import execution
 from tnd.engine.tensors.cache import layout_of
-from tnd.engine.tensors.expressions import with_reductions_done
+from tnd.engine.tensors.expressions import BoxByBox, held_within, with_reductions_done
 from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
 from tnd.kernels.boxes import Box, Shape, grow, slab
@@ -43,12 +45,16 @@ def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes, 
     """One process writes, since the format allows no more. `history` says where the values come from."""
     array = OpenArray.of(x)
     data, destination = array.data, destination.made_from(array.stamps)
-    limit = min(_CHUNK_BYTES, memory_budget() // _COPIES) / x.dtype.itemsize
-    chunk = None if chunks is None else chunk_shape(layout_of(data), x.dims, chunks)
+    layout, resources = layout_of(data), replace(thread_resources(), threads_each=1)
+    limit = min(_CHUNK_BYTES, resources.driver_memory // _COPIES) / x.dtype.itemsize
+    chunk = None if chunks is None else chunk_shape(layout, x.dims, chunks)
     step = grow(chunk, x.shape, limit) if chunk else slab(x.shape, limit)
+    require_room(schedule_pass(replace(layout, chunks=()), PassSpec(), data.dtype, resources, block=step))
+    data, _ = with_reductions_done(data, resources)
 
     def read(box: Box) -> np.ndarray:
-        values = np.asarray(data[box])
+        with held_within(resources.driver_memory):
+            values = np.asarray(data[box])
         progress.current().advance(values.nbytes)
         return values
 
@@ -71,6 +77,8 @@ def write_zarr(
 
     def write(array: Location, written: np.ndarray | None = None) -> None:
         source, _ = with_reductions_done(data, resources)
+        if isinstance(source, da.Array) and any(map(operator.lt, schedule.block, source.chunksize)):
+            source = BoxByBox(source) if resources.client is None else source
         source = source if written is None else _Remaining(source, chunk, written)
         progress.current().begin("writing", layout.nbytes)
         work = Pass(partial(_write, array), [position(x.ndim)], PassSpec())
