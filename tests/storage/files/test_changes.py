@@ -237,3 +237,13 @@ def test_an_embedding_checks_what_it_opened_by_itself(name):
     xr.DataArray(OLD[:8, :8, 0], name="v").to_dataframe().to_csv("x.csv")
     with meanwhile(Path(name).touch, "training", "1GiB"), pytest.raises(tnd.InputError, match="has changed"):
         tnd.fit_embedding(name, epochs=1, **({"variable": "v"} if name == "x.csv" else {}))
+
+
+def test_on_s3_a_rewritten_chunk_counts_and_another_variable_does_not(s3):
+    xr.Dataset({"v": (("t", "y", "x"), OLD)}).to_zarr(url := f"{s3.url}/x.zarr", consolidated=False)
+    x = tnd.open_tensor(url)
+    with meanwhile(partial(zarr.create_array, f"{url}/other", data=np.ones(3)), "reading", "1GiB"):
+        tnd.tucker(x, rank=3)
+    zarr.open_array(f"{url}/v")[0, 0, 0] = 9
+    with pytest.raises(tnd.InputError, match=r"x\.zarr/v has changed"):
+        tnd.tucker(x, rank=3)

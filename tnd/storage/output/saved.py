@@ -66,13 +66,15 @@ def write(
         zarr.consolidate_metadata(store)
 
 
-def _store(location: Location) -> Any:
+def _store(location: Location, complete: bool = False) -> Any:
     # xarray turns a path into text, which zarr takes for a chain of URLs if it holds ::.
-    return LocalStore(location) if isinstance(location, Path) else zarr_store(location)
+    return LocalStore(location) if isinstance(location, Path) else zarr_store(location, complete=complete)
 
 
 def _latest_store(location: Location | Store) -> Any:
-    return location if isinstance(location, Store) else _store(replacement.latest_complete(location))
+    if isinstance(location, Store):
+        return location
+    return _store(replacement.latest_complete(location), complete=True)
 
 
 def marker(location: Location | Store) -> dict[str, Any] | None:
