@@ -30,9 +30,15 @@ def assert_same(x, expected):
     xr.testing.assert_equal(x.compute(), xr.DataArray(expected))
 
 
-@pytest.mark.parametrize("columns", [EXCITATION, list("badc"), pd.date_range("2024", periods=4)])
+@pytest.mark.parametrize("columns", [EXCITATION, list("badc"), pd.date_range("2024", periods=4, unit="us")])
 @pytest.mark.parametrize(
-    "rows", [EMISSION, SAMPLES, pd.Index(EMISSION, name="nm"), pd.date_range("2024", periods=9, name="day")]
+    "rows",
+    [
+        EMISSION,
+        SAMPLES,
+        pd.Index(EMISSION, name="nm"),
+        pd.date_range("2024", periods=9, unit="us", name="day"),
+    ],
 )
 @pytest.mark.parametrize("dialect", [{}, {"sep": ";", "decimal": ",", "na_rep": "NA"}, "xlsx"])
 def test_labels_and_values(rows, columns, dialect):

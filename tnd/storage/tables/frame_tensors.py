@@ -54,6 +54,8 @@ def _row_labels(frame: pd.DataFrame, first: int) -> pd.Index:
 
 def _plain(index: pd.Index) -> pd.Index:
     """Labels that Arrow backs, in NumPy's types."""
+    if isinstance(index.dtype, pd.StringDtype):
+        return index.astype(object)
     if not isinstance(index.dtype, pd.ArrowDtype):
         return index
     return pd.Index(pa.array(index).to_pandas(date_as_object=False), name=index.name)

@@ -99,7 +99,7 @@ def arrow_table(data: Any) -> pa.Table:
         batches, room = [], memory_budget()
         for batch in stream:
             batches.append(batch)
-            if is_stream and (room := room - batch.nbytes) < 0:
+            if is_stream and (room := room - batch.get_total_buffer_size()) < 0:
                 advice = "write it as Parquet, and give that path or a dask frame of it"
                 raise MemoryBudgetError(f"the {type_of(data)} does not fit in the memory budget; {advice}")
         table = pa.Table.from_batches(batches, stream.schema)

@@ -28,6 +28,7 @@ _DATE = re.compile(
 
 def without_missing(texts: pa.Array, named: tuple[str, ...]) -> pa.Array:
     """Among numbers, every mark stands for a missing cell."""
+    texts = pa.concat_arrays([texts]) if texts.offset else texts  # Arrow 19's if_else garbles a slice
     return pc.if_else(pc.is_in(texts, pa.array(["", *MARKS, *named])), None, texts)
 
 
