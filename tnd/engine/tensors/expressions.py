@@ -69,7 +69,7 @@ class BoxByBox(Readable):
 
     def __init__(self, array: da.Array) -> None:
         self._array = array
-        self.shape, self.dtype, self.units = array.shape, array.dtype, (array.chunksize,)
+        self.shape, self.dtype, self.units = array.shape, array.dtype, (tuple(map(int, array.chunksize)),)
 
     def read(self, box: Box) -> np.ndarray:
         return np.asarray(self._array[box].compute(scheduler="sync"))
