@@ -172,7 +172,8 @@ def limits() -> Iterator[str]:
         "Results of a step, with the sweeps that it follows": f"{tasks.LARGEST_SWEEP:,}",
         "Results of a pipeline": f"{file.MOST_TASKS:,}",
         "Categories in a column; cells of a marginal": "See [density models](density.md)",
-        "Cells of a long table; size of a chunk": "See [tensor input](data.md)",
+        "Cells of a long table": "See [tensors from tables](tensors-from-tables.md)",
+        "Size of a chunk": "See [tensor input](data.md)",
         "Ranks and sizes of a fit": "What fits in [the memory budget](decompositions.md#memory)",
     }
     yield table(("What", "At most"), rows.items())

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from tnd.cluster.resources import current_resources
 from tnd.engine.tables.passes import Mapped, map_parts
-from tnd.engine.tensors.cache import working_dtype
+from tnd.engine.tensors.cache import ready_to_read, working_dtype
 from tnd.errors import InputError
 from tnd.kernels.block_statistics import BadCellError
 from tnd.kernels.boxes import Modes, others
@@ -162,7 +163,7 @@ def _of_tensor(x: OpenArray, labels: Labels, channel: int | None, own: Labels | 
         if channel is not None:
             read = partial(_read_channels, read, channel, channels)
     else:
-        parts = observed.dense_parts(x.values, channel)
+        parts = observed.dense_parts(ready_to_read(x.values, current_resources()), channel)
         read = partial(observed.read_dense, channel)
     in_memory = isinstance(parts[0], tuple)
     return Observations(labels, channel, parts, read, working_dtype(data.dtype), x.paths, in_memory)

@@ -78,3 +78,9 @@ def test_a_giant_chunk_is_refused_until_it_has_been_ingested(tmp_path, work):
         x = tnd.ingest(x, tmp_path / "y.zarr", chunks=CHUNKS)
     with budget(2.5 * VALUES.nbytes):
         work(x)
+
+
+def test_an_embedding_refuses_a_giant_chunk(tmp_path):
+    x = stored(tmp_path / "x.zarr", VALUES, SHAPE, zarr_format=2, compressors=numcodecs.Zlib(0))
+    with budget(2.5 * VALUES.nbytes), pytest.raises(tnd.MemoryBudgetError, match="whole chunks"):
+        tnd.fit_embedding(x)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -12,7 +13,7 @@ from tnd.engine import progress
 from tnd.engine.passes import PassSpec, Total
 from tnd.engine.tensors import execution
 from tnd.engine.tensors.expressions import with_reductions_done
-from tnd.engine.tensors.schedule import Layout, Schedule, schedule_pass
+from tnd.engine.tensors.schedule import Layout, Schedule, require_room, schedule_pass
 from tnd.storage.arrays.opened import Data
 from tnd.storage.arrays.readable import Readable, contiguous_unit, lazy_array, readables_behind
 
@@ -43,6 +44,13 @@ def layout_of(data: Data) -> Layout:
     return Layout(
         "store", data.shape, itemsize, (contiguous_unit(data.shape, data.dtype, data.flags.f_contiguous),)
     )
+
+
+def ready_to_read(data: Data, resources: Resources) -> Any:
+    """For work that reads by itself, and not in passes: what could not be read in the budget is refused."""
+    if not isinstance(data, np.ndarray):
+        require_room(schedule_pass(layout_of(data), PassSpec([Total()]), data.dtype, resources))
+    return with_reductions_done(data, resources)[0]
 
 
 class Cache:

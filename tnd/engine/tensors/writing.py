@@ -18,7 +18,7 @@ from tnd.cluster.resources import current_resources
 from tnd.engine import progress
 from tnd.engine.passes import Pass, PassSpec, Sums, position
 from tnd.engine.tensors import execution
-from tnd.engine.tensors.cache import layout_of
+from tnd.engine.tensors.cache import layout_of, ready_to_read
 from tnd.engine.tensors.expressions import BoxByBox, held_within, with_reductions_done
 from tnd.engine.tensors.schedule import Layout, Schedule, block_bytes, require_room, schedule_pass
 from tnd.errors import InputError, unknown_name
@@ -45,12 +45,11 @@ def write_netcdf(x: xr.DataArray, destination: Destination, chunks: ChunkSizes, 
     """One process writes, since the format allows no more. `history` says where the values come from."""
     array = OpenArray.of(x)
     data, destination = array.data, destination.made_from(array.stamps)
-    layout, resources = layout_of(data), replace(thread_resources(), threads_each=1)
+    resources = replace(thread_resources(), threads_each=1)
     limit = min(_CHUNK_BYTES, resources.driver_memory // _COPIES) / x.dtype.itemsize
-    chunk = None if chunks is None else chunk_shape(layout, x.dims, chunks)
+    chunk = None if chunks is None else chunk_shape(layout_of(data), x.dims, chunks)
     step = grow(chunk, x.shape, limit) if chunk else slab(x.shape, limit)
-    require_room(schedule_pass(replace(layout, chunks=()), PassSpec(), data.dtype, resources, block=step))
-    data, _ = with_reductions_done(data, resources)
+    data = ready_to_read(data, resources)
 
     def read(box: Box) -> np.ndarray:
         with held_within(resources.driver_memory):
