@@ -15,6 +15,7 @@ import tnd
 from tests.support.density import cells
 from tnd.engine.tables.categories import find_categories
 from tnd.options.tables import ColumnOptions
+from tnd.storage.tables.labels import Categories
 
 QUICK = {"model": "hmm", "rank": 1, "validation": None, "epochs": 2}
 
@@ -130,6 +131,12 @@ def test_a_model_saved_without_the_rule_reads_labels_as_it_did():
     scores = tnd.load_model("m.zarr").score("t").compute()
     np.testing.assert_allclose(scores["log_prob"][:3], model.log_prob(rows))
     assert scores["n_unknown"].tolist() == [0, 0, 0, 2]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_saved_labels_that_now_count_as_one_keep_their_codes(exact):
+    column = Categories("site", ("a b", "a\u00a0b"), "string", exact=exact)
+    assert list(map(column.code, column.labels)) == [1, 2]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

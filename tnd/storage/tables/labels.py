@@ -195,7 +195,9 @@ class Categories:
 
     @cached_property
     def _by_spelling(self) -> dict[str | None, int]:
-        return {spelled(label): code for code, label in enumerate(self.labels, 1)}
+        """Also as they are written, since a saved model may list two that now count as one."""
+        codes = {label: code for code, label in enumerate(self.labels, 1)}
+        return {**{spelled(label): code for label, code in codes.items()}, **codes}
 
     @cached_property
     def _by_value(self) -> dict[str | None, int]:
@@ -216,11 +218,10 @@ class Categories:
             return 0
         if self.not_missing is None and self.type == "int32" and value and re.fullmatch("[0-9]+", value):
             value = value.lstrip("0") or "0"  # such models were saved when the folder month=01 gave 1
-        if found := (
-            self._by_spelling.get(spelled(label))
-            if self.exact and not is_value
-            else self._by_value.get(value)
-        ):
+        found = None if self.exact and not is_value else self._by_value.get(value)
+        if not (found or is_value):
+            found = self._by_spelling.get(label) or self._by_spelling.get(spelled(label))
+        if found:
             return found
         if value in MARKS and self.not_missing is not None and value not in self.not_missing:
             return 0

@@ -20,14 +20,16 @@ _FRACTION = re.compile(r"[-+]?[0-9]+[.,][0-9]+")
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)(?:( \d\d:\d\d:\d\d)(\.\d+)?)?")
 _TRUTH = re.compile("true|false", re.IGNORECASE)
 _TYPED = str.maketrans("‘’“”‐–—−", "''\"\"----")
+_NO_BREAK = str.maketrans("\u00a0\u202f", "  ")
 _EXACT = Context(prec=2000)
 #: For a mark that is also a name, the names of its like: countries or regions, and signs.
 _LIKE = {"NA": re.compile("[A-Z]{2,}"), "?": re.compile(r"\W+")}
 
 
 def spelled(label: str | None) -> str | None:
-    """A label as text: only spaces around it and the encoding of accents make no difference."""
-    return unicodedata.normalize("NFC", (label or "").strip()) or None
+    """A label as text: without spaces around it or no-break spaces, and with one encoding of accents."""
+    label = (label or "").strip()
+    return (label if label.isascii() else unicodedata.normalize("NFC", label).translate(_NO_BREAK)) or None
 
 
 def key(label: str | None) -> str | None:

@@ -137,4 +137,5 @@ def date_labels(texts: list[str], date_format: str | None, where: str) -> np.nda
 
 
 def tidy_labels(texts: pa.Array) -> list[str]:
-    return [spelled(text) or "" for text in texts.to_pylist()]
+    labels = list(map(str.strip, texts.fill_null("").to_numpy(zero_copy_only=False)))
+    return labels if all(map(str.isascii, labels)) else [spelled(label) or "" for label in labels]
