@@ -60,7 +60,8 @@ def _values(x: Any) -> np.ndarray | da.Array:
 
 def _other_values(x: Any) -> np.ndarray | da.Array:
     """The values of any library's array."""
-    if isinstance(x, np.ndarray | np.generic | da.Array) or not hasattr(x, "shape") or hasattr(x, "nnz"):
+    is_sparse = hasattr(x, "dtype") and hasattr(type(x), "nnz")  # pyttb counts a dense tensor's nonzeros too
+    if isinstance(x, np.ndarray | np.generic | da.Array) or not hasattr(x, "shape") or is_sparse:
         return _values(x)
     if hasattr(type(x), "to_dask_array"):  # a series
         return x.to_dask_array(lengths=True)

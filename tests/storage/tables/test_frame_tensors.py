@@ -86,6 +86,19 @@ def test_arrays_of_open_files(memory):
         np.testing.assert_array_equal(y, values.data)
 
 
+@pytest.mark.parametrize("kinds", [{}, {1: "float32"}])
+def test_an_index_that_has_a_number_for_a_name(kinds):
+    frame = pd.DataFrame([["x", 0.5, 1.0], ["y", 2.0, 3.0]]).set_index(0).astype(kinds)
+    xr.testing.assert_equal(as_labelled(frame), xr.DataArray(frame.rename_axis(None)))
+
+
+def test_a_dense_tensor_that_counts_its_nonzeros():
+    class Tensor:  # as pyttb's
+        data, shape, nnz = np.eye(2), (2, 2), 2
+
+    np.testing.assert_array_equal(as_labelled(Tensor()), np.eye(2))
+
+
 def test_other_arrays():
     assert as_labelled(xr.Variable(("t", "x"), np.eye(2))).dims == ("t", "x")
     np.testing.assert_array_equal(as_labelled(jnp.eye(2, dtype=jnp.bfloat16)), np.eye(2))

@@ -82,10 +82,10 @@ def _matrix(values: Any, rows: pd.Index, frame: pd.DataFrame, first: int) -> xr.
         )
     indexes = _plain(rows), frame.columns[first:]
     dims = [
-        default if index.name is None else index.name
+        index.name if isinstance(index.name, str) else default
         for index, default in zip(indexes, default_dims(2), strict=True)
     ]
-    return xr.DataArray(values, indexes, dims).rename(None)
+    return xr.DataArray(values, list(zip(dims, indexes, strict=True))).rename(None)
 
 
 def _lazy(
@@ -115,7 +115,7 @@ def frame_tensor(frame: Any) -> xr.DataArray:
         frame = arrow_table(frame).to_pandas(types_mapper=pd.ArrowDtype)  # which copies nothing
     types = set(frame.dtypes)
     if len(types) == 1 and all(isinstance(kind, np.dtype) and kind.kind in "biufc" for kind in types):
-        return xr.DataArray(frame)
+        return _matrix(frame.to_numpy(), frame.index, frame, 0)
     dtype, first = _layout(frame)
     row_bytes, budget = max(1, frame.shape[1]) * dtype.itemsize, memory_budget()
     if len(frame) * row_bytes <= budget // 4:
