@@ -72,12 +72,40 @@ def test_a_header_alone_and_rs_row_names():
     assert_same(opened("Title\n\n" + expected.to_csv().replace("\n", ",\n")), expected)
 
 
+@pytest.mark.parametrize("columns", [EXCITATION, list("abcd")])
+def test_numpys_header(columns):
+    np.savetxt("m.csv", VALUES[0], delimiter=",", header=",".join(map(str, columns)))
+    assert_same(tnd.open_tensor("m.csv"), xr.DataArray(VALUES[0], {"dim_1": columns}, ["dim_0", "dim_1"]))
+    np.savetxt("m.txt", VALUES[0], header="run 2 3")
+    assert_same(tnd.open_tensor("m.txt"), VALUES[0])
+
+
+def test_uneven_years_above_named_rows():
+    expected = frame(0, pd.Index(SAMPLES, name="country"), [1990, 2000, 2005, 2020])
+    assert_same(opened(expected.to_csv()), expected)
+
+
+def test_plain_values_are_no_labels():
+    expected = frame(columns=["acid", "NO", "sample", "grid"]).assign(acid=IDS, NO=IDS, grid=IDS)
+    np.testing.assert_array_equal(opened(expected.to_csv(index=False)), expected)
+    assert opened("# 1,5,2\n# 2,1,7\n", header=False).dim_0.values.tolist() == ["# 1", "# 2"]
+    np.testing.assert_array_equal(opened("0\n0.5\n0.25\n"), [[0], [0.5], [0.25]])
+    np.testing.assert_array_equal(opened(COUNTS.to_csv(index=False, header=False)), COUNTS)
+
+
+def test_a_no_break_space_is_a_space():
+    assert opened(",a\u00a0b,c\nx\u202fy,1,2\nz,3,4\n").sel(dim_0="x y", dim_1="a b") == 1
+
+
 def test_a_first_row_that_is_mostly_missing_is_no_title():
     np.testing.assert_array_equal(opened(",,7.5\n3,1,2\n9,4,5\n", header=False)[0], [np.nan, np.nan, 7.5])
 
 
 LONG = xr.DataArray(VALUES, name="v").to_dataframe().reset_index()
 YEARS = pd.Index([1990, 1991, 1995, 2000, 2001, 2002, 2010, 2011, 2020], name="year")
+IDS = [412, 97, 305, 18, 260, 77, 530, 121, 64]
+COUNTS = pd.DataFrame(np.random.default_rng(0).integers(60, size=(9, 4)), columns=[443, 490, 555, 670])
+TWO_LEVELS = pd.MultiIndex.from_product([["wet", "dry"], [1, 2]], names=["soil", "run"])
 
 
 @pytest.mark.parametrize(
@@ -87,6 +115,25 @@ YEARS = pd.Index([1990, 1991, 1995, 2000, 2001, 2002, 2010, 2011, 2020], name="y
         (frame(0, SAMPLES).to_csv(header=False), "first row .* set header", {"header": False}, (9, 4)),
         (frame(0, YEARS, list("abcd")).to_csv(), "set row_labels", {"row_labels": True}, (9, 4)),
         (frame(0, YEARS, list("abcd")).to_csv(), "set row_labels", {"row_labels": False}, (9, 5)),
+        (frame(columns=[7157, 672, 1956, 348]).to_csv(index=False), "set header", {"header": True}, (9, 4)),
+        (COUNTS.to_csv(index=False), "set header", {"header": True}, (9, 4)),
+        (frame().iloc[:, :2].to_csv(index=False), "set header", {"header": True}, (9, 2)),
+        (COUNTS.rename_axis("NaN").to_csv(), "set header", {"header": True}, (9, 4)),
+        ("0,1\n1,1\n1,0\n0,0\n", "set header", {"header": False}, (4, 2)),
+        ("a,1,2,3\nb,4,1,0\nc,1,0,3\n", "set header", {"header": False}, (3, 3)),
+        ("a,b,c\n1,5,2\n2,1,7\n3,9,4\n", "set row_labels", {"row_labels": False}, (3, 3)),
+        (frame(0, IDS).to_csv(header=False), "set row_labels", {"row_labels": True}, (9, 4)),
+        *[
+            (frame(0, IDS, list("abcd")).to_csv(index_label=name), f"'{name}'", {"row_labels": True}, (9, 4))
+            for name in ("ID", "sample", "plot_id", "PatientId", "Unnamed: 0")
+        ],
+        (frame(0, SAMPLES, list("abcd")).assign(id=IDS).to_csv(), "'id'", {"row_labels": True}, (9, 5)),
+        (
+            frame(0, SAMPLES, TWO_LEVELS).to_csv(),
+            "'wet' in several columns",
+            {"skip_rows": 1, "header": True},
+            (9, 4),
+        ),
         (LONG.to_csv(index=False), "with variable", {"variable": "v"}, (3, 9, 4)),
         (
             LONG.sample(frac=0.6, random_state=0).to_csv(index=False),

@@ -19,7 +19,14 @@ from tnd.storage.arrays.joined import FileTensor, join
 from tnd.storage.arrays.labelled import default_dims, labelled
 from tnd.storage.arrays.readable import Readable
 from tnd.storage.cells.coordinates import LabelReading
-from tnd.storage.cells.matrix_layout import MOST_DIMS, Layout, filled_span, find_layout, lists_cells
+from tnd.storage.cells.matrix_layout import (
+    MOST_DIMS,
+    Layout,
+    filled_span,
+    find_layout,
+    first_row,
+    lists_cells,
+)
 from tnd.storage.files.locations import Location
 from tnd.storage.files.scratch import Scratch
 from tnd.storage.tables import spelling, text
@@ -61,7 +68,7 @@ class _Parser:
         self._layout, self._options = layout, options
         self._dialect = head.dialect(layout.header)
         self._span = filled_span(head)
-        self._names = head.names[self._span]
+        self._names = first_row(head)
         self._columns = self._dialect.columns[self._span]
         self._as_table = head.dialect(has_header(head, options)).columns[self._span]
         self._reading = LabelReading.of_text(options, [self._dialect.delimiter])
@@ -132,13 +139,10 @@ class _Parser:
         name = self._names[0] if kind == "row" and self._layout.header else ""
         where = f"the {'first column' if kind == 'row' else 'header'} of {self._dialect.name}"
         labels = self._reading.labels(cells, marks, where, name)
-        if (
-            kind == "row"
-            and self._options.row_labels is None
-            and (twice := pd.Index(labels).duplicated()).any()
-        ):
-            reason = f"has the label {cells[int(twice.argmax())].as_py()!r} in several rows"
-            raise self._no_matrix(reason, "set row_labels to true")
+        option, line = ("row_labels", "column") if kind == "row" else ("header", "row")
+        if getattr(self._options, option) is None and (twice := pd.Index(labels).duplicated()).any():
+            reason = f"has the label {cells[int(twice.argmax())].as_py()!r} in several {kind}s"
+            raise self._no_matrix(reason, f"set {option} to true, which takes one {line} for labels")
         return labels
 
     def parse(self, out: IO[bytes]) -> _Matrix:

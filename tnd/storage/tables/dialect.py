@@ -121,12 +121,14 @@ def _has_row_names(rows: Sequence[list[str]], is_quoted: bool, layout: Dialect) 
     return len(header) > 1 and (is_quoted or (has_numbers and layout.delimiter != ","))
 
 
-def _below_title(rows: Sequence[list[str]]) -> int:
+def _below_title(rows: Sequence[list[str]], delimiter: str) -> int:
     """The first row that belongs to the table. A title fills half of the columns at most."""
     width = usual_width(rows)
     used = sorted({at for row in rows if len(row) == width for at, cell in enumerate(row) if cell})
     for position, row in enumerate(rows):
-        if len(row) != width and row[0].startswith("#"):
+        # Between spaces, a comment may have as many words as a row has numbers.
+        is_comment = row[0] == "#" and delimiter == " " and not rows[-1][0].isdigit()
+        if is_comment or (len(row) != width and row[0].startswith("#")):
             continue
         unnamed_index = len(row) == width and all(row[at] for at in used[1:])
         numbers = (is_number(cell) for each in rows[position : position + 2] for cell in each if cell)
@@ -158,7 +160,8 @@ def _head(layout: Dialect, options: TableOptions) -> Head:
         found = records(text, layout.separator, skip)
     if not found:
         raise InputError(f"{layout.name} has no rows")
-    found = found[0 if layout.rows_given else _below_title([each.cells for each in found]) :]
+    if not layout.rows_given:
+        found = found[_below_title([each.cells for each in found], layout.delimiter) :]
     rows = [each.cells for each in found]
     is_quoted = text[found[0].start :].lstrip().startswith('"')
     has_row_names = options.header is not False and _has_row_names(rows, is_quoted, layout)
