@@ -196,8 +196,9 @@ class Categories:
     @cached_property
     def _by_spelling(self) -> dict[str | None, int]:
         """Also as they are written, since a saved model may list two that now count as one."""
-        codes = {label: code for code, label in enumerate(self.labels, 1)}
-        return {**{spelled(label): code for label, code in codes.items()}, **codes}
+        codes = {spelled(label): code for code, label in enumerate(self.labels, 1)}
+        codes.update((label, code) for code, label in enumerate(self.labels, 1))
+        return codes
 
     @cached_property
     def _by_value(self) -> dict[str | None, int]:
