@@ -55,8 +55,8 @@ def join(address: str, **options: Any) -> Any:
             # dask's own timeout covers the connection, and not the wait for a first answer.
             try:
                 super().start(**settings, callback_timeout=1.1 * CONNECT_SECONDS)
-            except TimeoutError:
-                self.close()
+            except Exception:
+                self.close()  # left to the garbage collector, this can deadlock the start of another client
                 raise
 
     try:
