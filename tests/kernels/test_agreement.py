@@ -1,11 +1,12 @@
 """One rule says when grids and units agree, for files that are joined and for data given to a model."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 import tnd
-from tnd.kernels.agreement import differences, same_unit
+from tnd.kernels.agreement import differences, positions_in, same_unit
 
 ONE_UNIT = [
     ["K", "kelvin", "Kelvin", "degK", "degrees_K", "deg K"],
@@ -17,7 +18,9 @@ ONE_UNIT = [
     ["Pa", "pascal"],
     ["µm", "um", "micrometer", "microns"],
     ["degrees_north", "degree_N", "degrees"],
-    ["1", "kg/kg"],
+    ["kg/kg", "kg kg-1", "g/g"],
+    ["m3/m3", "cm3 cm-3"],
+    ["mol/mol"],
     *(["g/kg"], ["mW"], ["MW"], ["ms-1"], ["m"], ["10 m"], ["log(m)"], ["%", "percent"]),
     *(["days since 1-2-1"], ["days since 1-1-2"]),
 ]
@@ -28,6 +31,8 @@ def test_spellings_of_units():
     wrong = [(a, b) for a, i in spellings for b, j in spellings if same_unit(a, b) != (i == j)]
     assert wrong == []
     assert all(same_unit("K", placeholder) for placeholder in (None, "", " ", "unknown", "N/A"))
+    for number in ("1", "-", "dimensionless"):
+        assert [same_unit(number, unit) for unit in ("1", "kg/kg", "%", "K")] == [True, True, False, False]
 
 
 LON = np.linspace(-180, 179.9, 3600)
@@ -49,11 +54,17 @@ LON = np.linspace(-180, 179.9, 3600)
         ([1e-9, 1e-8, 1], [2e-9, 1e-8, 1], False),
         (np.float32([2**23, 2**23 + 1]), np.float32([2**23 + 1, 2**23 + 2]), False),
         ([2**60], [2**60 + 1], False),
+        ([1646500.0, 14211720], [1646502.0, 14211720], False),
         ([0.0, 1], [np.nan, 1], False),
     ],
 )
 def test_rounding_is_no_difference_but_a_shift_is(grid, other, agree):
     assert differences(np.asarray(grid), np.asarray(other)).any() != agree
+
+
+def test_an_unknown_id_is_not_its_neighbour():
+    ids = pd.Index([1646500, 9380000, 14211720])
+    assert positions_in(ids, pd.Index([1646502.0, 9380000.0, np.nan])).tolist() == [-1, 1, -1]
 
 
 LAT = np.array([-33.3, -11.1, 11.1, 33.3])

@@ -10,7 +10,7 @@ import pandas as pd
 #: Grids are often computed in float32, whatever type they are stored in.
 _COMPUTED = 4 * float(np.finfo(np.float32).eps)
 
-_NO_UNIT = {"", "-", "?", "n/a", "na", "none", "null", "unknown", "undefined", "unspecified"}
+_NO_UNIT = {"", "?", "n/a", "na", "none", "null", "unknown", "undefined", "unspecified"}
 _PREFIXES = {"": "", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "hecto": "h", "kilo": "k"}
 _NAMES = {
     "m": "meter metre",
@@ -61,24 +61,32 @@ def stated_unit(unit: Any) -> str | None:
 def same_unit(one: Any, other: Any) -> bool:
     """Whether they spell one unit, as `K` and `kelvin` or `m/s` and `m s-1` do. No unit agrees with all."""
     one, other = stated_unit(one), stated_unit(other)
-    return one is None or other is None or one == other or _powers(one) == _powers(other)
+    if one is None or other is None or one == other:
+        return True
+    (powers, ratios), (other_powers, other_ratios) = _factors(one), _factors(other)
+    return powers == other_powers and (ratios == other_ratios or not (ratios and other_ratios))
 
 
-def _powers(unit: str) -> dict[str, int]:
-    """The power of each symbol. Text that is no plain product is one symbol."""
+def _factors(unit: str) -> tuple[dict[str, int], set[str]]:
+    """The power of each symbol, and those that cancel: a ratio of masses is not one of moles or volumes.
+
+    Text that is no plain product is one symbol.
+    """
     text = re.sub(_TEMPERATURE, r"\1", unit.translate(_PLAIN))
     text = re.sub(_ANGLE, "degree", text).replace(" per ", "/")
-    if " since " in text or re.sub(_FACTOR, "", text).strip(" .*·"):
-        return {unit: 1}
+    if " since " in text or (text != "-" and re.sub(_FACTOR, "", text).strip(" .*·")):
+        return {unit: 1}, set()
     powers: Counter[str] = Counter()
     for divides, word, power, number in re.findall(_FACTOR, text):
         powers[_symbol(word or number)] += int(power or 1) * (-1 if divides else 1)
-    return {symbol: power for symbol, power in powers.items() if symbol and power}
+    del powers[""]
+    cancelled = {re.sub(r"^.(?=(g|m|mol)$)", "", symbol) for symbol, power in powers.items() if not power}
+    return {symbol: power for symbol, power in powers.items() if power}, cancelled
 
 
 def _symbol(word: str) -> str:
     name = word.lower()
-    symbol = _SYMBOLS.get(name) or _SYMBOLS.get(name.removesuffix("s") if len(name) > 3 else name, word)
+    symbol = _SYMBOLS.get(name, _SYMBOLS.get(name.removesuffix("s") if len(name) > 3 else name, word))
     # Writers are careless of case, but it tells milli from mega.
     return symbol if symbol.startswith("M") and len(symbol) > 1 else symbol.lower()
 
@@ -91,8 +99,7 @@ def differences(grid: np.ndarray, other: np.ndarray) -> np.ndarray:
         return np.ones(grid.shape, bool)
     if not (_can_round(grid, other) and differ.any()):
         return differ
-    with np.errstate(invalid="ignore"):
-        return np.asarray(differ & ~(abs(grid.astype(float) - other) <= _rounding(grid, other.dtype)))
+    return np.asarray(differ & ~_is_rounded(grid, ..., other))
 
 
 def positions_in(grid: pd.Index, labels: pd.Index) -> np.ndarray:
@@ -103,23 +110,24 @@ def positions_in(grid: pd.Index, labels: pd.Index) -> np.ndarray:
     order = np.argsort(known)
     ranked = known[order].astype(float)
     nearest = order[np.searchsorted((ranked[1:] + ranked[:-1]) / 2, asked)]
-    with np.errstate(invalid="ignore"):
-        is_near = abs(known[nearest].astype(float) - asked) <= _rounding(known, asked.dtype)[nearest]
-    return np.where((positions < 0) & is_near, nearest, positions)
+    return np.where((positions < 0) & _is_rounded(known, nearest, asked), nearest, positions)
 
 
 def _can_round(one: np.ndarray, other: np.ndarray) -> bool:
     return {one.dtype.kind, other.dtype.kind} in ({"f"}, {"f", "i"}, {"f", "u"})
 
 
-def _rounding(grid: np.ndarray, other: np.dtype) -> np.ndarray:
-    """How far rounding can move each label. It is always far less than the step to the next."""
-    coarsest = min(dtype for dtype in (grid.dtype, other) if dtype.kind == "f")
+def _is_rounded(grid: np.ndarray, at: Any, other: np.ndarray) -> np.ndarray:
+    """Whether rounding can make `other` of `grid[at]`. It moves a label far less than a step to the next."""
+    coarsest = min(dtype for dtype in (grid.dtype, other.dtype) if dtype.kind == "f")
     values = grid.astype(float)
     largest = np.max(abs(values), where=np.isfinite(values), initial=0)
-    last_bit, steps = largest * float(np.finfo(coarsest).eps), _steps(values)
-    allowed = np.maximum(np.minimum(last_bit, steps / 4), np.minimum(largest * _COMPUTED, steps / 100))
-    return np.where(np.isfinite(steps) & (steps > 0), allowed, last_bit)
+    own, steps, last_bit = values[at], _steps(values)[at], largest * float(np.finfo(coarsest).eps)
+    # Whole numbers, such as the ids of stations, were not computed.
+    computed = np.where((own == own.round()) & (other == other.round()), 0, largest * _COMPUTED)
+    allowed = np.maximum(np.minimum(last_bit, steps / 4), np.minimum(computed, steps / 100))
+    with np.errstate(invalid="ignore"):
+        return abs(own - other) <= np.where(np.isfinite(steps) & (steps > 0), allowed, last_bit)
 
 
 def _steps(values: np.ndarray) -> np.ndarray:
