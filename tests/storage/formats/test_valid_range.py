@@ -79,7 +79,12 @@ PRODUCTS = {
         [1, 2],
     ),
     "placeholder packing": ("f4", {"scale_factor": 0.0, "add_offset": NAN}, [1, 2], [1, 2]),
-    "packed constant": ("i2", {"scale_factor": 0.0, "add_offset": 2.5}, [0, 0], [2.5, 2.5]),
+    "packed constant": (
+        "i2",
+        {"scale_factor": 0.0, "add_offset": 2.5, "valid_range": [0.0, 9.0]},
+        [0, -32768],
+        [2.5, 2.5],
+    ),
     "integer scale": ("i2", {"scale_factor": I2(10)}, [1, 30000], [10, 300000]),
 }
 CONFORMING = ["range", "min", "max", "range overrules", "packed", "negative scale", "unsigned", "marks"]
@@ -120,6 +125,12 @@ def test_every_format_gives_the_same_cells(tmp_path, product):
 def measurements():
     rng = np.random.default_rng(0)
     return np.outer(rng.uniform(1, 5, 30), rng.uniform(1, 5, 20)).astype(F4)
+
+
+def test_integers_whose_packing_failed_are_no_values(tmp_path):
+    path = written(tmp_path / "x.nc", np.zeros((2, 2), I2), {"scale_factor": NAN, "add_offset": NAN})
+    with pytest.raises(tnd.InputError, match="scale_factor is nan"):
+        tnd.open_tensor(path)
 
 
 def test_flags_stay_out_of_fits_and_of_ingest(tmp_path, caplog):

@@ -109,7 +109,7 @@ def _coordinates(
         if key in named and key != name and (set(variable.dims) <= dims or variable.dtype == "S1")
     }
     for variable in chosen.values():
-        variable.attrs = without_placeholders(variable.attrs)
+        variable.attrs = without_placeholders(variable.attrs, variable.dtype)
     # xarray warns of such things as a NaN fill on integers.
     with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
         decoded = xr.decode_cf(xr.Dataset(chosen), decode_times=DateCoder())

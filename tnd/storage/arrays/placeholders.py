@@ -6,27 +6,25 @@ from typing import Any
 
 import numpy as np
 
-_NUMERIC = {
-    "scale_factor",
-    "add_offset",
-    "valid_range",
-    "valid_min",
-    "valid_max",
-    "missing_value",
-    "_FillValue",
-}
+_PACKING = {"scale_factor", "add_offset"}
+_NUMERIC = {*_PACKING, "valid_range", "valid_min", "valid_max", "missing_value", "_FillValue"}
 
 
-def without_placeholders(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {
-        key: value for key, value in attrs.items() if key not in _NUMERIC or not _says_nothing(key, value)
-    }
+def without_placeholders(attrs: Mapping[Any, Any], stored: np.dtype) -> dict[Any, Any]:
+    """The attributes of values of the type `stored`."""
+    kept = {key: value for key, value in attrs.items() if not _says_nothing(key, value, stored)}
+    # With an offset, a scale of 0 is how a constant is packed.
+    packing = kept.get("scale_factor"), kept.get("add_offset", 0)
+    if all(np.ravel(number).tolist() == [0] for number in packing):
+        del kept["scale_factor"]
+    return kept
 
 
-def _says_nothing(key: str, value: Any) -> bool:
+def _says_nothing(key: str, value: Any, stored: np.dtype) -> bool:
+    if key not in _NUMERIC:
+        return False
     items = np.ravel(value)
     if items.dtype.kind not in "biufc":  # such as "N/A"
         return not re.search(r"\d|\binf", " ".join(map(str, items.tolist())), re.IGNORECASE)
-    if key == "scale_factor" and not items.any():  # packers also write 0 for a constant, which is the offset
-        return True
-    return not items.size or (key in ("scale_factor", "add_offset") and bool(np.isnan(items).all()))
+    # Among integers, NaN is left by packing that failed, and their values mean nothing.
+    return not items.size or (key in _PACKING and stored.kind == "f" and bool(np.isnan(items).all()))

@@ -30,7 +30,7 @@ class CfEncoding:
             raise ValueError(f"{shown}, where one number belongs") from None
         floating = np.result_type(np.float32, dtype, *packing.values())
         scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
-        if not (scale and np.isfinite([scale, offset]).all()):
+        if not ((scale or offset) and np.isfinite([scale, offset]).all()):
             raise ValueError(f"scale_factor is {scale:g} and add_offset is {offset:g}")
         stored = dtype
         unsigned = str(attrs.get("_Unsigned", "")).lower()

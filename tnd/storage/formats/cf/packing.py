@@ -73,7 +73,7 @@ def _marks(attrs: Mapping[str, Any], encoding: CfEncoding) -> list[Any]:
 def unpack(stored: Readable, attrs: dict[str, Any], reading: RangeReading | None = None) -> Readable:
     """Move the encoding out of `attrs`, so that no result inherits it, and apply it on reading."""
     keys = (*cf_encoding.ATTRIBUTES, *valid_range.ATTRIBUTES)
-    found = without_placeholders({key: attrs.pop(key) for key in keys if key in attrs})
+    found = without_placeholders({key: attrs.pop(key) for key in keys if key in attrs}, stored.dtype)
     if not found or stored.dtype.kind not in "iufc":
         return stored
     with as_input_error(f"cannot use the attributes of {stored.path or 'the store'}", ValueError):
@@ -94,7 +94,7 @@ def within_valid_range(x: xr.DataArray) -> xr.DataArray:
     where = x.encoding.get("source") or x.name or "the tensor"
     with as_input_error(f"cannot use the attributes of {where}", ValueError):
         encoding = CfEncoding.of(np.dtype(x.encoding["dtype"]), x.encoding)
-        if (valid := declared_range(without_placeholders(x.attrs), encoding, None)) is None:
+        if (valid := declared_range(without_placeholders(x.attrs, encoding.stored), encoding, None)) is None:
             return x
     dtype = np.promote_types(x.dtype, np.float32)
     mask = partial(_masked, valid.unpacked(encoding), dtype, where)

@@ -78,7 +78,7 @@ def declared_range(
     """In stored units; None where it rules nothing out. A ValueError means that it is no range."""
     given = {key: attrs[key] for key in ATTRIBUTES if key in attrs}
     dtype = encoding.dtype
-    if not given or units == "ignore" or dtype.kind not in "iuf":
+    if not (given and encoding.scale) or units == "ignore" or dtype.kind not in "iuf":
         return None
     declared = ", ".join(f"{key} {' to '.join(map(str, np.ravel(value)))}" for key, value in given.items())
     try:
