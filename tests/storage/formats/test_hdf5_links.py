@@ -54,6 +54,16 @@ def test_links_lead_through_files_and_groups_also_at_a_url():
         assert files_behind(x) == {"a.h5", "b.h5", "c.h5"}
 
 
+def test_a_link_may_start_at_the_working_folder(monkeypatch):
+    write("raw/b.h5", d=VALUES)
+    write("raw/a.h5", d=h5py.ExternalLink("raw/b.h5", "d"))
+    with h5py.File("raw/a.h5") as file:
+        expected = file["d"][()]
+    x = tnd.open_tensor("raw/a.h5", "d")
+    monkeypatch.chdir("raw")
+    np.testing.assert_array_equal(x, expected)
+
+
 @pytest.mark.parametrize(
     ("link", "message"),
     [

@@ -41,7 +41,9 @@ def _find(name: str, home: Location, prefix: str) -> Location | None:
     places: Sequence[Location] = [home.parent / relative]
     if isinstance(home, Path):
         listed = [Path(folder).absolute() for folder in os.environ.get(prefix, "").split(":") if folder]
-        folders = [*listed, home.parent, home.resolve().parent]
+        # HDF5 itself reads a virtual dataset's sources, later and perhaps from another working folder.
+        working = [Path.cwd()] * (prefix == "HDF5_EXT_PREFIX")
+        folders = [*listed, home.parent, *working, home.resolve().parent]
         places = [Path(name)] * given.is_absolute() + [folder / relative for folder in folders]
     return next((place for place in places if place.is_file()), None)
 
