@@ -13,6 +13,7 @@ from tests.support.processes import PATIENCE, snapshot, write_tensor, write_yaml
 from tests.support.web import web_server
 from tnd.cli import main
 from tnd.redaction import redacted, without_secrets
+from tnd.storage.files.locations import locate
 
 pytestmark = pytest.mark.usefixtures("state_folder")
 SECRET = "hunter2"
@@ -62,13 +63,15 @@ def test_a_url_with_a_secret_is_refused_without_showing_it(url):
         "http://127.0.0.1:8000/me@example.org/x.nc",
         "http://[::1]:8000/x.nc",
         "s3://bucket/me@example.org/#1.nc",
+        "s3://arn:aws:s3:us-west-2:123456789012:accesspoint/name/x.zarr",
+        "s3://tenant:bucket/x.zarr",
         "abfs://container@account.example.org/x.zarr",
         "sftp://me@host:22/x.nc",
         "/data/what?/me:you@home",
     ],
 )
 def test_an_ordinary_location_stays_as_it_is(url):
-    assert without_secrets(url) == redacted(url) == url
+    assert without_secrets(url) == redacted(url) == str(locate(url)) == url
 
 
 @pytest.mark.parametrize("status", [302, 400, 403, 404, 503])

@@ -171,6 +171,7 @@ def test_a_bad_url_is_refused_at_once(root, name, message, refused, monkeypatch)
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # should a bad bucket ever get as far as botocore
     assert message in refused("info", f"{root}/{name}")
 
 

@@ -79,14 +79,16 @@ class Url:
                 "and saved; put credentials in the environment or in fsspec's configuration"
             )
         url = cls(f"{protocol}://{'/' if rest.startswith('/') else ''}".lower()) / rest
-        if url._is_web or url._is_s3:
+        if url._is_s3 and not rest.partition("/")[0]:  # its name may have colons, as an access point's has
+            raise InputError(f"{text} names no valid bucket")
+        if url._is_web:
             try:
                 parts = urlsplit(text)
                 server, _ = parts.hostname, parts.port
             except ValueError:
                 server = None
             if not server:
-                raise InputError(f"{text} names no valid {'server' if url._is_web else 'bucket'}")
+                raise InputError(f"{text} names no valid server")
         return url
 
     def __str__(self) -> str:
@@ -131,7 +133,7 @@ class Url:
         if not self._is_s3:
             return not self._is_web
         filesystem, path = self.filesystem()
-        bucket, _, key = path.partition("/")
+        bucket, key, _ = filesystem.split_path(path)
         if (filesystem, bucket) in _listable or self._may_list(bucket, ""):
             _listable.add((filesystem, bucket))
             return True
