@@ -52,7 +52,7 @@ def test_a_store_is_read_directly_only_while_nothing_is_computed_from_it():
 
 
 WITH_QUERY_PLANNING = """
-import numpy as np, pytest, tnd
+import dask, numpy as np, pytest, tnd
 from tnd.storage.arrays.opened import OpenArray
 from tnd.storage.arrays.readable import Readable
 
@@ -62,6 +62,13 @@ assert not isinstance(OpenArray.of(x[1:]).data, Readable)
 with pytest.raises(tnd.InputError, match="overlaps the input"):
     tnd.ingest(x[1:] + 1, "x.zarr", overwrite=True)
 np.save("s.npy", tnd.svd(x, 2, rows="t").s)
+
+np.save("long.npy", np.random.default_rng(0).random((400_000, 16), "f4"))
+tnd.svd("long.npy", 6).save("m.zarr")
+for lazily in (lambda: tnd.svd("long.npy", 6), lambda: tnd.load_model("m.zarr")):
+    with dask.config.set({"tnd.memory": "16MiB", "num_workers": 2}):
+        with pytest.raises(tnd.MemoryBudgetError, match="query-planning"):
+            lazily()
 """
 
 

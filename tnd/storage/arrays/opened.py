@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 import zarr
 
-from tnd.errors import InputError
+from tnd.errors import InputError, MemoryBudgetError
 from tnd.redaction import without_secrets
 from tnd.storage.arrays.readable import Readable, constants_behind, readables_behind
 from tnd.storage.files.changes import InputStamp, watch
@@ -85,6 +85,11 @@ def _zarr_folder(node: Any) -> Path | None:
 
 def checked(array: da.Array, stamps: Sequence[InputStamp]) -> da.Array:
     """For a lazy part of a model, which outlives its opening: no block comes from files that have changed."""
+    if dask.config.get("array.query-planning", False):  # its arrays can be neither contracted nor reshaped
+        raise MemoryBudgetError(
+            "the model's long factor does not fit the memory budget, and cannot stay lazy under dask's "
+            "array.query-planning; raise the budget, or turn that setting off"
+        )
     if not stamps:
         return array
     # As tasks of their own, they reach a worker once, and `stamps_behind` finds them.
