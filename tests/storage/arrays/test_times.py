@@ -64,6 +64,15 @@ def test_one_calendar_across_the_ends_of_numpys_dates(years, calendar):
     assert tnd.ingest(x, "x.zarr").time.values.tolist() == expected
 
 
+@pytest.mark.filterwarnings("error::xarray.SerializationWarning")
+def test_distant_dates_load_without_xarrays_advice():
+    x = tnd.open_tensor(write("x.nc", [0, 1], units="days since 1500-03-01"))
+    x = x.assign_coords(start=x.time.values[0], beside=("time", x.time.values))
+    tnd.svd(x, 1).save("m.zarr")
+    for loaded in (tnd.load_model("m.zarr").reconstruct(), tnd.ingest(x, "x.zarr")):
+        assert loaded.compute().coords.equals(x.coords)
+
+
 @pytest.mark.parametrize(("dim", "counter"), [("Time", None), ("time_counter", [0, 1]), ("record", None)])
 def test_times_beside_a_dim_order_the_files_and_must_not_overlap(dim, counter):
     for path, hours in {"a.nc": [6, 9], "b.nc": [0, 3], "c.nc": [9, 12]}.items():
