@@ -53,6 +53,12 @@ def test_numbers_that_give_no_dates_stay_numbers(attrs):
         tnd.open_tensor(["a.nc", write("c.nc", [4], units="days since the start")])
 
 
+@pytest.mark.filterwarnings("error::cftime.CFWarning")
+def test_years_before_the_calendar_stay_numbers():
+    x = tnd.open_tensor(write("x.nc", [-3000, -2000, 0], units="years since 1950-01-01"))
+    assert x.time.values.tolist() == [-3000, -2000, 0]
+
+
 @pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian"])
 @pytest.mark.parametrize("years", [(1400, 1670, 1680), (2250, 2260, 2300)])
 def test_one_calendar_across_the_ends_of_numpys_dates(years, calendar):

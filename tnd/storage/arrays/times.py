@@ -48,6 +48,8 @@ def _seconds_in(months: np.ndarray, origin: str, calendar: str) -> np.ndarray:
 
     def seconds_to(month: float) -> float:
         years, month = divmod(start.month - 1 + int(month), 12)
+        if start.year + years < 1 and not start.has_year_zero:
+            raise ValueError("CF has no such dates in this calendar")
         first = start.replace(year=start.year + years, month=month + 1, day=1)
         return (first.replace(day=min(start.day, first.daysinmonth)) - start).total_seconds()
 
