@@ -14,7 +14,7 @@ def without_placeholders(attrs: Mapping[Any, Any], stored: np.dtype) -> dict[Any
     """The attributes of values of the type `stored`."""
     kept = {key: value for key, value in attrs.items() if not _says_nothing(key, value, stored)}
     # With an offset, a scale of 0 is how a constant is packed.
-    packing = kept.get("scale_factor"), kept.get("add_offset", 0)
+    packing = kept.get("scale_factor", 1), kept.get("add_offset", 0)
     if all(np.ravel(number).tolist() == [0] for number in packing):
         del kept["scale_factor"]
     return kept
