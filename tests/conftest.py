@@ -47,6 +47,7 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state-home"))
     monkeypatch.delenv("TND_JOBS", raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # a search for credentials stays on this machine
     yield
     pyplot.close("all")
 

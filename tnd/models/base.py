@@ -78,6 +78,9 @@ class Model(ABC):
     description: ClassVar[str]
     info: FitInfo
 
+    def _format_version(self) -> int:
+        return 1
+
     @abstractmethod
     def summary(self) -> dict[str, Any]:
         """The figures that describe the model, as JSON values."""
@@ -119,7 +122,7 @@ class Model(ABC):
         record = {"model": self.kind, "structure": structure, "info": asdict(self.info)}
         destination = Destination(path, "model", overwrite, self.info.inputs)
         with destination.made_from(stamps_behind(dataset)).staged_store() as staging:
-            saved.write(staging, dataset, "model", record)
+            saved.write(staging, dataset, "model", {**record, "format_version": self._format_version()})
 
     def __repr__(self) -> str:
         return f"<tnd.{type(self).__name__}>\n{format_summary(self.summary(), '  ')}"

@@ -108,6 +108,32 @@ def test_an_ingested_tensor_and_table_come_back():
     assert model.nll(SAMPLES / "table.zarr") == pytest.approx(frozen("density-lps-nll"))
 
 
+def diagnoses():
+    return pd.DataFrame({"code": ["250.1", "250.10", "250.10", "250.10"], "ward": list("abab")})
+
+
+def test_labels_that_spell_one_value_stay_apart_in_version_2():
+    samples = SAMPLES.with_name("v2")
+    model = tnd.load_model(samples / "density-codes.zarr")
+    assert model.categories["code"].tolist() == ["250.1", "250.10"]
+    np.testing.assert_allclose(model.marginal("code"), [0.25, 0.75], atol=0.05)
+    assert model.nll(samples / "table-codes.zarr") == pytest.approx(model.nll(diagnoses()))
+
+
+@pytest.mark.parametrize(("table", "version"), [(diagnoses(), 2), (diagnoses()[1:], 1)])
+def test_a_store_has_the_oldest_version_that_describes_it(table, version):
+    tnd.ingest(table, "table.zarr")
+    tnd.fit_density(table, model="hmm", rank=1, validation=None, epochs=1).save("model.zarr")
+    for store in ("table.zarr", "model.zarr"):
+        assert xr.open_zarr(store).attrs["tnd"]["format_version"] == version
+
+
+@pytest.mark.parametrize("opener", [tnd.open_tensor, tnd.load_model])
+def test_what_is_no_path_is_named_by_its_type(opener):
+    with pytest.raises(tnd.InputError, match="path or a URL, and got the type DataFrame"):
+        opener(diagnoses())
+
+
 def edit(file, change):
     described = json.loads(file.read_text())
     change(described)
@@ -156,8 +182,8 @@ def test_damage_to_a_model_is_named(name, array, damage, tmp_path, refused):
 @pytest.mark.parametrize("name", ["svd-scaled", "density-lps", "tensor", "table"])
 def test_a_newer_format_is_refused(name, tmp_path, refused):
     store = shutil.copytree(SAMPLES / f"{name}.zarr", tmp_path / "m.zarr")
-    marker(lambda record: record.update(format_version=2, labels=None))(store, None)
-    assert "format version 2, and this tnd reads up to 1; upgrade tnd" in refused("info", store)
+    marker(lambda record: record.update(format_version=3, labels=None))(store, None)
+    assert "format version 3, and this tnd reads up to 2; upgrade tnd" in refused("info", store)
 
 
 def test_what_a_later_tnd_adds_to_the_record_is_passed_over(tmp_path):

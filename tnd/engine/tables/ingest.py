@@ -23,7 +23,7 @@ from tnd.storage.files.url_store import zarr_store
 from tnd.storage.output import saved
 from tnd.storage.output.destination import Destination
 from tnd.storage.tables.base import Part, Table, rows_per_part
-from tnd.storage.tables.coded import categories_record
+from tnd.storage.tables.coded import categories_record, format_version
 from tnd.storage.tables.labels import Encoder, as_text, code_type, plain
 from tnd.storage.tables.opening import open_table
 
@@ -102,7 +102,8 @@ def ingest_table(table: Table, destination: Destination, options: IngestOptions)
         variables["kept"] = unwritten(("kept_column",), (len(keep),), np.uint8)  # made text in `fill`
     chunks = {name: (*variable.shape[:-1], size) for name, variable in variables.items()}
     categories = categories_record(found.categories)
-    record = {"categories": categories, "counts": found.counts, "kept": list(kept.items())}
+    record: dict[str, Any] = {"categories": categories, "counts": found.counts, "kept": list(kept.items())}
+    record["format_version"] = format_version(found.categories)
     encoder = Encoder(found.categories, table.missing, found.counts)
 
     with destination.staged_store() as staging:

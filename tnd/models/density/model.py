@@ -25,7 +25,7 @@ from tnd.options.density import ImputeOptions, SampleOptions, ScoreOptions
 from tnd.options.tables import TableOptions
 from tnd.storage.files.changes import watching
 from tnd.storage.tables.base import Table, rows_per_part
-from tnd.storage.tables.coded import categories_from, categories_record
+from tnd.storage.tables.coded import categories_from, categories_record, format_version
 from tnd.storage.tables.labels import Categories, Encoder, code_type, text_of
 from tnd.storage.tables.opening import open_table
 
@@ -222,6 +222,9 @@ class DensityModel(Model):
         parameters = sum(core.size * (1 + np.iscomplexobj(core)) for core in self.chain.cores)
         figures = {"model": self.model, "rank": self.rank, "columns": len(self.columns)}
         return {**figures, "parameters": parameters, **self.info.summary()}
+
+    def _format_version(self) -> int:
+        return format_version(self.chain_categories)
 
     def to_saved(self) -> tuple[xr.Dataset, dict[str, Any]]:
         def padded(core: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ def locate(location: str | os.PathLike[str] | Url, folder: Location | None = Non
     """An absolute location, since workers have another working directory. `folder` is where to start."""
     if isinstance(location, Url):
         return location
+    if not isinstance(location, str | os.PathLike):
+        raise InputError(f"this takes a path or a URL, and got the type {type(location).__name__}")
     text = os.fspath(location).removeprefix("file://")
     if "\0" in text:
         raise InputError(f"{text!r} is not a path")

@@ -20,7 +20,8 @@ from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.output import encoding, replacement
 
-FORMAT_VERSION = 1
+#: The newest that can be read. A store has the oldest that describes it, so that older releases open it.
+FORMAT_VERSION = 2
 MARKER = "tnd"
 #: Without the checksum, a flipped bit in a chunk of measurements would read as another number.
 COMPRESSORS = (ZstdCodec(checksum=True),)
@@ -61,7 +62,7 @@ def write(
             )
         if fill:
             fill(group)
-        marker: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": kind, "labels": notes}
+        marker: dict[str, Any] = {"format_version": 1, "kind": kind, "labels": notes}
         group.attrs[MARKER] = {**marker, **encoding.to_json(record)}
         zarr.consolidate_metadata(store)
 

@@ -16,10 +16,16 @@ from tnd.storage.files.url_store import zarr_store
 from tnd.storage.output import saved
 from tnd.storage.tables.base import Part, Table
 from tnd.storage.tables.labels import Categories, from_text
+from tnd.storage.tables.rule import key
 
 
 def categories_record(categories: Sequence[Categories]) -> list[dict[str, Any]]:
     return [asdict(column) for column in categories]
+
+
+def format_version(categories: Sequence[Categories]) -> int:
+    """A reader of version 1 would merge labels that spell one value, such as 250.1 and 250.10."""
+    return 2 if any(len(set(map(key, column.labels))) < len(column.labels) for column in categories) else 1
 
 
 def categories_from(record: Sequence[dict[str, Any]]) -> tuple[Categories, ...]:
