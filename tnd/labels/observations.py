@@ -21,6 +21,7 @@ from tnd.labels.tensor import Labels, take_labels
 from tnd.options.base import Dims
 from tnd.options.tables import OpenDataOptions
 from tnd.storage.arrays.opened import OpenArray
+from tnd.storage.arrays.readable import Readable
 from tnd.storage.cells import observed
 from tnd.storage.cells.long_reader import Contents, LabelLookup, LongReader
 from tnd.storage.cells.observed import CellReader, Cells
@@ -163,7 +164,8 @@ def _of_tensor(x: OpenArray, labels: Labels, channel: int | None, own: Labels | 
         if channel is not None:
             read = partial(_read_channels, read, channel, channels)
     else:
-        parts = observed.dense_parts(ready_to_read(x.values, current_resources()), channel)
+        data = ready_to_read(data, current_resources())
+        parts = observed.dense_parts(x.values if isinstance(data, Readable) else data, channel)
         read = partial(observed.read_dense, channel)
     in_memory = isinstance(parts[0], tuple)
     return Observations(labels, channel, parts, read, working_dtype(data.dtype), x.paths, in_memory)

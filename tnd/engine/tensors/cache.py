@@ -1,6 +1,5 @@
 """Where a tensor's values are while it is fitted: streamed from their origin, or read once and kept."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -27,18 +26,14 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else np.float64)
 
 
-def _decoded_bytes(store: Readable) -> int:
-    return math.prod(store.units[-1]) * store.dtype.itemsize
-
-
 def layout_of(data: Data) -> Layout:
     itemsize = data.dtype.itemsize
     if isinstance(data, da.Array):
-        decoded = max(map(_decoded_bytes, readables_behind(data).values()), default=0)
+        decoded = max((store.decoded_bytes for store in readables_behind(data).values()), default=0)
         units = (tuple(map(max, data.chunks)),)
         return Layout("graph", data.shape, itemsize, units, data.chunks, decoded_bytes=decoded)
     if isinstance(data, Readable):
-        return Layout("store", data.shape, itemsize, data.units, decoded_bytes=_decoded_bytes(data))
+        return Layout("store", data.shape, itemsize, data.units, decoded_bytes=data.decoded_bytes)
     if data.flags.c_contiguous:
         return Layout("memory", data.shape, itemsize)
     return Layout(

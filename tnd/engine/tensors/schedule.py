@@ -137,7 +137,7 @@ class Schedule:
         copies = {"memory": 0, "store": _BLOCK_COPIES, "graph": _GRAPH_BLOCK_COPIES}[layout.kind]
         reading = copies * block_cells * layout.itemsize
         if layout.kind == "store" and self.block != layout.units[-1]:
-            reading += layout.decoded_bytes
+            reading += math.prod(layout.units[-1]) * layout.itemsize
         reading = max(reading, self._decoding_bytes)
         computing = (_TILE_COPIES + self.spec.scratch) * math.prod(self.tile) * self.dtype.itemsize
         if not self.spec.totals:

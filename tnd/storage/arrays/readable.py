@@ -56,6 +56,11 @@ class Readable(ABC):
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def decoded_bytes(self) -> int:
+        """The size of what a read decodes at once, however few of its cells are wanted."""
+        return math.prod(self.units[-1]) * self.dtype.itemsize
+
     @abstractmethod
     def read(self, box: Box) -> np.ndarray: ...
 

@@ -36,6 +36,11 @@ class ChunkedArray(FillingReadable):
     @abstractmethod
     def read_by_library(self, box: Box) -> np.ndarray: ...
 
+    @property
+    def decoded_bytes(self) -> int:
+        is_streamed = self.coding and self.coding.is_streamed and is_local(self.store)
+        return 0 if is_streamed and self.units[0] == self.units[-1] else super().decoded_bytes
+
     def read_into(self, box: Box, out: np.ndarray) -> None:
         try:
             if self.coding is None or not self._decode(self.coding, box, out):

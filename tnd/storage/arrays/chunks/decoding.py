@@ -38,6 +38,11 @@ class Coding:
     def is_c_order(self) -> bool:
         return self.order == tuple(range(len(self.order)))
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a chunk is decoded piece by piece, and never held whole."""
+        return self.is_c_order and [codec["id"] for codec in self.codecs] == ["zstd"]
+
 
 @dataclass(frozen=True)
 class _ReusedBuffer:
