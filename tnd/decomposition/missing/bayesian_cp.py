@@ -350,7 +350,8 @@ def _regions(source: Source, spec: PassSpec, modes: Modes) -> list[Box]:
 def _distances(factor: _Factor) -> np.ndarray:
     """Each row's expected (a − m)ᴴ P (a − m)."""
     offsets = factor.means.reshape(factor.weights.size, -1) - factor.centre
-    return (np.vecdot(offsets, offsets @ factor.prior.T) + np.trace(factor.prior @ factor.covariance)).real
+    distances = np.vecdot(offsets, offsets @ factor.prior.T) + np.trace(factor.prior @ factor.covariance)
+    return np.maximum(distances.real, 0)  # on exact data, P is nearly singular and they can round below zero
 
 
 def _with_new_prior(factor: _Factor, seen: np.ndarray) -> _Factor:
