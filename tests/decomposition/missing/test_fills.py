@@ -63,14 +63,16 @@ def test_the_held_out_error_is_that_within_blocks_and_not_that_of_scattered_cell
     assert np.mean(reported) == pytest.approx(np.mean(found), rel=0.2)
 
 
-def test_a_block_that_the_observed_cells_hardly_determine_is_filled_with_values_of_their_size():
-    rng, shape = np.random.default_rng(1), (20, 18, 16)
+@pytest.mark.parametrize("seed", [1, 3, 5])
+def test_a_block_in_which_a_cp_model_goes_astray_is_filled_by_tuckers_own_rounds(seed):
+    """A full core has a high CP rank, whose components can diverge where no cell shows them."""
+    rng, shape = np.random.default_rng(seed), (20, 18, 16)
     factors = [rng.standard_normal((size, 4)) for size in shape]
-    x = tl.tucker_to_tensor((rng.standard_normal((4, 4, 4)), factors))
-    partial = x.copy()
-    partial[:14, :13, :11] = np.nan
-    filled, gone = tnd.tucker(partial, 4).reconstruct().values, np.isnan(partial)
-    assert filled[gone].std() < 2 * x[gone].std()
+    truth = tl.tucker_to_tensor((rng.standard_normal((4, 4, 4)), factors))
+    gone = np.zeros(shape, bool)
+    gone[:14, :13, :11] = True
+    x = truth + 0.03 * truth.std() * rng.standard_normal(shape)
+    assert hidden_error(tnd.tucker, x, gone, truth, rank=4) < 0.1
 
 
 def test_shrinking_that_a_sample_chose_holds_for_the_whole_photograph(monkeypatch):

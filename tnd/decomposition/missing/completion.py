@@ -153,9 +153,14 @@ class Completer:
         values = filler.fill(training, has_new_cells=False)
         fill = _Fill(values, self._error(values), filler=filler, error_in_shapes=error_in_shapes)
         stretch = min(1 / pattern.rate, _SAFE_STRETCH)
-        return self._rounds(
-            problem, training, fill, stretch, _CLEAR_GAIN * unshrunk_error if steps else math.inf
-        )
+        to_beat = _CLEAR_GAIN * unshrunk_error if steps else math.inf
+        found = self._rounds(problem, training, fill, stretch, to_beat)
+        if fill.held_out_error < _CLEAR_GAIN * found.model.held_out_error:
+            # Either the rank is low, or the fill is so wrong that no model follows both it and the data.
+            unaided = self._rounds(problem, training, _Fill(pattern.guess, math.inf), stretch)
+            if _CLEAR_GAIN * unaided.model.held_out_error <= fill.held_out_error + self._exact:
+                return unaided
+        return found
 
     def _filler(self, problem: Problem, held_out: HeldOut) -> Filler:
         return Filler(
