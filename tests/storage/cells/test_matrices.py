@@ -18,7 +18,7 @@ SAMPLES = [f"s{n}" for n in range(9, 0, -1)]
 
 
 def frame(n=0, rows=EMISSION, columns=EXCITATION):
-    return pd.DataFrame(VALUES[n], rows, columns)
+    return pd.DataFrame(VALUES[n], rows, columns, copy=True)
 
 
 def opened(content, **options):

@@ -147,7 +147,7 @@ def test_folder_keys_are_columns(suffix, source):
         write(f"t/year=2020/label={label}/part.{suffix}", {"n": [0, 1], "v": [v, v + 5]})
     assert categories(source) == ["1234", "01234", "a b"]
     assert categories(source, "year") == [2020]
-    x = tnd.open_tensor(source, "v")
+    x = tnd.open_tensor(source, "v").compute()
     assert x.sel(year=2020, label=["01234", "1234", "a b"]).values.tolist() == [[0, 1, 2], [5, 6, 7]]
     assert tnd.open_table("t/year=2020/label=1234").columns == ("n", "v")
 
