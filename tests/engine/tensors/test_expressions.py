@@ -1,5 +1,6 @@
 """Lazy expressions and giant chunks stay within the budget, or are refused with a remedy that works."""
 
+import dask.array as da
 import numcodecs
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import xarray as xr
 
 import tnd
 from tests.support.stores import budget, counted, stored
+from tnd.engine.tensors.expressions import held_within
 
 SHAPE, CHUNKS = (240, 100, 120), (8, 100, 120)
 VALUES = tnd.generate(shape=SHAPE, rank=3, noise=0.01, dtype="float64").values + 280
@@ -84,3 +86,11 @@ def test_an_embedding_refuses_a_giant_chunk(tmp_path):
     x = stored(tmp_path / "x.zarr", VALUES, SHAPE, zarr_format=2, compressors=numcodecs.Zlib(0))
     with budget(2.5 * VALUES.nbytes), pytest.raises(tnd.MemoryBudgetError, match="whole chunks"):
         tnd.fit_embedding(x)
+
+
+def test_a_view_counts_only_for_the_memory_behind_it():
+    x = da.from_array(VALUES[0], chunks=-1).map_blocks(np.sqrt)
+    repeated = da.broadcast_to(x, (1000, *x.shape))
+    with held_within(3 * x.nbytes):
+        total = (repeated[0] + repeated[1]).compute(optimize_graph=False)
+    np.testing.assert_allclose(total, 2 * np.sqrt(VALUES[0]))

@@ -11,6 +11,7 @@ import numpy as np
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import format_bytes
+from numpy.lib.array_utils import byte_bounds
 
 from tnd.budget import MORE_MEMORY, Resources
 from tnd.engine import progress
@@ -87,8 +88,9 @@ def held_within(room: int) -> Callback:
         nonlocal held
         held -= sum(waiting.pop(each, 0) for each in state["dependencies"][key] if each not in state["cache"])
         if isinstance(result, np.ndarray):
-            waiting[key] = result.nbytes
-            held += result.nbytes
+            low, high = byte_bounds(result)  # a rolling window or a broadcast repeats its cells for free
+            waiting[key] = min(result.nbytes, high - low)
+            held += waiting[key]
         if held > room:
             raise MemoryBudgetError(
                 f"this lazy expression holds more of its chunks at once than the {format_bytes(room)} that "
