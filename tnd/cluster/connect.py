@@ -1,7 +1,7 @@
 """Starts or joins the cluster that a command or a pipeline asks for."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import dask
@@ -58,6 +58,11 @@ def join(address: str, **options: Any) -> Any:
             except Exception:
                 self.close()  # left to the garbage collector, this can deadlock the start of another client
                 raise
+
+        def __exit__(self, *error: Any) -> None:
+            # Closing can race with dask's own handling of a lost scheduler, and would hide the real error.
+            with suppress(RuntimeError):
+                super().__exit__(*error)
 
     try:
         return ClientWithTimeout(address, timeout=CONNECT_SECONDS, **options)
