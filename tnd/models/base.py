@@ -79,7 +79,7 @@ class Model(ABC):
     info: FitInfo
 
     def _format_version(self) -> int:
-        return 1
+        return saved.FIRST_VERSION
 
     @abstractmethod
     def summary(self) -> dict[str, Any]:

@@ -128,6 +128,11 @@ def test_a_store_has_the_oldest_version_that_describes_it(table, version):
         assert xr.open_zarr(store).attrs["tnd"]["format_version"] == version
 
 
+def test_a_netcdf_export_has_version_1():
+    tnd.svd(np.eye(3), 2).to_netcdf("x.nc")
+    assert json.loads(xr.load_dataset("x.nc").attrs["tnd"])["format_version"] == 1
+
+
 @pytest.mark.parametrize("opener", [tnd.open_tensor, tnd.load_model])
 def test_what_is_no_path_is_named_by_its_type(opener):
     with pytest.raises(tnd.InputError, match="path or a URL, and got the type DataFrame"):

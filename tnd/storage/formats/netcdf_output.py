@@ -85,7 +85,7 @@ def write_netcdf(
     plain = _plain(x)
     labels = plain.drop_vars(name)
     others = [str(key) for key in plain.coords if key not in plain.dims]
-    marker = {"format_version": saved.FORMAT_VERSION, "names": list(plain.variables)}
+    marker = {"format_version": saved.FIRST_VERSION, "names": list(plain.variables)}
     with destination.staged() as staging, _naming_failure(staging, destination.location):
         unfilled = {key: {"_FillValue": None} for key in labels.dims if key in labels.variables}
         labels.reset_coords().to_netcdf(staging, engine="netcdf4", encoding=unfilled)

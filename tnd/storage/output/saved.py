@@ -20,8 +20,8 @@ from tnd.storage.files.locations import Location
 from tnd.storage.files.url_store import zarr_store
 from tnd.storage.output import encoding, replacement
 
-#: The newest that can be read. A store has the oldest that describes it, so that older releases open it.
-FORMAT_VERSION = 2
+#: A result has the oldest version that describes it, so that older releases open it. All can be read.
+FIRST_VERSION, FORMAT_VERSION = 1, 2
 MARKER = "tnd"
 #: Without the checksum, a flipped bit in a chunk of measurements would read as another number.
 COMPRESSORS = (ZstdCodec(checksum=True),)
@@ -62,7 +62,7 @@ def write(
             )
         if fill:
             fill(group)
-        marker: dict[str, Any] = {"format_version": 1, "kind": kind, "labels": notes}
+        marker: dict[str, Any] = {"format_version": FIRST_VERSION, "kind": kind, "labels": notes}
         group.attrs[MARKER] = {**marker, **encoding.to_json(record)}
         zarr.consolidate_metadata(store)
 
