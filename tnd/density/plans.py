@@ -5,7 +5,7 @@ from typing import Any
 
 from dask.utils import format_bytes
 
-from tnd.budget import Resources
+from tnd.budget import MORE_MEMORY, Resources
 from tnd.cluster.resources import current_resources
 from tnd.density.parts import validation_table
 from tnd.engine.passes import PassSpec, Total
@@ -42,7 +42,7 @@ def form_of(options: ChainOptions, sizes: Sequence[int], resources: Resources) -
     if need > (have := min(resources.driver_memory, resources.worker_memory)):
         raise MemoryBudgetError(
             f"rank {form.rank} with {sum(sizes):,} categories needs {format_bytes(need)} and the budget is "
-            f"{format_bytes(have)}; lower the rank, or give more memory (--memory, or dask's tnd.memory)"
+            f"{format_bytes(have)}; lower the rank, or {MORE_MEMORY}"
         )
     return form
 

@@ -155,7 +155,8 @@ def _count(
 
 def _merges_numbers(column: Categories, seen: Counter[str], table: Table) -> bool:
     numbers = [key(label) for label in seen if NUMBER.fullmatch(label)] if table.is_text else []
-    numbers = [number for number in numbers if number not in keys(table.missing)]
+    absent = keys(table.missing)
+    numbers = [number for number in numbers if number not in absent]
     return not column.exact and len(set(numbers)) < len(numbers)
 
 

@@ -14,7 +14,7 @@ import zarr
 from tnd.errors import InputError, MemoryBudgetError
 from tnd.redaction import without_secrets
 from tnd.storage.arrays.readable import Readable, constants_behind, readables_behind
-from tnd.storage.files.changes import InputStamp, watch
+from tnd.storage.files.changes import InputStamp, glance, watch
 
 Data = np.ndarray | Readable | da.Array
 
@@ -99,8 +99,7 @@ def checked(array: da.Array, stamps: Sequence[InputStamp]) -> da.Array:
 
 def _checked_block(block: np.ndarray, *stamps: InputStamp) -> np.ndarray:
     try:
-        for each in stamps:
-            each.glance()
+        glance(stamps)
     except InputError as error:
         raise InputError(f"the model's long factor is not in memory, and {error}") from None
     return block

@@ -20,9 +20,7 @@ from tnd.storage.tables.base import Table
 from tnd.storage.tables.coded import open_coded
 from tnd.storage.tables.folder_keys import key_types, keys_of, refuse_logged_table, root_of
 from tnd.storage.tables.frames import frame_table
-from tnd.storage.tables.text_table import open_text
-
-_FOR_TEXT = TableOptions.model_fields.keys() - {"missing", "not_missing"}
+from tnd.storage.tables.text_table import DIALECT_OPTIONS, open_text
 
 
 def open_table(source: Any, **options: Any) -> Table:
@@ -45,7 +43,7 @@ def open_tables(
     else:
         tables = [source if isinstance(source, Table) else frame_table(source) for source in sources]
     watch(stamp for table in tables for stamp in table.stamps)
-    unused = options.model_dump(include=_FOR_TEXT, exclude_defaults=True)
+    unused = options.model_dump(include=DIALECT_OPTIONS, exclude_defaults=True)
     if unused and not all(table.is_text for table in tables):
         raise InputError(f"{min(unused)} applies only to text files and spreadsheets")
     if not (options.missing or options.not_missing):

@@ -17,6 +17,7 @@ from tnd.storage.tables.folder_keys import Keys
 from tnd.storage.tables.labels import factorize
 from tnd.storage.tables.rule import key, keys, missing_marks
 
+DIALECT_OPTIONS = TableOptions.model_fields.keys() - {"missing", "not_missing"}
 #: A summary reads no more text than this.
 _COUNTED_BYTES = 2**24
 
@@ -67,9 +68,7 @@ def open_text(
         parts=parts,
         format="csv" if own.sheet is None else "sheet",
         paths=(str(path),),
-        dialect=options.model_dump(
-            include=TableOptions.model_fields.keys() - {"missing", "not_missing"}, exclude_defaults=True
-        ),
+        dialect=options.model_dump(include=DIALECT_OPTIONS, exclude_defaults=True),
         row_names=own.columns[0] if first.has_row_names else None,
         unnamed=tuple(c for c, name in zip(own.columns, first.names, strict=True) if not (header and name)),
     )
