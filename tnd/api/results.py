@@ -89,7 +89,7 @@ def write_factors(model: Model, destination: Destination, options: Options) -> d
 
 
 def write_summary(value: Any, destination: Destination, options: Options) -> Any:
-    marker = {"format_version": saved.FORMAT_VERSION, "kind": destination.kind}
+    marker = {"format_version": saved.FIRST_VERSION, "kind": destination.kind}
     with destination.staged() as staging:
         staging.write_text(json.dumps({**to_json(summarize(value)), saved.MARKER: marker}, indent=2) + "\n")
     return value
